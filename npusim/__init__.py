@@ -1,0 +1,1 @@
+"""Run a model on an NPU that you do not have."""

@@ -1,0 +1,16 @@
+"""The errors that npusim raises on purpose."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class NpusimError(Exception):
+    """Base of every refusal. The message says where the fault is and what to do about it."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of an error message: the nearest known name, or else all of them."""
+    names = sorted(known)
+    if nearest := get_close_matches(name, names, n=1):
+        return f"did you mean '{nearest[0]}'?"
+    return f"choose from {', '.join(names)}"
