@@ -1,0 +1,1 @@
+"""Compiled code. Nothing here imports Numba until a kernel is missing from the disk cache."""

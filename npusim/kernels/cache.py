@@ -1,0 +1,83 @@
+"""Object code on disk.
+
+Importing Numba and loading from its own cache takes most of a second, and that cache misses edits to
+callees in other files. So we keep plain object files, named by everything that went into them.
+"""
+
+import os
+import re
+import sys
+import tempfile
+from contextlib import suppress
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+
+import llvmlite
+
+from npusim.kernels import host
+
+_PACKAGE = Path(__file__).parent
+_IMPORT = re.compile(r"^ *from npusim\.kernels([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+_DIGEST_BYTES = sha256().digest_size
+
+
+def key(name: str, source: Path) -> str:
+    """The file name for a kernel: it changes with the CPU and with any kernel source that it imports."""
+    parts = [name, llvmlite.__version__, host.triple(), host.cpu_name(), *sorted(host.features())]
+    parts += sorted(_scan(path)[0] for path in _closure(source))
+    return f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[:80]}-{sha256(' '.join(parts).encode()).hexdigest()[:24]}.o"
+
+
+def read(key: str) -> bytes | None:
+    for folder in folders():
+        with suppress(OSError):
+            data = (folder / key).read_bytes()
+            digest, code = data[:_DIGEST_BYTES], data[_DIGEST_BYTES:]
+            if sha256(code).digest() == digest:  # LLVM would abort on a damaged file.
+                return code
+    return None
+
+
+def write(key: str, code: bytes) -> None:
+    """Stores `code` in the first writable folder, if any. Other processes see all of it or none."""
+    for folder in folders():
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder) as private:
+                draft = Path(private, key)
+                draft.write_bytes(sha256(code).digest() + code)
+                draft.replace(folder / key)
+            return
+
+
+def folders() -> list[Path]:
+    """Where object code is kept, in order of preference."""
+    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
+        return [Path(chosen, "npusim")]
+    variable = "LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"
+    user = Path(os.environ.get(variable) or os.path.expanduser("~/.cache"), "npusim")
+    return [folder for folder in (user, _PACKAGE / "__pycache__") if folder.is_absolute()]
+
+
+@cache
+def _closure(source: Path) -> set[Path]:
+    found, pending = {source}, [source]
+    while pending:
+        new = _scan(pending.pop())[1] - found
+        found |= new
+        pending += new
+    return found
+
+
+@cache
+def _scan(source: Path) -> tuple[str, set[Path]]:
+    """A file's digest, and the kernel files that it imports."""
+    text = source.read_text(encoding="utf-8")
+    imported = set()
+    for module, names in _IMPORT.findall(text):
+        base = _PACKAGE.joinpath(*module.split("."))
+        imported |= {base.with_suffix(".py"), base / "__init__.py"}
+        if base.is_dir():
+            imported |= {base / f"{name}.py" for name in re.findall(r"\w+", names)}
+    return sha256(text.encode()).hexdigest(), {path for path in imported if path.is_file()}

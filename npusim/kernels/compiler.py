@@ -1,0 +1,80 @@
+"""Turns a kernel into object code that runs without Numba. The only module that imports Numba."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import extending, types
+from numba.core import compiler
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+
+Function = Callable[..., Any]
+
+_SCALARS = {None: types.void, int: types.int64, float: types.float32}
+_WORD = ir.IntType(64)
+
+
+def compile_kernel(function: Function, parameters: list[type], entry: str) -> bytes:
+    """Object code in which the symbol `entry` calls `function` with the common C signature."""
+    flags = compiler.Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    flags.error_model = "numpy"
+    signature = tuple(_SCALARS[kind] for kind in (int, int, *parameters))
+    with global_compiler_lock:
+        typing, target = cpu_target.typing_context, cpu_target.target_context
+        library = target.codegen().create_library(function.__name__)
+        library.enable_object_caching()
+        body = compiler.compile_extra(typing, target, function, signature, types.void, flags, {}, library)
+        library.add_ir_module(_entry_module(body, parameters, entry))
+        _, _, (code, _) = library.serialize_using_object_code()
+    return bytes(code)
+
+
+def _entry_module(body: Any, parameters: list[type], entry: str) -> ir.Module:
+    module = body.library.create_ir_module(entry)
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_WORD.as_pointer(), _WORD, _WORD]), entry)
+    builder = ir.IRBuilder(function.append_basic_block())
+    words, *arguments = function.args
+    for index, kind in enumerate(parameters):
+        word = builder.load(builder.gep(words, [_WORD(index)]))
+        if kind is float:
+            word = builder.bitcast(builder.trunc(word, ir.IntType(32)), ir.FloatType())
+        arguments.append(word)
+    callee = body.target_context.declare_function(module, body.fndesc)
+    convention = body.target_context.call_conv
+    convention.call_function(builder, callee, types.void, body.signature.args, arguments, attrs=("noinline",))
+    builder.ret_void()
+    return module
+
+
+def type_of(callee: Any) -> Any:
+    cpu_target.typing_context.refresh()
+    return cpu_target.typing_context.resolve_value_type(callee)
+
+
+def make_helper(function: Function) -> Any:
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    kinds = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
+    # Without a signature, Numba compiles the helper again for each literal that it is called with.
+    signature = [tuple(_SCALARS[kind] for kind in kinds)] if set(kinds) <= {int, float} else None
+    return numba.njit(signature, error_model="numpy", **options)(function)
+
+
+def make_intrinsic(emit: Function, returns: type | str | None) -> Any:
+    result = types.CPointer(getattr(types, returns)) if isinstance(returns, str) else _SCALARS[returns]
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        value = emit(builder, *arguments)
+        return context.get_dummy_value() if returns is None else value
+
+    def type_call(context: Any, *arguments: Any) -> Any:
+        kinds = (float if isinstance(argument, types.Float) else int for argument in arguments)
+        return result(*(_SCALARS[kind] for kind in kinds)), generate
+
+    # Numba binds a call's arguments by this signature, in which the builder stands for the context.
+    type_call.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]
+    type_call.__name__ = emit.__name__
+    return extending.intrinsic(type_call)
