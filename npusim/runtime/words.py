@@ -1,0 +1,103 @@
+"""Kernel arguments whose value is not known until a call: addresses, extents, and sums of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TypeAlias
+
+from npusim.kernels import driver
+
+
+class Expression:
+    """An integer that the driver works out at the start of each call."""
+
+    __slots__ = ("buffers",)
+    buffers: tuple[Buffer, ...]
+    """The parts of the arena that a kernel can reach through this word."""
+
+    def __add__(self, other: Word) -> Word:
+        return self if other == 0 else Formula(driver.ADD, self, other)
+
+    def __mul__(self, other: Word) -> Word:
+        return 0 if other == 0 else self if other == 1 else Formula(driver.MULTIPLY, self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __sub__(self, other: Word) -> Word:
+        return self if other == 0 else Formula(driver.SUBTRACT, self, other)
+
+    def __rsub__(self, other: Word) -> Word:
+        return Formula(driver.SUBTRACT, other, self)
+
+    def __floordiv__(self, other: Word) -> Word:
+        return self if other == 1 else Formula(driver.DIVIDE, self, other)
+
+    def __rfloordiv__(self, other: Word) -> Word:
+        return Formula(driver.DIVIDE, other, self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("the value of an expression is not known while planning")
+
+
+Word: TypeAlias = "int | Expression"
+
+
+class Formula(Expression):
+    __slots__ = ("left", "operation", "right")
+
+    def __init__(self, operation: int, left: Word, right: Word) -> None:
+        self.operation, self.left, self.right = operation, left, right
+        self.buffers = buffers_of((left, right))
+
+
+class Slot(Expression):
+    """A word that Python fills in."""
+
+    __slots__ = ()
+
+    def __init__(self) -> None:
+        self.buffers = ()
+
+
+class Buffer(Expression):
+    """The address of a part of the arena, which lives from the first step that reaches it to the last."""
+
+    __slots__ = ("first", "last", "size")
+
+    def __init__(self, size: int) -> None:
+        self.size, self.first, self.last = size, -1, -1
+        self.buffers = (self,)
+
+
+class Table(Expression):
+    """The address of an array of words."""
+
+    __slots__ = ("words",)
+
+    def __init__(self, words: Iterable[Word]) -> None:
+        self.words = list(words)
+        self.buffers = buffers_of(self.words)
+
+
+def buffers_of(words: Iterable[Word]) -> tuple[Buffer, ...]:
+    return tuple({buffer: None for word in words if isinstance(word, Expression) for buffer in word.buffers})
+
+
+def minimum(a: Word, b: Word) -> Word:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else Formula(driver.MINIMUM, a, b)
+
+
+def maximum(a: Word, b: Word) -> Word:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else Formula(driver.MAXIMUM, a, b)
+
+
+def ceil_div(a: Word, b: Word) -> Word:
+    return (a + (b - 1)) // b
+
+
+def product(words: Iterable[Word]) -> Word:
+    result: Word = 1
+    for word in words:
+        result = result * word
+    return result
