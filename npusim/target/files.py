@@ -1,0 +1,150 @@
+"""Reading target files: `extends`, overrides, and messages that name the key at fault."""
+
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from npusim.errors import NpusimError, suggest
+from npusim.target.keys import flatten, nest, owner, target_keys
+from npusim.target.spec import FORMAT, Target
+
+MAX_FILE_BYTES = 1 << 20
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the files inside the package, and a checkout beside it.
+_SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_QUANTITY = re.compile(r"(\d+(?:\.\d+)?)\s*([kmgt]i?)(?:b|b/s|hz)?", re.IGNORECASE)
+
+
+def shipped_targets() -> dict[str, Path]:
+    """The targets that come with npusim, by name."""
+    return {path.stem: path for path in sorted(_SHIPPED.glob("*.toml"))}
+
+
+def load_target(
+    target: str | Path | Target = "generic", overrides: Mapping[str, Any] | None = None
+) -> Target:
+    """A shipped target, a file or a loaded target, with dotted keys such as `dram.bytes` replaced."""
+    if isinstance(target, Target):
+        if not overrides:
+            return target
+        values, where = flatten(target), target.name
+    else:
+        path = _find(str(target), Path())
+        values, where = _read(path, ()), str(target)
+    if overrides:
+        _apply(values, flatten(overrides), "--set")
+        where += " with its overrides"
+    return _build(values, where)
+
+
+def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
+    """Overrides from `key=value` texts. A value is TOML, or else a bare word."""
+    overrides = {}
+    for setting in settings:
+        key, equals, text = setting.partition("=")
+        if not equals:
+            raise NpusimError(f"--set {setting}: expected key=value, such as cores=4")
+        try:
+            overrides[key.strip()] = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            overrides[key.strip()] = text.strip()
+    return overrides
+
+
+def _find(name: str, folder: Path) -> Path:
+    shipped = shipped_targets()
+    if name.lower() in shipped:
+        return shipped[name.lower()]
+    path = folder / name
+    if path.is_file():
+        return path
+    if path.suffix or len(Path(name).parts) > 1:
+        raise NpusimError(f"there is no target file {path}")
+    raise NpusimError(f"unknown target '{name}'; {suggest(name, shipped)}")
+
+
+def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    """A file's dotted keys, laid over those of the file that it extends."""
+    if path.resolve() in children:
+        raise NpusimError(f"{path} extends itself; remove one `extends` of the circle")
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise NpusimError(f"{path} is larger than the {MAX_FILE_BYTES} bytes that a target may have")
+        own = flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except UnicodeDecodeError as error:
+        raise NpusimError(f"{path} is not UTF-8 text; save it with that encoding") from error
+    except (OSError, RecursionError, ValueError) as error:
+        raise NpusimError(f"{path} cannot be read as TOML: {error}") from error
+    version = own.pop("format", FORMAT)
+    if version != FORMAT:
+        raise NpusimError(
+            f"{path} has format {version!r}, and this npusim reads format {FORMAT}; upgrade npusim"
+        )
+    values: dict[str, Any] = {}
+    if (parent := own.pop("extends", None)) is not None:
+        values = _read(_find(str(parent), path.parent), (*children, path.resolve()))
+    _apply(values, {"name": path.stem} | own, str(path))
+    return values
+
+
+def _apply(values: dict[str, Any], changes: Mapping[str, Any], where: str) -> None:
+    """Lay `changes` over `values`. A changed number loses the source that vouched for the old one."""
+    for name, value in changes.items():
+        _check_name(name, where)
+        value = _number(value) if name not in ("name", "description") else value
+        if values.get(name, value) != value and not name.startswith("sources."):
+            marks = [mark for mark in values if f"sources.{name}.".startswith(mark + ".")]
+            if marks and not any(mark in changes for mark in marks):
+                values[f"sources.{name}"] = "assumed"
+        values[name] = value
+
+
+def _check_name(name: str, where: str) -> None:
+    keys = target_keys()
+    described = name.removeprefix("sources.")
+    if described != name and any(key.startswith(described + ".") for key in keys):
+        return  # the source of a whole table
+    key = owner(described)
+    if key is None:
+        # A key under the wrong table is nearer to its own last word than to any dotted name.
+        misplaced = [known for known in keys if known.split(".")[-1] == described.lower().split(".")[-1]]
+        nearest = get_close_matches(described.lower(), keys, n=1, cutoff=0.8) or misplaced
+        nearest = nearest or get_close_matches(described.lower(), keys, n=1, cutoff=0.5)
+        hint = f"did you mean '{nearest[0]}'?" if nearest else "`npusim targets --keys` lists them all"
+        raise NpusimError(f"{where}: unknown key '{name}'; {hint}")
+    if key.table and name == key.name:
+        raise NpusimError(f"{where}: '{name}' is a table; set one entry of it, as in {name}.NAME")
+
+
+def _number(value: Any) -> Any:
+    """Quantities such as "2MiB" and "51.2 GB/s" as numbers, and NumPy's numbers as Python's."""
+    if isinstance(value, str) and (match := _QUANTITY.fullmatch(value)):
+        return float(match[1]) * _UNITS[match[2].lower()]
+    return value.item() if hasattr(value, "item") else value
+
+
+def _build(values: dict[str, Any], where: str) -> Target:
+    keys = target_keys()
+    if absent := [name for name, key in keys.items() if key.required and name not in values]:
+        raise NpusimError(f'{where} lacks {", ".join(absent)}; state them, or add extends = "generic"')
+    try:
+        return msgspec.convert(nest(values), Target, strict=False)
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).partition(" - at ")
+        name = re.sub(r"^.*\$\.|[\[`].*$", "", place)
+        if name not in keys:
+            raise NpusimError(f"{where}: {problem}") from error
+        shown = f" = {values[name]!r}" if name in values else ""
+        key = keys[name]
+        choices = getattr(getattr(key.type, "key_type", key.type), "values", ())
+        hint = f"Choose from {', '.join(choices)}." if choices else key.description
+        raise NpusimError(f"{where}: {name}{shown}: {problem}. {hint}") from error

@@ -1,0 +1,243 @@
+"""Every key of a target file, with its type, range, default and meaning.
+
+The defaults describe an ideal part: no latency, no overhead and no restriction. A file states
+only where its chip falls short of that.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+FORMAT = 1
+
+Float = Literal["f32", "f16", "bf16"]
+Element = Literal["f32", "f16", "bf16", "i4", "u4", "i8", "u8", "i16", "i32", "i64", "bool"]
+Operand = Literal["f32", "f16", "bf16", "i8", "i4"]
+Unit = Literal["matrix", "vector"]
+
+Count = Annotated[int, Meta(ge=1, le=2**20)]
+Size = Annotated[int, Meta(ge=0, le=2**60)]
+Capacity = Annotated[int, Meta(ge=1, le=2**60)]
+Amount = Annotated[float, Meta(ge=0, le=1e12)]
+Rate = Annotated[float, Meta(ge=1e-6)]  # `inf` is legal, and means that the work is free
+Speed = Annotated[float, Meta(ge=1e-6, le=1e15)]
+
+UNLIMITED = float("inf")
+
+
+def doc(text: str) -> Meta:
+    """Describe a key, for `npusim targets --keys` and the manual."""
+    return Meta(description=text)
+
+
+class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A table of a target file."""
+
+
+class Scratchpad(Section, frozen=True, kw_only=True):
+    bytes: Annotated[Capacity, doc("On-chip memory of each core.")]
+    resident_share: Annotated[
+        float, Meta(ge=0, le=0.9), doc("The part of it that may hold tensors from one op to the next.")
+    ] = 0.5
+    bytes_per_cycle: Annotated[Rate, doc("Speed of each core's copies to and from such tensors.")] = UNLIMITED
+    latency_cycles: Annotated[Amount, doc("Start-up time of such a copy.")] = 0
+
+
+class Accumulator(Section, frozen=True, kw_only=True):
+    bytes: Annotated[
+        Size, doc("Memory of each core for the matrix engine's results. With 0 they go to the scratchpad.")
+    ] = 0
+
+
+class Dram(Section, frozen=True, kw_only=True):
+    bytes_per_second: Annotated[Rate, doc("Bandwidth, shared by all cores and both directions.")]
+    bytes: Annotated[Size, doc("Capacity. 0 means that it is not stated.")] = 0
+
+
+class Dma(Section, frozen=True, kw_only=True):
+    bytes_per_cycle: Annotated[Rate, doc("The most that one core can move to and from DRAM.")] = UNLIMITED
+    channels: Annotated[Count, doc("Transfers that a queue keeps in flight, which hides their latency.")] = 1
+    load_latency_cycles: Annotated[Amount, doc("Start-up time of a read from DRAM.")] = 0
+    store_latency_cycles: Annotated[Amount, doc("Start-up time of a write to DRAM.")] = 0
+    burst_bytes: Annotated[
+        Count, doc("Each contiguous run of a transfer takes the time of whole bursts.")
+    ] = 1
+    run_cycles: Annotated[
+        Amount, doc("Extra time for each further contiguous run of a strided transfer.")
+    ] = 0
+    prefetch: Annotated[bool, doc("Whether weights may load while the op before them still runs.")] = True
+
+
+class Matrix(Section, frozen=True, kw_only=True):
+    rows: Annotated[Count, doc("Height of an array. It holds K, or M when outputs are stationary.")]
+    columns: Annotated[Count, doc("Width of an array. It holds N, or M when inputs are stationary.")]
+    arrays: Annotated[Count, doc("Arrays in each core.")] = 1
+    dataflow: Annotated[Literal["weight", "output", "input"], doc("What stays in the array.")] = "weight"
+    rate: Annotated[
+        dict[Operand, Speed], doc("MACs per cell and cycle, by the wider operand's type. Others run at 1.")
+    ] = {}
+    load_cycles: Annotated[
+        Amount | None, doc("Time to put a stationary operand in place. By default one cycle a row.")
+    ] = None
+    fill_cycles: Annotated[Amount | None, doc("Time for data to enter. By default rows - 1.")] = None
+    drain_cycles: Annotated[Amount | None, doc("Time for results to leave. By default columns - 1.")] = None
+    overlap: Annotated[
+        Literal["none", "load", "all"],
+        doc("What a pass through the array hides of the next: nothing, its load, or fill and drain too."),
+    ] = "all"
+    stream_block: Annotated[Count, doc("The streamed dimension is padded to a multiple of this.")] = 1
+    packs_taps: Annotated[
+        bool, doc("Whether a convolution's taps share a pass. If not, each tap pads its channels.")
+    ] = True
+    issue_cycles: Annotated[Amount, doc("Fixed cost of each matrix instruction.")] = 0
+    overlaps_vector: Annotated[
+        bool, doc("Whether an instruction that needs both engines, like attention, runs them at once.")
+    ] = True
+
+
+class Vector(Section, frozen=True, kw_only=True):
+    bytes_per_cycle: Annotated[Rate, doc("Width of each core's vector units together.")]
+    cycles: Annotated[
+        dict[str, Amount],
+        doc("Cycles per vector, by op. A primitive defaults to 1, and a composite to its decomposition."),
+    ] = {}
+    issue_cycles: Annotated[Amount, doc("Fixed cost of each vector instruction.")] = 0
+
+
+class WeightRule(Section, frozen=True, kw_only=True):
+    """One family of quantised weights that the matrix engine takes."""
+
+    bits: Literal[4, 8]
+    groups: tuple[int, ...] | None = None  # 0 is one group per channel; None allows any size
+    zero: tuple[Literal["none", "point", "offset"], ...] = ("none", "point", "offset")
+    activations: tuple[Literal["float", "int8"], ...] = ("float", "int8")
+
+    def allows(self, bits: int, group: int | None, zero: str, activations: str) -> bool:
+        sized = self.groups is None or (group or 0) in self.groups
+        return bits == self.bits and sized and zero in self.zero and activations in self.activations
+
+    def __str__(self) -> str:
+        sizes = [f"in groups of {size}" if size else "per channel" for size in self.groups or ()]
+        symmetry = ", symmetric" if self.zero == ("none",) else ""
+        grouping = " or ".join(sizes) or "in any groups"
+        return f"int{self.bits} {grouping}{symmetry}, with {' or '.join(self.activations)} activations"
+
+
+class Weights(Section, frozen=True, kw_only=True):
+    formats: Annotated[
+        tuple[WeightRule, ...],
+        doc(
+            "Legal quantised weights. Each has `bits`, and may limit `groups` (0 is per channel), "
+            "`zero` (none, point, offset) and `activations` (float, int8)."
+        ),
+    ] = (WeightRule(bits=4), WeightRule(bits=8))
+    unpack_engine: Annotated[Unit, doc("The engine that widens 4-bit codes.")] = "matrix"
+    unpack_per_cycle: Annotated[Rate, doc("Codes that it widens in a cycle.")] = UNLIMITED
+    scale_engine: Annotated[Unit, doc("The engine that applies a scale to each group's sum.")] = "matrix"
+    scales_per_cycle: Annotated[Rate, doc("Sums that it scales in a cycle.")] = UNLIMITED
+
+    def allows(self, bits: int, group: int | None, zero: str, activations: str) -> bool:
+        """Whether such weights are legal beside "float" or "int8" activations."""
+        return any(rule.allows(bits, group, zero, activations) for rule in self.formats)
+
+
+class Types(Section, frozen=True, kw_only=True):
+    missing: Annotated[tuple[Element, ...], doc("Element types that the chip lacks.")] = ()
+    default_float: Annotated[Float, doc("What a missing float type becomes.")] = "f32"
+    accumulator: Annotated[Literal["f32", "f16"], doc("The type in which floats are summed.")] = "f32"
+    scale: Annotated[Float, doc("The type of the weight scales that npusim makes.")] = "f16"
+
+    def has(self, element: str) -> bool:
+        return element not in self.missing
+
+
+class Ops(Section, frozen=True, kw_only=True):
+    missing: Annotated[tuple[str, ...], doc("Primitives that the chip lacks. They go to the host.")] = ()
+    composites: Annotated[
+        tuple[str, ...], doc("Composites that run as one op; the rest decompose. `*` stands for all.")
+    ] = ("*",)
+    fusions: Annotated[tuple[str, ...], doc("Fusions that run as one op. `*` stands for all.")] = ("*",)
+    max_row: Annotated[dict[str, Capacity], doc("The longest row for which a fusion holds, by name.")] = {}
+
+    def has_primitive(self, kind: str) -> bool:
+        return kind not in self.missing
+
+    def has_composite(self, kind: str) -> bool:
+        return "*" in self.composites or kind in self.composites
+
+    def has_fusion(self, name: str) -> bool:
+        return "*" in self.fusions or name in self.fusions
+
+
+class Policy(Section, frozen=True, kw_only=True):
+    key_block: Annotated[Size, doc("Keys in each step of attention's softmax. 0 takes all at once.")] = 128
+    split_k: Annotated[
+        Size, doc("A float matmul with a longer K is split into partial sums of this length. 0 never splits.")
+    ] = 0
+    extent_block: Annotated[
+        Size, doc("Run-time extents are padded to a multiple of this. 0 pads them to their capacity.")
+    ] = 1
+
+    def padded(self, extent: int, capacity: int) -> int:
+        """How many entries the chip works on when `extent` of them are valid."""
+        block = self.extent_block or capacity
+        return min(capacity, -(-extent // block) * block)
+
+
+class Energy(Section, frozen=True, kw_only=True):
+    mac_pj: Annotated[dict[Operand, Amount], doc("Picojoules per MAC, by the wider operand's type.")] = {}
+    vector_pj: Annotated[Amount, doc("Picojoules per byte that a vector op works on.")] = 0
+    scratchpad_pj: Annotated[Amount, doc("Picojoules per byte read or written on chip.")] = 0
+    dram_pj: Annotated[Amount, doc("Picojoules per byte of DRAM traffic.")] = 0
+
+
+class Calibration(Section, frozen=True, kw_only=True):
+    statement: Annotated[str, doc("What every report says about the accuracy of its cycles.")] = (
+        "uncalibrated: not compared with measurements of a chip"
+    )
+
+
+class Target(Section, frozen=True, kw_only=True):
+    """A chip. Times are in cycles of `clock_hz`."""
+
+    name: Annotated[str, doc("The name in reports. By default the file's.")]
+    description: Annotated[str, doc("One line about the chip.")] = ""
+    clock_hz: Annotated[Speed, doc("The clock in which all cycles are counted.")]
+    cores: Annotated[int, Meta(ge=1, le=4096), doc("Cores, each with its own engines and scratchpad.")]
+    launch_cycles: Annotated[Amount, doc("Time to start each op.")] = 0
+    scratchpad: Scratchpad
+    accumulator: Accumulator = field(default_factory=Accumulator)
+    dram: Dram
+    dma: Dma = field(default_factory=Dma)
+    matrix: Matrix
+    vector: Vector
+    weights: Weights = field(default_factory=Weights)
+    types: Types = field(default_factory=Types)
+    ops: Ops = field(default_factory=Ops)
+    policy: Policy = field(default_factory=Policy)
+    energy: Energy | None = None
+    calibration: Calibration = field(default_factory=Calibration)
+    sources: Annotated[
+        dict[str, Annotated[str, Meta(pattern="^(published|fitted|assumed)(:|$)")]],
+        doc("Where a key or a table comes from: `published`, `fitted` or `assumed`, then `: why`."),
+    ] = {}
+
+    def __post_init__(self) -> None:
+        if not self.types.has(self.types.default_float):
+            raise ValueError("types.default_float is among types.missing; name a float that the chip has")
+
+    def source(self, key: str) -> str:
+        """Where a key's value comes from. What nobody vouches for is assumed."""
+        while key and key not in self.sources:
+            key = key.rpartition(".")[0]
+        return self.sources.get(key, "assumed")
+
+    def macs_per_cycle(self, operand: Operand) -> float:
+        """The whole chip's peak."""
+        matrix = self.matrix
+        return self.cores * matrix.arrays * matrix.rows * matrix.columns * matrix.rate.get(operand, 1)
+
+    @property
+    def dram_bytes_per_cycle(self) -> float:
+        """The whole chip's peak, as far as the cores can draw it."""
+        return min(self.dram.bytes_per_second / self.clock_hz, self.cores * self.dma.bytes_per_cycle)

@@ -1,0 +1,5 @@
+"""Tile program to report: the only cost model."""
+
+from npusim.timing.report import OpReport, Report, load_reports
+
+__all__ = ["OpReport", "Report", "load_reports"]

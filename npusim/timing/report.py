@@ -1,0 +1,107 @@
+"""What a run costs: the report, and its stored form."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from npusim.errors import NpusimError
+
+FORMAT = 1
+
+Bound = Literal["matrix", "vector", "dma", "overhead", "host"]
+
+
+class OpReport(msgspec.Struct, frozen=True, kw_only=True):
+    """The cost of one op of the lowered graph."""
+
+    name: str
+    op: str
+    sources: list[str]
+    cycles: int
+    """How far the op advances the time by which it and all earlier ops have finished."""
+    matrix_cycles: int
+    """Like the next two, the busy time of the engine's busiest unit. The three overlap."""
+    vector_cycles: int
+    dma_cycles: int
+    macs: int
+    dram_bytes: int
+    weight_bytes: int
+    bound: Bound
+    busy_cycles: int = 0
+    """The part of `cycles` in which the op waits for nothing but its busiest engine."""
+    stalls: dict[str, int] = {}
+    """The rest of `cycles`, by what holds that engine up: another engine, `latency` or `launch`."""
+    onchip_bytes: int = 0
+    """Traffic to and from tensors that stay in the scratchpad between ops."""
+    scratchpad_bytes: int = 0
+    """What each core's scratchpad holds while the op runs: its buffers, and those tensors."""
+    mac_type: str | None = None
+    """The key of `Report.peak_macs_per_cycle` that limits this op."""
+    joules: float | None = None
+
+
+class Report(msgspec.Struct, frozen=True, kw_only=True):
+    """The cost of a program on a target."""
+
+    format: int = FORMAT
+    target: str
+    cycles: int
+    seconds: float
+    ops: list[OpReport]
+    weight_bytes: int
+    """Bytes of all constants, each counted once."""
+    peak_bytes: dict[str, int]
+    """The most that each memory holds. On-chip memories are counted per core."""
+    changes: list[str] = []
+    host_ops: list[str] = []
+    complete: bool = True
+    """False when ops run on the host, whose time is not counted."""
+    calibration: str = ""
+    clock_hz: float = 0.0
+    capacity_bytes: dict[str, int] = {}
+    """The size of each memory, where the target states one."""
+    peak_macs_per_cycle: dict[str, float] = {}
+    peak_dram_bytes_per_cycle: float | None = None
+    """None when the bandwidth is unlimited."""
+    joules: float | None = None
+    """None when the target states no energies."""
+
+    @property
+    def macs(self) -> int:
+        return sum(op.macs for op in self.ops)
+
+    @property
+    def dram_bytes(self) -> int:
+        return sum(op.dram_bytes for op in self.ops)
+
+    @property
+    def fits(self) -> bool:
+        """Whether every memory is large enough."""
+        return all(self.peak_bytes.get(memory, 0) <= size for memory, size in self.capacity_bytes.items())
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as plain data, as `--json` prints it."""
+        data: dict[str, Any] = msgspec.to_builtins(self)
+        return data
+
+    @classmethod
+    def from_dict(cls, data: Any, where: str = "the report") -> "Report":
+        version = data.get("format") if isinstance(data, dict) else None
+        if isinstance(version, int) and version > FORMAT:
+            raise NpusimError(f"{where} has format {version}, and this npusim reads {FORMAT}; upgrade npusim")
+        try:
+            return msgspec.convert(data, cls)
+        except msgspec.ValidationError as error:
+            raise NpusimError(f"{where} is not a report: {error}; write one with --json") from error
+
+
+def load_reports(path: str | Path) -> dict[str, Report]:
+    """The reports in a file from `--json`: `prefill` and `decode` for a checkpoint, or else `report`."""
+    try:
+        data = msgspec.json.decode(Path(path).read_text(encoding="utf-8-sig"))
+    except (OSError, RecursionError, ValueError, msgspec.DecodeError) as error:
+        raise NpusimError(f"{path} cannot be read as UTF-8 JSON: {error}") from error
+    if isinstance(data, dict) and (phases := [name for name in ("prefill", "decode") if data.get(name)]):
+        return {name: Report.from_dict(data[name], f"{path} ({name})") for name in phases}
+    return {"report": Report.from_dict(data, str(path))}
