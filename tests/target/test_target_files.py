@@ -99,7 +99,9 @@ def test_weight_rules():
     weights = load_target("intel-npu3720").weights
     assert weights.allows(4, None, "none", "float")
     assert not weights.allows(4, None, "point", "float")
-    assert str(weights.formats[0]) == "int4 per channel, symmetric, with float or int8 activations"
+    assert str(weights.formats[0]) == (
+        "int4 per channel or in groups of 128, symmetric, with float or int8 activations"
+    )
 
 
 def test_every_key_is_described():
