@@ -61,6 +61,8 @@ def now(builder: ir.IRBuilder, function: ir.Value) -> ir.Value:
     with builder.goto_entry_block():
         cell = builder.alloca(_WORD)
     builder.store(_WORD(0), cell)
-    returned = builder.call(builder.inttoptr(function, ir.FunctionType(_WORD, [cell.type]).as_pointer()), [cell])
+    returned = builder.call(
+        builder.inttoptr(function, ir.FunctionType(_WORD, [cell.type]).as_pointer()), [cell]
+    )
     stored = builder.load(cell)
     return builder.select(builder.icmp_signed("!=", stored, _WORD(0)), stored, returned)

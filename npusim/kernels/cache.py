@@ -16,6 +16,7 @@ from pathlib import Path
 import llvmlite
 
 from npusim.kernels import host
+from npusim.kernels.isa import current_isa
 
 _PACKAGE = Path(__file__).parent
 _IMPORT = re.compile(r"^ *from npusim\.kernels([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
@@ -24,7 +25,14 @@ _DIGEST_BYTES = sha256().digest_size
 
 def key(name: str, source: Path) -> str:
     """The file name for a kernel: it changes with the CPU and with any kernel source that it imports."""
-    parts = [name, llvmlite.__version__, host.triple(), host.cpu_name(), *sorted(host.features())]
+    parts = [
+        name,
+        str(current_isa()),
+        llvmlite.__version__,
+        host.triple(),
+        host.cpu_name(),
+        *sorted(host.features()),
+    ]
     parts += sorted(_scan(path)[0] for path in _closure(source))
     return f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[:80]}-{sha256(' '.join(parts).encode()).hexdigest()[:24]}.o"
 

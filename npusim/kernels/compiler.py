@@ -17,32 +17,43 @@ _SCALARS = {None: types.void, int: types.int64, float: types.float32}
 _WORD = ir.IntType(64)
 
 
-def compile_kernel(function: Function, parameters: list[type], entry: str) -> bytes:
-    """Object code in which the symbol `entry` calls `function` with the common C signature."""
+def compile_emitter(emit: Function, entry: str) -> bytes:
+    """Object code in which the symbol `entry` is what `emit(builder, arguments, chunk, scratch)` writes."""
+    generated = make_intrinsic(emit, None)
+
+    def body(arguments: int, chunk: int, scratch: int) -> None:
+        generated(arguments, chunk, scratch)
+
+    return compile_function(body, None, entry)
+
+
+def compile_function(function: Function, words: int | None, entry: str) -> bytes:
+    """Object code in which the symbol `entry` has the common C signature and calls `function`.
+
+    It is called with the chunk, the scratch and that many `words` of arguments, or else as `entry` was.
+    """
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     flags.error_model = "numpy"
-    signature = tuple(_SCALARS[kind] for kind in (int, int, *parameters))
+    signature = (types.int64,) * (3 if words is None else 2 + words)
     with global_compiler_lock:
         typing, target = cpu_target.typing_context, cpu_target.target_context
         library = target.codegen().create_library(function.__name__)
         library.enable_object_caching()
         body = compiler.compile_extra(typing, target, function, signature, types.void, flags, {}, library)
-        library.add_ir_module(_entry_module(body, parameters, entry))
+        library.add_ir_module(_entry_module(body, words, entry))
         _, _, (code, _) = library.serialize_using_object_code()
     return bytes(code)
 
 
-def _entry_module(body: Any, parameters: list[type], entry: str) -> ir.Module:
+def _entry_module(body: Any, words: int | None, entry: str) -> ir.Module:
     module = body.library.create_ir_module(entry)
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_WORD.as_pointer(), _WORD, _WORD]), entry)
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_WORD] * 3), entry)
     builder = ir.IRBuilder(function.append_basic_block())
-    words, *arguments = function.args
-    for index, kind in enumerate(parameters):
-        word = builder.load(builder.gep(words, [_WORD(index)]))
-        if kind is float:
-            word = builder.bitcast(builder.trunc(word, ir.IntType(32)), ir.FloatType())
-        arguments.append(word)
+    arguments = list(function.args)
+    if words is not None:
+        table = builder.inttoptr(arguments.pop(0), _WORD.as_pointer())
+        arguments += [builder.load(builder.gep(table, [_WORD(index)])) for index in range(words)]
     callee = body.target_context.declare_function(module, body.fndesc)
     convention = body.target_context.call_conv
     convention.call_function(builder, callee, types.void, body.signature.args, arguments, attrs=("noinline",))

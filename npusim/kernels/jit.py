@@ -1,48 +1,77 @@
 """The decorators that kernels are written with. Each waits for first use before it compiles.
 
-    @kernel
-    def scale(chunk: int, scratch: int, x: int, length: int, factor: float) -> None:
-        for i in range(length):
-            as_f32(x)[chunk * length + i] *= factor
+Vector code is `emitted` through the layer in `simd`. Scalar code may be a plain Numba `kernel`:
 
-Every kernel has the C signature `void(int64 *arguments, int64 chunk, int64 scratch)`. Its parameters
-after the first two are read from `arguments`, one word each: an `int` is a count or an address, and a
-`float` is a float32 in the low half. `scratch` is the address of memory private to the calling thread.
+    @emitted
+    def scale(e: Emitter, chunk: Val, scratch: Val, x: Val, factor: Float) -> None:
+        line = e.pointer(x, F32) + chunk * 16
+        line.store(line.load(16) * factor)
+
+    @kernel
+    def count(chunk: int, scratch: int, totals: int) -> None:
+        as_i64(totals)[chunk] += 1
+
+Both have the C signature `void(int64 *arguments, int64 chunk, int64 scratch)`. The parameters after
+`scratch` are read from `arguments`, one word each: a count, an address, or a float32 in the low half. One
+that is annotated with a NamedTuple takes a word for each field. `scratch` is the address of memory
+private to the calling thread.
 """
 
+import ctypes
+import inspect
 import itertools
+import os
+import struct
+import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cached_property, wraps
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache, wraps
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar, cast, overload
+from typing import Annotated, Any, ParamSpec, TypeAlias, TypeVar, cast, get_type_hints, overload
 
 import llvmlite.binding as llvm
 
 from npusim.kernels import cache, host
+from npusim.kernels.isa import current_isa
+from npusim.kernels.simd import Emitter
+from npusim.kernels.vector import F32, I32, I64, Val
 
 P = ParamSpec("P")
 R = TypeVar("R")
 Function = Callable[..., Any]
+Float: TypeAlias = Annotated[Val, "f32"]
 
-ENTRY = "npusim_kernel"
+_ENTRY = "npusim_kernel"
+_C_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 
-_loading = threading.RLock()
 _families: list[Callable[[], Iterator["Kernel"]]] = []
+_loading = threading.RLock()
+if hasattr(os, "register_at_fork"):  # A child must not inherit a half-made kernel.
+    os.register_at_fork(
+        before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release
+    )
 
 
 class Kernel:
     """A function with the common C signature."""
 
-    def __init__(self, function: Function) -> None:
-        self.function = function
+    def __init__(self, function: Function, emits: bool) -> None:
         self.name = function.__name__
-        code = function.__code__
-        self.parameters: dict[str, type] = {
-            name: float if function.__annotations__[name] in (float, "float") else int
-            for name in code.co_varnames[2 : code.co_argcount]
-        }
+        self._function, self._emits = function, emits
         self._address = 0
+        if "<locals>" not in function.__qualname__:  # A nested kernel is listed by its `variants`.
+            _families.append(lambda: iter([self]))
+
+    @cached_property
+    def _parameters(self) -> dict[str, Any]:
+        declared = list(inspect.signature(self._function, eval_str=True).parameters.values())
+        return {parameter.name: parameter.annotation for parameter in declared[2 + self._emits :]}
+
+    def words(self, arguments: Mapping[str, Any]) -> list[Any]:
+        """Named arguments in the order and form in which the kernel reads them."""
+        if arguments.keys() != self._parameters.keys():
+            raise TypeError(f"{self.name} takes {list(self._parameters)}, not {list(arguments)}")
+        return [word for name, kind in self._parameters.items() for word in _pack(arguments[name], kind)]
 
     @property
     def address(self) -> int:
@@ -50,25 +79,69 @@ class Kernel:
         with _loading:
             if not self._address:
                 self._engine = _link(self._object_code())
-                self._address = self._engine.get_function_address(ENTRY)
+                self._address = self._engine.get_function_address(_ENTRY)
         return self._address
 
+    @cached_property
+    def entry(self) -> Callable[[Any, int, int], None]:
+        """The machine code as a Python function, which releases the GIL."""
+        return _C_SIGNATURE(self.address)
+
+    def run(self, chunks: int, scratch: int = 0, **arguments: Any) -> None:
+        """Runs every chunk now, on this thread, with `scratch` bytes to work in."""
+        words = self.words(arguments)
+        packed = struct.pack(f"{len(words)}q", *words)
+        memory = ctypes.create_string_buffer(scratch + 128)
+        for chunk in range(chunks):
+            self.entry(packed, chunk, ctypes.addressof(memory) + 63 & -64)
+
     def _object_code(self) -> bytes:
-        key = cache.key(self.name, Path(self.function.__code__.co_filename))
+        key = cache.key(self.name, Path(self._function.__code__.co_filename))
         code = cache.read(key)
         if code is None:
             from npusim.kernels import compiler
 
-            code = compiler.compile_kernel(self.function, list(self.parameters.values()), ENTRY)
+            if self._emits:
+                code = compiler.compile_emitter(self._emit, _ENTRY)
+            else:
+                code = compiler.compile_function(self._function, len(self._parameters), _ENTRY)
             cache.write(key, code)
         return code
 
+    def _emit(self, builder: Any, arguments: Any, chunk: Any, scratch: Any) -> None:
+        e = Emitter(builder, current_isa())
+        table = e.pointer(Val(e, arguments, I64), I64)
+        words = (table[index] for index in itertools.count())
+        values = [_unpack(words, kind) for kind in self._parameters.values()]
+        self._function(e, Val(e, chunk, I64), Val(e, scratch, I64), *values)
+
+
+@lru_cache
+def _fields(kind: Any) -> list[Any] | None:
+    is_tuple = isinstance(kind, type) and issubclass(kind, tuple)
+    return list(get_type_hints(kind, include_extras=True).values()) if is_tuple else None
+
+
+def _pack(value: Any, kind: Any) -> list[Any]:
+    if fields := _fields(kind):
+        return [word for item, field in zip(value, fields, strict=True) for word in _pack(item, field)]
+    return [int.from_bytes(ctypes.c_float(value), sys.byteorder) if kind is Float else value]
+
+
+def _unpack(words: Iterator[Val], kind: Any) -> Any:
+    if fields := _fields(kind):
+        return kind(*(_unpack(words, field) for field in fields))
+    return next(words).to(I32).bitcast(F32) if kind is Float else next(words)
+
+
+def emitted(function: Callable[..., None]) -> Kernel:
+    """A kernel whose body is one Numba intrinsic, which `function` writes through an `Emitter`."""
+    return Kernel(function, emits=True)
+
 
 def kernel(function: Callable[..., None]) -> Kernel:
-    made = Kernel(function)
-    if "<locals>" not in function.__qualname__:  # A nested kernel is listed by its `variants`.
-        _families.append(lambda: iter([made]))
-    return made
+    """A kernel in plain Numba. All its parameters are integers."""
+    return Kernel(function, emits=False)
 
 
 def variants(

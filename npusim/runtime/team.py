@@ -4,14 +4,11 @@ import ctypes
 import os
 import sys
 import threading
-from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from npusim.kernels import driver
-from npusim.kernels.jit import Kernel
 from npusim.kernels.memory import aligned_empty
 
 MAX_THREADS = 256
@@ -21,17 +18,13 @@ def _address(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-CLOCK = _address(ctypes.pythonapi["PyTime_MonotonicRaw" if sys.version_info >= (3, 13) else "_PyTime_GetMonotonicClock"])
+CLOCK = _address(
+    ctypes.pythonapi["PyTime_MonotonicRaw" if sys.version_info >= (3, 13) else "_PyTime_GetMonotonicClock"]
+)
 if sys.platform == "win32":
     YIELDER = _address(ctypes.windll.kernel32.SwitchToThread)
 else:
     YIELDER = _address(ctypes.CDLL(None).sched_yield)
-
-
-@cache
-def entry(kernel: Kernel) -> Callable[[int, int, int], None]:
-    """A kernel as a Python function that releases the GIL."""
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)(kernel.address)
 
 
 class Team:
@@ -55,7 +48,7 @@ class Team:
                 gate.set()
 
     def _hire(self, number: int) -> threading.Event:
-        serve, gate = entry(driver.serve), threading.Event()
+        serve, gate = driver.serve.entry, threading.Event()
         arguments = np.array([CLOCK, YIELDER], np.int64)
 
         def live() -> None:
