@@ -4,12 +4,15 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import llvmlite.binding as llvm
 import numba
 from llvmlite import ir
 from numba import extending, types
 from numba.core import compiler
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
+
+llvm.initialize_native_asmparser()  # For the one line of assembly, the spin hint.
 
 Function = Callable[..., Any]
 
