@@ -1,0 +1,52 @@
+"""Binding extents: from capacities to the sizes of one run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from npusim.errors import NpusimError, suggest
+from npusim.ir.builder import Builder
+from npusim.ir.graph import Graph, Value
+from npusim.ir.types import I32, Extent
+
+
+def resolve_extents(graph: Graph, given: Mapping[str, int] | None) -> dict[str, int]:
+    """A checked value for every extent of the graph. One that is not given is at its capacity."""
+    values = {name: int(extent) for name, extent in graph.extents.items()}
+    for name, value in (given or {}).items():
+        if name not in values:
+            hint = suggest(name, values) if values else "it has none"
+            raise NpusimError(f"the graph has no extent '{name}'; {hint}")
+        if not 1 <= value <= values[name]:
+            raise NpusimError(f"the extent '{name}' is {value}, but must be from 1 to {values[name]}")
+        values[name] = value
+    return values
+
+
+def bind_extents(graph: Graph, extents: Mapping[str, int]) -> Graph:
+    """The same graph on just the valid entries, with plain sizes. `extents` has a value for each."""
+    if not graph.extents:
+        return graph
+
+    def bound(attr: Any) -> Any:
+        if isinstance(attr, tuple):
+            return tuple(map(bound, attr))
+        if isinstance(attr, Graph):
+            return bind_extents(attr, extents)
+        return extents[attr.name] if isinstance(attr, Extent) else attr
+
+    b = Builder()
+    values: dict[Value, Value] = {
+        value: b.input(name, bound(value.shape), value.type.element) for name, value in graph.inputs.items()
+    }
+    for constant in graph.constants:
+        assert constant.recipe is not None
+        shape = bound(constant.shape)
+        recipe = constant.recipe.crop(tuple(map(range, shape)))
+        values[constant] = Value(constant.type.with_shape(shape), constant.name, recipe=recipe)
+    for op in graph.ops:
+        attrs = {name: bound(attr) for name, attr in op.attrs.items()}
+        if op.kind == "extent":
+            values[op.result] = b.scalar(attrs["of"], I32)
+        else:
+            values.update(zip(op.results, b.copy(op, [values[x] for x in op.operands], **attrs).results))
+    return b.build({name: values[value] for name, value in graph.outputs.items()}, graph.states)

@@ -1,0 +1,94 @@
+"""What the IR knows of each kind of op. The ops themselves are declared in `npusim.ops` and in plugins."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
+from typing import Any, Literal
+
+from npusim.errors import NpusimError, suggest
+from npusim.ir.attributes import Converter, converter
+
+Family = Literal[
+    "elementwise", "view", "source", "movement", "reduction", "quantisation", "matrix", "composite"
+]
+REQUIRED = inspect.Parameter.empty
+
+
+@dataclass(frozen=True, eq=False)
+class OpDef:
+    """A primitive has a type rule and a reference. A composite's rule is its decomposition.
+
+    The rule's positional parameters are the operands, and its keyword-only ones are the attributes.
+    """
+
+    kind: str
+    family: Family
+    doc: str
+    rule: Callable[..., Any]
+    reference: Callable[..., Any] | None = None
+
+    @property
+    def composite(self) -> bool:
+        return self.family == "composite"
+
+    @cached_property
+    def _parameters(self) -> list[inspect.Parameter]:
+        parameters = list(inspect.signature(self.rule, eval_str=True).parameters.values())
+        return parameters[1:] if self.composite else parameters  # a decomposition takes a builder first
+
+    @cached_property
+    def operands(self) -> list[inspect.Parameter]:
+        return [p for p in self._parameters if p.kind is not p.KEYWORD_ONLY]
+
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        """Every attribute, with its default or `REQUIRED`."""
+        return {p.name: p.default for p in self._parameters if p.kind is p.KEYWORD_ONLY}
+
+    @cached_property
+    def _converters(self) -> dict[str, Converter]:
+        return {p.name: converter(p.annotation) for p in self._parameters if p.kind is p.KEYWORD_ONLY}
+
+    def check_arity(self, count: int) -> None:
+        least = sum(p.default is REQUIRED and p.kind is not p.VAR_POSITIONAL for p in self.operands)
+        open_ended = any(p.kind is p.VAR_POSITIONAL for p in self.operands)
+        if count < least or (count > len(self.operands) and not open_ended):
+            names = ", ".join(p.name if p.default is REQUIRED else f"[{p.name}]" for p in self.operands)
+            raise NpusimError(f"expected the operands ({names}), but got {count}")
+
+    def complete(self, given: Mapping[str, Any], rank: int) -> dict[str, Any]:
+        """Checks attributes and fills in the defaults."""
+        for name in given:
+            if name not in self.defaults:
+                hint = suggest(name, self.defaults) if self.defaults else "it takes none"
+                raise NpusimError(f"unknown attribute '{name}'; {hint}")
+        attrs = {}
+        for name, default in self.defaults.items():
+            value = given.get(name, default)
+            if value is REQUIRED:
+                raise NpusimError(f"expected the attribute '{name}'")
+            try:
+                attrs[name] = self._converters[name](value, rank)
+            except NpusimError as error:
+                raise NpusimError(f"attribute '{name}': {error}") from None
+        return attrs
+
+
+_DEFINITIONS: dict[str, OpDef] = {}
+
+
+def register(op: OpDef) -> None:
+    _DEFINITIONS[op.kind] = op
+
+
+def definitions() -> Mapping[str, OpDef]:
+    import_module("npusim.ops")  # so that a program which imports only the IR finds the built-in ops
+    return _DEFINITIONS
+
+
+def definition(kind: str) -> OpDef:
+    if found := _DEFINITIONS.get(kind) or definitions().get(kind):
+        return found
+    raise NpusimError(f"unknown op '{kind}'; {suggest(kind, _DEFINITIONS)}")

@@ -1,0 +1,18 @@
+"""Each op, once. Importing this package declares the built-in ones."""
+
+from npusim.ops import (  # noqa: F401
+    activations,
+    attention,
+    elementwise,
+    integer,
+    matmul,
+    movement,
+    norms,
+    reductions,
+    views,
+    windows,
+)
+from npusim.ops.declare import composite
+from npusim.ops.reference import evaluate, evaluate_op
+
+__all__ = ["composite", "evaluate", "evaluate_op"]

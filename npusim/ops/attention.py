@@ -1,0 +1,111 @@
+"""Attention and rotary position embedding."""
+
+from math import inf
+
+from npusim.ir import F32, Builder, Shape, TensorType, Value, require
+from npusim.ops.declare import composite
+from npusim.ops.idioms import size_of, sliced, widened
+from npusim.ops.rules import broadcast_shapes, check_start, split_start
+
+
+@composite
+def rope(b: Builder, x: Value, cos: Value, sin: Value, *, interleaved: bool = False) -> Value:
+    """Rotates pairs of the last axis: the two halves, or neighbours if `interleaved`. `cos` and `sin` have one
+    entry for each pair and broadcast against the other axes. Elements past the pairs stay as they are."""
+    require(x.rank and cos.rank and cos.shape == sin.shape, "expected cos and sin of one shape, with an axis")
+    pairs, width = cos.shape[-1], x.shape[-1]
+    require(2 * pairs <= width, f"{pairs} pairs do not fit a last axis of {width}")
+    require(broadcast_shapes(x.shape[:-1], cos.shape[:-1]) == x.shape[:-1], "cos and sin must broadcast to x")
+    wide, cos, sin = (widened(b, operand) for operand in (x, cos, sin))
+    first = sliced(b, wide, -1, 0, pairs, 2 if interleaved else 1)
+    second = sliced(b, wide, -1, 1, pairs, 2) if interleaved else sliced(b, wide, -1, pairs, pairs)
+    parts = [b.sub(b.mul(first, cos), b.mul(second, sin)), b.add(b.mul(second, cos), b.mul(first, sin))]
+    if interleaved:
+        columns = [b.reshape(part, shape=(*part.shape, 1)) for part in parts]
+        parts = [b.reshape(b.concat(*columns, axis=-1), shape=(*x.shape[:-1], 2 * pairs))]
+    if 2 * pairs < width:
+        parts.append(sliced(b, wide, -1, 2 * pairs, width - 2 * pairs))
+    return b.convert(b.concat(*parts, axis=-1) if len(parts) > 1 else parts[0], x.dtype)
+
+
+@composite
+def attention(
+    b: Builder,
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None = None,
+    start: Value | None = None,
+    *,
+    scale: float,
+    causal: bool = False,
+    window: int = 0,
+    shift: int = 0,
+    softcap: float = 0.0,
+    key_block: int = 0,
+    raw: bool = False,
+    resume: bool = False,
+) -> Value:
+    """`softmax(q @ k' * scale + mask) @ v` in f32, for `q` of `[B, H, T, D]` and `k` and `v` of `[B, G, S, D]`,
+    which may be of any float type or quantised. Each run of `H / G` heads shares a key head. Query `i` stands at
+    key `i + S - T + shift`: if `causal` it sees no later key, and with a `window` none that many or more before.
+    `softcap` squashes scores with `tanh` before the mask. A row that sees no key gives zeros. The softmax is
+    renormalised every `key_block` keys (0: once). The accumulator is each row's weighted sum, maximum and total."""
+    mask, start = split_start([x for x in (mask, start) if x is not None], resume)
+    require(q.rank == k.rank == v.rank == 4, "expected operands of [batch, heads, tokens, size]")
+    require(k.shape[:3] == v.shape[:3] and k.shape[0] == q.shape[0], "batch, key heads or keys differ")
+    require(k.shape[1] and q.shape[1] % k.shape[1] == 0, "the heads must be a multiple of the key heads")
+    require(all(x.type.is_float or x.type.quantised for x in (k, v)), "expected float or quantised k and v")
+    require(min(window, key_block, softcap) >= 0, "window, key_block and softcap cannot be negative")
+    size = v.shape[3]
+    check_start(start.type if start else None, resume, TensorType((*q.shape[:3], size + 2), F32))
+
+    scores = b.mul(_per_head(b, widened(b, q), b.convert(k, F32), transpose_b=True), scale)
+    if softcap:
+        scores = b.mul(b.tanh(b.div(scores, softcap)), softcap)
+    if mask is not None:
+        require(
+            broadcast_shapes(scores.shape, mask.shape) == scores.shape,
+            "the mask must broadcast to the scores",
+        )
+        scores = b.add(scores, widened(b, mask))
+    if causal or window:
+        scores = b.select(_visible(b, scores.shape, causal, window, shift), scores, -inf)
+
+    peak = b.reduce(scores, kind="max", axis=-1)
+    if start is not None:
+        peak = b.max(peak, sliced(b, start, -1, size, 1))
+    level = b.select(b.eq(peak, -inf), 0, peak)
+    weights = b.exp(b.sub(scores, level))
+    total = b.reduce(weights, kind="sum", axis=-1)
+    summed = _per_head(b, weights, b.convert(v, F32), transpose_b=False)
+    if start is not None:
+        decay = b.exp(b.sub(sliced(b, start, -1, size, 1), level))
+        summed = b.add(summed, b.mul(sliced(b, start, -1, 0, size), decay))
+        total = b.add(total, b.mul(sliced(b, start, -1, size + 1, 1), decay))
+    if raw:
+        return b.concat(summed, peak, total, axis=-1)
+    return b.convert(b.div(summed, b.select(b.eq(total, 0), 1, total)), q.dtype)
+
+
+def _per_head(b: Builder, x: Value, shared: Value, transpose_b: bool) -> Value:
+    """Multiplies each head of `x` with the key or value head that it shares."""
+    (batch, heads, *rows), groups = x.shape, shared.shape[1]
+    if heads == groups:
+        return b.matmul(x, shared, transpose_b=transpose_b)
+    grouped = b.reshape(x, shape=(batch, groups, heads // groups, *rows))
+    shared = b.reshape(shared, shape=(batch, groups, 1, *shared.shape[2:]))
+    product = b.matmul(grouped, shared, transpose_b=transpose_b)
+    return b.reshape(product, shape=(batch, heads, *product.shape[3:]))
+
+
+def _visible(b: Builder, scores: Shape, causal: bool, window: int, shift: int) -> Value:
+    """Which keys each query may see, as `[T, S]`."""
+    queries, keys = scores[2:]
+    first = b.add(b.sub(size_of(b, keys), size_of(b, queries)), shift)
+    places = b.reshape(b.add(b.iota(size=queries), first), shape=(queries, 1))
+    behind = b.sub(places, b.iota(size=keys))
+    if not window:
+        return b.le(0, behind)
+    near = b.lt(behind, window)
+    return b.op("and", near, b.le(0, behind)) if causal else near

@@ -1,0 +1,116 @@
+"""Composites for models that carry their scales and zero points as separate tensors."""
+
+from math import prod
+
+from npusim.ir import F32, I8, I32, U8, Builder, DType, Shape, Value, require
+from npusim.ops.declare import composite
+from npusim.ops.idioms import reduced, reshaped, widened
+
+
+@composite
+def quantize_linear(b: Builder, x: Value, scale: Value, zero: Value) -> Value:
+    """`round(x / scale) + zero`, saturated to the integer dtype of `zero`. Ties round to even."""
+    require(zero.dtype.is_integer, "expected an integer zero point")
+    steps = b.round(b.div(b.convert(x, F32), widened(b, scale)))
+    return b.cast(b.add(steps, b.cast(zero, to=F32)), to=zero.dtype)
+
+
+@composite
+def dequantize_linear(b: Builder, x: Value, scale: Value, zero: Value | None = None) -> Value:
+    """`(x - zero) * scale`, in the dtype of `scale`."""
+    require(
+        x.dtype.is_integer and (zero is None or zero.dtype is x.dtype), "expected codes and zero of one type"
+    )
+    codes = b.convert(x, F32)
+    if zero is not None:
+        codes = b.sub(codes, b.convert(zero, F32))
+    return b.convert(b.mul(codes, widened(b, scale)), scale.dtype)
+
+
+@composite
+def dynamic_quantize_linear(b: Builder, x: Value) -> tuple[Value, Value, Value]:
+    """Spreads the range of the whole tensor, with 0 included, over u8. Gives the codes, the f32 scale and
+    the zero point. A tensor of zeros gets the scale 1."""
+    wide = widened(b, x)
+    least, greatest = (
+        b.op(kind, reshaped(b, reduced(b, wide, kind, range(x.rank)), ()), 0) for kind in ("min", "max")
+    )
+    step = b.div(b.sub(greatest, least), 255)
+    scale = b.select(b.eq(step, 0), 1, step)
+    zero = b.cast(b.round(b.div(b.neg(least), scale)), to=U8)
+    return b.quantize_linear(wide, scale, zero), scale, zero
+
+
+def as_signed(b: Builder, x: Value, zero: Value) -> tuple[Value, Value]:
+    """8-bit codes as i8, and their zero point as i32. A u8 tensor drops by 128, and so must its zero point."""
+    require(
+        x.dtype in (I8, U8) and zero.dtype is x.dtype, "expected i8 or u8 codes, and zero points like them"
+    )
+    wide = b.cast(zero, to=I32)
+    if x.dtype is I8:
+        return x, wide
+    return b.cast(b.sub(b.cast(x, to=I32), 128), to=I8), b.sub(wide, 128)
+
+
+def _sums(b: Builder, x: Value, axis: int) -> Value:
+    return b.reduce(b.cast(x, to=I32), kind="sum", axis=axis)
+
+
+@composite
+def matmul_integer(b: Builder, x: Value, w: Value, x_zero: Value, w_zero: Value) -> Value:
+    """`(x - x_zero) @ (w - w_zero)` in i32, for any mix of i8 and u8. A zero point is a scalar, or has one
+    entry for each row of `x` (`[..., M, 1]`) or each column of `w` (`[..., 1, N]`, or `[N]`)."""
+    require(x_zero.shape[-1:] in ((), (1,)), "x_zero must be the same along a row")
+    require(w_zero.shape[-2:-1] in ((), (1,)), "w_zero must be the same along a column")
+    (x, x_zero), (w, w_zero) = as_signed(b, x, x_zero), as_signed(b, w, w_zero)
+    product = b.matmul(x, w)
+    columns = b.sub(_sums(b, w, -2), b.mul(w_zero, x.shape[-1]))
+    result = b.sub(b.sub(product, b.mul(x_zero, columns)), b.mul(_sums(b, x, -1), w_zero))
+    require(result.shape == product.shape, "the zero points must broadcast to the product")
+    return result
+
+
+@composite
+def conv_integer(
+    b: Builder,
+    x: Value,
+    w: Value,
+    x_zero: Value,
+    w_zero: Value | None = None,
+    *,
+    strides: Shape,
+    pads: Shape,
+    dilations: Shape,
+    groups: int = 1,
+) -> Value:
+    """`conv(x - x_zero, w - w_zero)` in i32, for any mix of i8 and u8. `x_zero` is a scalar; `w_zero` is one
+    too, or has an entry for each filter."""
+    require(x_zero.rank == 0, "x_zero must be a scalar")
+    place = {"strides": strides, "pads": pads, "dilations": dilations, "groups": groups}
+    signed, x_zero = as_signed(b, x, x_zero)
+    fill = b.cast(x_zero, to=I8)  # so that padding stands for 0
+    filters, wide_zero = as_signed(b, w, w_zero or b.scalar(0, w.dtype))
+    result = b.conv(signed, filters, fill, **place)
+    per_filter = (w.shape[0], *[1] * (x.rank - 2))
+    totals = b.reshape(
+        _sums(b, b.reshape(filters, shape=(w.shape[0], prod(w.shape[1:]))), 1), shape=per_filter
+    )
+    if w_zero is not None or w.dtype is U8:
+        wide_zero = reshaped(b, wide_zero, per_filter if wide_zero.type.size > 1 else ())
+        totals = b.sub(totals, b.mul(wide_zero, prod(w.shape[1:])))
+        result = _less_window_sums(
+            b, result, b.conv(signed, _ones(b, (groups, *w.shape[1:]), I8), fill, **place), wide_zero
+        )
+    return b.sub(result, b.mul(totals, x_zero))
+
+
+def _ones(b: Builder, shape: Shape, dtype: DType) -> Value:
+    return b.broadcast(b.scalar(1, dtype), shape=shape)
+
+
+def _less_window_sums(b: Builder, result: Value, sums: Value, zero: Value) -> Value:
+    """Takes from each filter's result its zero point times the window sums of its group."""
+    batch, groups, *positions = sums.shape
+    grouped = (batch, groups, result.shape[1] // groups, *positions)
+    spread = b.broadcast(b.reshape(sums, shape=(batch, groups, 1, *positions)), shape=grouped)
+    return b.sub(result, b.mul(b.reshape(spread, shape=result.shape), zero))

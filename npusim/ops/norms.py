@@ -1,0 +1,76 @@
+"""Composites that reduce along axes. Half types widen to `acc` once and narrow once."""
+
+from npusim.ir import F32, Axes, Axis, Builder, DType, Value, require
+from npusim.ops.declare import composite
+from npusim.ops.idioms import averaged, reduced, widened
+
+
+@composite
+def mean(b: Builder, x: Value, *, axes: Axes, acc: DType = F32) -> Value:
+    """The mean over `axes`, each kept as size 1."""
+    return b.convert(averaged(b, widened(b, x, acc), axes, acc), x.dtype)
+
+
+def _below_maximum(b: Builder, x: Value, axis: int, acc: DType) -> Value:
+    wide = widened(b, x, acc)
+    return b.sub(wide, reduced(b, wide, "max", [axis]))
+
+
+@composite
+def softmax(b: Builder, x: Value, *, axis: Axis = -1, acc: DType = F32) -> Value:
+    """`exp(x)` over its sum along `axis`. A row that is all -inf gives NaN."""
+    weights = b.exp(_below_maximum(b, x, axis, acc))
+    return b.convert(b.mul(weights, b.div(1, reduced(b, weights, "sum", [axis], acc))), x.dtype)
+
+
+@composite
+def log_softmax(b: Builder, x: Value, *, axis: Axis = -1, acc: DType = F32) -> Value:
+    """The logarithm of `softmax`, without its underflow."""
+    shifted = _below_maximum(b, x, axis, acc)
+    return b.convert(b.sub(shifted, b.log(reduced(b, b.exp(shifted), "sum", [axis], acc))), x.dtype)
+
+
+def _normalised(
+    b: Builder, x: Value, gamma: Value | None, beta: Value | None, axes: Axes, epsilon: float, acc: DType
+) -> Value:
+    """`x` over its root mean square, then scaled and shifted."""
+    spread = b.sqrt(b.add(averaged(b, b.mul(x, x), axes, acc), epsilon))
+    y = b.mul(x, b.div(1, spread))
+    for kind, parameter in (("mul", gamma), ("add", beta)):
+        if parameter is not None:
+            require(parameter.type.is_float, "expected a float gamma and beta")
+            y = b.op(kind, y, b.convert(parameter, x.dtype))
+    require(y.shape == x.shape, "gamma and beta must broadcast to the shape of x")
+    return y
+
+
+@composite
+def layer_norm(
+    b: Builder,
+    x: Value,
+    gamma: Value | None = None,
+    beta: Value | None = None,
+    *,
+    axes: Axes = (-1,),
+    epsilon: float = 1e-5,
+    acc: DType = F32,
+) -> Value:
+    """`(x - mean) / sqrt(variance + epsilon) * gamma + beta` over `axes`. `gamma` and `beta` broadcast
+    against `x` and may have another float type."""
+    wide = widened(b, x, acc)
+    centred = b.sub(wide, averaged(b, wide, axes, acc))
+    return b.convert(_normalised(b, centred, gamma, beta, axes, epsilon, acc), x.dtype)
+
+
+@composite
+def rms_norm(
+    b: Builder,
+    x: Value,
+    gamma: Value | None = None,
+    *,
+    axes: Axes = (-1,),
+    epsilon: float = 1e-5,
+    acc: DType = F32,
+) -> Value:
+    """`x / sqrt(mean(x * x) + epsilon) * gamma` over `axes`."""
+    return b.convert(_normalised(b, widened(b, x, acc), gamma, None, axes, epsilon, acc), x.dtype)

@@ -1,0 +1,103 @@
+"""Primitives that slide a window over `[batch, channels, ...]` with one to three spatial axes."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any, Literal
+
+import numpy as np
+
+from npusim.ir import BOOL, F32, Array, DType, Op, Shape, TensorType, require
+from npusim.ops.declare import primitive
+from npusim.ops.matmul import exact_product, product_types
+from npusim.ops.reductions import COMBINE, identity
+from npusim.ops.rules import check_start, require_fixed, split_start
+
+
+def _positions(x: TensorType, window: Shape, strides: Shape, pads: Shape, dilations: Shape) -> Shape:
+    """How many windows fit along each spatial axis."""
+    count = x.rank - 2
+    require(1 <= count <= 3, "expected a batch axis, a channel axis and one to three spatial axes")
+    require(
+        len(window) == len(strides) == len(dilations) == count and len(pads) == 2 * count,
+        f"expected {count} window sizes, strides and dilations, and {2 * count} pads",
+    )
+    require(min(window + strides + dilations) >= 1, "window sizes, strides and dilations must be positive")
+    require(min(pads) >= 0, "pads cannot be negative")
+    require_fixed(x.shape[1:] + window + strides + pads + dilations, "a channel or spatial size")
+    room = [x.shape[2 + i] + pads[i] + pads[count + i] - (window[i] - 1) * dilations[i] for i in range(count)]
+    require(min(room) >= 1, "the window is larger than the padded input")
+    return tuple(-(-space // stride) for space, stride in zip(room, strides))
+
+
+def taps(op: Op, x: Array, window: Shape, fill: Any) -> Iterator[tuple[Shape, Array]]:
+    """For each place in the window, the input that it sees from every output position."""
+    pads, count = op.attrs["pads"], len(window)
+    padded = np.pad(x, [(0, 0), (0, 0), *zip(pads[:count], pads[count:])], constant_values=fill)
+    axes = list(zip(op.attrs["dilations"], op.attrs["strides"], op.result.shape[2:]))
+    for tap in product(*map(range, window)):
+        seen = (slice(t * gap, t * gap + (n - 1) * step + 1, step) for t, (gap, step, n) in zip(tap, axes))
+        yield tap, padded[(slice(None), slice(None), *seen)]
+
+
+def _conv_type(
+    x: TensorType,
+    w: TensorType,
+    fill: TensorType | None = None,
+    start: TensorType | None = None,
+    *,
+    strides: Shape,
+    pads: Shape,
+    dilations: Shape,
+    groups: int = 1,
+    acc: DType = F32,
+    to: DType | None = None,
+    raw: bool = False,
+    resume: bool = False,
+) -> TensorType:
+    fill, start = split_start([type for type in (fill, start) if type], resume)
+    require(not (x.quantised or w.quantised), "expected float, i8 or u8 operands")
+    require(fill in (None, x.with_shape(())), "fill must be a scalar of x's dtype")
+    positions = _positions(x, w.shape[2:], strides, pads, dilations)
+    require(groups >= 1 and w.shape[0] % groups == 0, f"the filters do not divide into {groups} groups")
+    require(w.shape[1] * groups == x.shape[1], f"the filters expect {w.shape[1] * groups} input channels")
+    shape = (x.shape[0], w.shape[0], *positions)
+    accumulator, result = product_types(x, w, acc, to)
+    check_start(start, resume, TensorType(shape, accumulator))
+    return TensorType(shape, accumulator if raw else result)
+
+
+@primitive("conv", "matrix", _conv_type)
+def _conv(op: Op, x: Array, w: Array, *rest: Array) -> Any:
+    """Cross-correlates `x` with filters `w` of shape `[outputs, channels / groups, ...]`, in the dtypes of
+    `matmul`. `pads` lists the padding before each spatial axis, then after each. It holds `fill`, or 0."""
+    fill, start = split_start(rest, op.attrs["resume"])
+    groups, shape = op.attrs["groups"], op.result.shape
+    total = np.zeros(shape, x.dtype) if start is None else start.copy()
+    for tap, seen in taps(op, x, w.shape[2:], 0 if fill is None else fill):
+        filters = w.T[tap[::-1]].T.reshape(groups, len(w) // groups, w.shape[1])
+        columns = seen.reshape(len(x), groups, w.shape[1], np.prod(shape[2:]))
+        total += exact_product(filters, columns).reshape(shape)
+    return total
+
+
+def _pool_type(
+    x: TensorType,
+    *,
+    kind: Literal["max", "sum"],
+    window: Shape,
+    strides: Shape,
+    pads: Shape,
+    dilations: Shape,
+) -> TensorType:
+    require(x.dtype is not BOOL and x.dtype.bits > 4, "expected a numeric tensor")
+    return x.with_shape((*x.shape[:2], *_positions(x, window, strides, pads, dilations)))
+
+
+@primitive("pool", "reduction", _pool_type)
+def _pool(op: Op, x: Array) -> Any:
+    """The maximum or the sum of each window, placed as for `conv`. Padding takes no part."""
+    initial = identity(op.attrs["kind"], op.result.dtype)
+    total = np.full(op.result.shape, initial, x.dtype)
+    for _, seen in taps(op, x, op.attrs["window"], initial):
+        total = COMBINE[op.attrs["kind"]](total, seen)
+    return total
