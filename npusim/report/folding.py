@@ -1,0 +1,57 @@
+"""Repeated layers as one row."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from npusim.timing import OpReport
+
+_NUMBER = re.compile(r"(\d+)")
+
+
+def pattern(name: str) -> str:
+    """What the names of one op in different layers have in common."""
+    return _NUMBER.sub("*", name)
+
+
+def common_name(names: Iterable[str]) -> str:
+    """Names of one pattern as one, with `*` for only those numbers that differ."""
+    columns = zip(*map(_NUMBER.split, names))
+    return "".join(column[0] if len(set(column)) == 1 else "*" for column in columns)
+
+
+def cycles_by_bound(ops: Iterable[OpReport]) -> list[tuple[str, int]]:
+    """The cycles under each limit, the largest first."""
+    cycles: Counter[str] = Counter()
+    for op in ops:
+        cycles[op.bound] += op.cycles
+    return cycles.most_common()
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Ops that are shown as one row."""
+
+    name: str
+    op: str
+    ops: Sequence[OpReport]
+
+    @property
+    def bound(self) -> str:
+        return cycles_by_bound(self.ops)[0][0]
+
+    @property
+    def cycles(self) -> int:
+        return sum(op.cycles for op in self.ops)
+
+    def total(self, field: str) -> float:
+        return sum(getattr(op, field) or 0 for op in self.ops)
+
+
+def fold(ops: Iterable[OpReport]) -> list[Fold]:
+    """Groups, in order, the ops that do the same work under names that differ only in numbers."""
+    groups = defaultdict(list)
+    for op in ops:
+        groups[pattern(op.name), op.op, op.macs].append(op)
+    return [Fold(common_name(op.name for op in group), group[0].op, group) for group in groups.values()]

@@ -1,0 +1,73 @@
+"""What a report amounts to, in the words that the terminal and the pages share."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from npusim.report import units
+from npusim.report.folding import cycles_by_bound
+from npusim.timing import Report
+
+MAX_NAMES = 5
+
+
+class Fact(NamedTuple):
+    label: str
+    value: str
+    detail: str = ""
+
+
+def facts(report: Report, tokens: int = 0) -> list[Fact]:
+    """The totals of a report. `tokens` says how many it covers, when it is of a language model."""
+    clock = f" at {units.frequency(report.clock_hz)}" if report.clock_hz else ""
+    found = [Fact("Time", units.duration(report.seconds), f"{report.cycles:,} cycles{clock}")]
+    if report.cycles:
+        limits = [(bound, cycles) for bound, cycles in cycles_by_bound(report.ops) if cycles]
+        shares = [f"{bound} {units.share(cycles, report.cycles)}" for bound, cycles in limits]
+        found += [Fact("Limited by", bound, ", ".join(shares)) for bound, _ in limits[:1]]
+    found += [
+        Fact("Compute", f"{units.count(report.macs)} MACs", _of_peak(_matrix_floor(report), report)),
+        Fact("DRAM traffic", units.size(report.dram_bytes), _of_peak(_dram_floor(report), report)),
+        Fact("Weights", units.size(report.weight_bytes)),
+    ]
+    for memory, peak in report.peak_bytes.items():
+        if peak:
+            capacity = report.capacity_bytes.get(memory)
+            detail = f"of {units.size(capacity)}" if capacity else ""
+            found.append(Fact(f"Peak {'DRAM' if memory == 'dram' else memory}", units.size(peak), detail))
+    if report.joules is not None:
+        each = f"{units.energy(report.joules / tokens)} per token" if tokens else ""
+        found.append(Fact("Energy", units.energy(report.joules), each))
+    return found
+
+
+def warnings(report: Report) -> list[str]:
+    """Why the figures cannot be taken as they stand."""
+    found = [
+        f"Does not fit: it needs {units.size(peak)} of {memory}, and the target has {units.size(capacity)}."
+        for memory, capacity in report.capacity_bytes.items()
+        if (peak := report.peak_bytes.get(memory, 0)) > capacity
+    ]
+    if not report.complete:
+        hosted = units.plural(len(report.host_ops), "op")
+        found.append(f"Incomplete: the time of {hosted} on the host is not counted: {some(report.host_ops)}.")
+    return found
+
+
+def some(names: Sequence[str]) -> str:
+    """The first few of a list that may be long."""
+    rest = len(names) - MAX_NAMES
+    return ", ".join(names[:MAX_NAMES]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def _matrix_floor(report: Report) -> float:
+    peaks = report.peak_macs_per_cycle
+    return sum(op.macs / peaks[op.mac_type] for op in report.ops if op.mac_type in peaks)
+
+
+def _dram_floor(report: Report) -> float:
+    peak = report.peak_dram_bytes_per_cycle
+    return report.dram_bytes / peak if peak else 0
+
+
+def _of_peak(floor: float, report: Report) -> str:
+    return f"{units.share(floor, report.cycles)} of peak" if floor else ""

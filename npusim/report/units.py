@@ -1,0 +1,49 @@
+"""Numbers and names in a form that people can read."""
+
+from collections.abc import Sequence
+
+
+def _scaled(value: float, units: Sequence[str], base: int = 1000) -> str:
+    """Three significant digits, in the first unit that needs no more."""
+    for unit in units:
+        if abs(value) < 999.5 or unit == units[-1]:
+            break
+        value /= base
+    return (f"{value:.3g}" if abs(value) < 999.5 else f"{value:,.0f}") + unit
+
+
+def count(value: float) -> str:
+    return _scaled(value, ("", "k", "M", "G", "T", "P"))
+
+
+def size(value: float) -> str:
+    return _scaled(value, (" B", " KiB", " MiB", " GiB", " TiB"), 1024)
+
+
+def duration(seconds: float) -> str:
+    return _scaled(seconds * 1e9, (" ns", " us", " ms", " s"))
+
+
+def energy(joules: float) -> str:
+    return _scaled(joules * 1e12, (" pJ", " nJ", " uJ", " mJ", " J"))
+
+
+def frequency(hertz: float) -> str:
+    return _scaled(hertz, (" Hz", " kHz", " MHz", " GHz"))
+
+
+def bandwidth(bytes_per_second: float) -> str:
+    return _scaled(bytes_per_second, (" B/s", " kB/s", " MB/s", " GB/s", " TB/s"))
+
+
+def share(part: float, whole: float) -> str:
+    return f"{part / whole:.1%}" if whole else "-"
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """Text from a user's file, with the characters that a terminal would obey spelled out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
