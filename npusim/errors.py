@@ -8,9 +8,13 @@ class NpusimError(Exception):
     """Base of every refusal. The message says where the fault is and what to do about it."""
 
 
+class MissingWeights(NpusimError):
+    """A constant's values were needed, but its file is absent. Estimates never raise it."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of an error message: the nearest known name, or else all of them."""
     names = sorted(known)
     if nearest := get_close_matches(name, names, n=1):
         return f"did you mean '{nearest[0]}'?"
-    return f"choose from {', '.join(names)}"
+    return f"choose from {', '.join(names[:20])}{', ...' * (len(names) > 20)}" if names else "there are none"

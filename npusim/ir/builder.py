@@ -9,6 +9,7 @@ import numpy as np
 
 from npusim.errors import NpusimError
 from npusim.ir.graph import Graph, Op, Value
+from npusim.ir.names import Names
 from npusim.ir.recipes import Held, Recipe
 from npusim.ir.registry import OpDef, definition
 from npusim.ir.types import F32, Data, DType, TensorType
@@ -25,7 +26,7 @@ class Builder:
     def __init__(self) -> None:
         self.inputs: dict[str, Value] = {}
         self.ops: list[Op] = []
-        self._names: dict[str, int] = {}
+        self._names = Names()
         self._origin: tuple[str, tuple[str, ...]] | None = None
 
     def __getattr__(self, kind: str) -> Callable[..., Value]:
@@ -72,7 +73,7 @@ class Builder:
         host: bool = False,
     ) -> Op:
         """Adds an op with any number of results. Its name and sources default to those set by `at`."""
-        name = self._claim(name or (self._origin[0] if self._origin else kind))
+        name = self._names.claim(name or (self._origin[0] if self._origin else kind))
         if sources is None:
             sources = self._origin[1] if self._origin else (name,)
         op_def, types = definition(kind), tuple(operand.type for operand in operands)
@@ -91,7 +92,7 @@ class Builder:
     def copy(self, op: Op, operands: Sequence[Value], **attrs: Any) -> Op:
         """Adds an op of another graph under its own names, with new operands and any changed attributes."""
         if not attrs and tuple(operands) == op.operands and op.name not in self._names:
-            self._claim(op.name)
+            self._names.claim(op.name)
             self._append(op)
             return op
         new = self.emit(
@@ -129,14 +130,6 @@ class Builder:
                 needed.update(op.operands)
                 ops.append(op)
         return Graph(dict(self.inputs), tuple(reversed(ops)), dict(outputs), dict(states or {}))
-
-    def _claim(self, wanted: str) -> str:
-        name = wanted
-        while name in self._names:
-            self._names[wanted] += 1
-            name = f"{wanted}.{self._names[wanted]}"
-        self._names[name] = 0
-        return name
 
     def _append(self, op: Op) -> None:
         if len(self.ops) >= MAX_NODES:

@@ -14,8 +14,7 @@ def resolve_extents(graph: Graph, given: Mapping[str, int] | None) -> dict[str, 
     values = {name: int(extent) for name, extent in graph.extents.items()}
     for name, value in (given or {}).items():
         if name not in values:
-            hint = suggest(name, values) if values else "it has none"
-            raise NpusimError(f"the graph has no extent '{name}'; {hint}")
+            raise NpusimError(f"the graph has no extent '{name}'; {suggest(name, values)}")
         if not 1 <= value <= values[name]:
             raise NpusimError(f"the extent '{name}' is {value}, but must be from 1 to {values[name]}")
         values[name] = value

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from npusim.errors import MissingWeights
 from npusim.ir.recipes import Recipe
 from npusim.ir.types import Array, DType, Extent, Shape, TensorType
 
@@ -37,10 +38,13 @@ class Value:
         return len(self.type.shape)
 
     def small(self) -> Array | None:
-        """The values of a small plain constant, or None for anything else."""
+        """The values of a small plain constant whose file is at hand, or None for anything else."""
         if self.recipe is None or self.type.quantised or self.type.size > SMALL:
             return None
-        return self.recipe.array()
+        try:
+            return self.recipe.array()
+        except MissingWeights:
+            return None
 
 
 @dataclass(eq=False, slots=True)
@@ -88,7 +92,7 @@ class Graph:
         return f"<Graph of {len(self.ops)} ops: ({inputs}) -> ({outputs})>"
 
     def __str__(self) -> str:
-        from npusim.ir.printer import to_text
+        from npusim.ir.text import to_text
 
         return to_text(self)
 

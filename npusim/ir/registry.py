@@ -62,8 +62,7 @@ class OpDef:
         """Checks attributes and fills in the defaults."""
         for name in given:
             if name not in self.defaults:
-                hint = suggest(name, self.defaults) if self.defaults else "it takes none"
-                raise NpusimError(f"unknown attribute '{name}'; {hint}")
+                raise NpusimError(f"unknown attribute '{name}'; {suggest(name, self.defaults)}")
         attrs = {}
         for name, default in self.defaults.items():
             value = given.get(name, default)

@@ -21,11 +21,7 @@ def verify_graph(graph: Graph) -> None:
     for name, value in graph.outputs.items():
         if value not in defined and value.recipe is None:
             raise NpusimError(f"nothing computes the output '{name}'")
-    _verify_states(graph)
-    for value in defined:
-        for size in value.shape:
-            if isinstance(size, Extent) and graph.extents[size.name] != size:
-                raise NpusimError(f"the extent '{size.name}' has two capacities; give it one")
+    verify_interface(graph)
 
 
 def _verify_op(op: Op, defined: set[Value]) -> None:
@@ -39,7 +35,12 @@ def _verify_op(op: Op, defined: set[Value]) -> None:
         verify_graph(op.attrs["body"])
 
 
-def _verify_states(graph: Graph) -> None:
+def verify_interface(graph: Graph) -> None:
+    """The rules on extents and states, which the builder cannot check op by op."""
+    for value in (*graph.inputs.values(), *graph.constants, *(x for op in graph.ops for x in op.results)):
+        for size in value.shape:
+            if isinstance(size, Extent) and (graph.extents[size.name] != size or size < 1):
+                raise NpusimError(f"the extent '{size.name}' must have one capacity, of at least 1")
     for before, after in graph.states.items():
         if before not in graph.inputs or after not in graph.outputs:
             raise NpusimError(f"a state pairs an input with an output, and '{before}' and '{after}' are not")

@@ -1,0 +1,208 @@
+"""From parsed statements to a checked graph."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from npusim.errors import NpusimError, suggest
+from npusim.files import read_text
+from npusim.ir.attributes import require
+from npusim.ir.builder import Builder
+from npusim.ir.graph import Graph, Value
+from npusim.ir.recipes import Held
+from npusim.ir.text.printer import spell_type
+from npusim.ir.text.spelling import VERSION
+from npusim.ir.text.syntax import Parser, Statement, Symbol, groupwise_format
+from npusim.ir.text.weights import WeightsFile
+from npusim.ir.types import Array, Extent, TensorType
+from npusim.ir.verifier import verify_interface
+from npusim.limits import MAX_NESTING, MAX_NODES
+
+
+def load_text(path: str | Path) -> Graph:
+    """Reads `x.mlir`, with its weights in `x.safetensors`."""
+    return from_text(read_text(path), Path(path).with_suffix(".safetensors"), str(path))
+
+
+def from_text(text: str, weights: Path | None = None, where: str = "<text>") -> Graph:
+    return _Reader(Parser(text, where), WeightsFile(weights)).module()
+
+
+class _Reader:
+    def __init__(self, parser: Parser, weights: WeightsFile) -> None:
+        self.parser, self.weights = parser, weights
+        self.functions: dict[str, Statement] = {}
+        self.graphs: dict[str, Graph] = {}
+        self.sizes: dict[Graph, int] = {}  # ops, with bodies inlined
+        self.depths: dict[Graph, int] = {}
+        self.calling: list[str] = []
+
+    @contextmanager
+    def at(self, statement: Statement) -> Iterator[None]:
+        try:
+            yield
+        except NpusimError as error:
+            self.parser.fail(statement.offset, str(error))
+
+    def module(self) -> Graph:
+        module = self.parser.file()
+        with self.at(module):
+            require(module.kind == "builtin.module", 'expected "builtin.module"')
+            version = module.attrs.get("npusim.version")
+            require(type(version) is int, f"expected the module attribute {{npusim.version = {VERSION}}}")
+            require(
+                version == VERSION,
+                f"the IR has version {version}, and this npusim reads {VERSION}; upgrade it",
+            )
+        for function in module.body:
+            with self.at(function):
+                name = function.attrs.get("sym_name")
+                require(
+                    function.kind == "func.func" and type(name) is str, 'expected "func.func" with a sym_name'
+                )
+                require(name not in self.functions, f"there are two functions named {name!r}")
+            self.functions[str(name)] = function
+        return self.function("main", module)
+
+    def function(self, name: str, caller: Statement) -> Graph:
+        if name not in self.graphs:
+            with self.at(caller):
+                require(name in self.functions, f"expected a function named '{name}'")
+                require(name not in self.calling, f"the function '{name}' calls itself")
+                require(len(self.calling) < MAX_NESTING, f"calls nest past the limit of {MAX_NESTING} levels")
+            self.calling.append(name)
+            self.graphs[name] = self._graph(self.functions[name])
+            self.calling.pop()
+        return self.graphs[name]
+
+    def _graph(self, function: Statement) -> Graph:
+        b, values = Builder(), dict[str, Value]()
+        with self.at(function):
+            require(function.body and function.body[-1].kind == "func.return", 'expected "func.return" last')
+            names = _names(function, "inputs", [name for name, _ in function.arguments])
+            for name, (local, type) in zip(names, function.arguments):
+                _define(values, local, b.input(name, type.shape, type.element))
+        *statements, ending = function.body
+        for statement in statements:
+            bodies = {
+                name: self.function(attr.name, statement)
+                for name, attr in statement.attrs.items()
+                if isinstance(attr, Symbol)
+            }
+            with self.at(statement):
+                for local, value in zip(statement.results, self._results(b, statement, values, bodies)):
+                    _define(values, local, value)
+        with self.at(ending):
+            outputs = _operands(ending, values)
+        with self.at(function):
+            signature = [type for _, type in function.arguments], ending.operand_types
+            require(function.attrs.get("function_type") == signature, "function_type must match the body")
+            states = function.attrs.get("states", {})
+            require(isinstance(states, dict), 'expected states such as {cache = "new_cache"}')
+            named = dict(zip(_names(function, "outputs", ending.operands), outputs))
+            graph = Graph(b.inputs, tuple(b.ops), named, {key: str(name) for key, name in states.items()})
+            verify_interface(graph)
+            self._measure(graph)
+        return graph
+
+    def _measure(self, graph: Graph) -> None:
+        """A few lines of nested calls could otherwise stand for more ops than any machine holds."""
+        bodies = [op.attrs["body"] for op in graph.ops if op.kind == "fused"]
+        self.sizes[graph] = len(graph.ops) + sum(self.sizes[body] for body in bodies)
+        self.depths[graph] = 1 + max((self.depths[body] for body in bodies), default=0)
+        require(self.sizes[graph] <= MAX_NODES, f"with its calls it is past the limit of {MAX_NODES:,} ops")
+        require(self.depths[graph] <= MAX_NESTING, f"calls nest past the limit of {MAX_NESTING} levels")
+
+    def _results(
+        self, b: Builder, statement: Statement, values: dict[str, Value], bodies: dict[str, Graph]
+    ) -> tuple[Value, ...]:
+        dialect, _, kind = statement.kind.partition(".")
+        require(
+            dialect == "npusim" and not statement.body,
+            f'expected an op such as "npusim.add", found {statement.kind!r}',
+        )
+        require(
+            len(statement.results) == len(statement.result_types) > 0,
+            "expected a name and a type for each result",
+        )
+        operands = _operands(statement, values)
+        if kind == "constant":
+            require(not operands and len(statement.results) == 1, "a constant has no operand and one result")
+            return (self._constant(statement),)
+        attrs = {name: _attribute(attr) for name, attr in statement.attrs.items()} | bodies
+        host = attrs.pop("host", False) is True
+        name = statement.name or statement.results[0]
+        op = b.emit(kind, operands, attrs, name=name, sources=statement.sources, host=host)
+        if [result.type for result in op.results] != statement.result_types:
+            expected = ", ".join(spell_type(result.type) for result in op.results)
+            raise NpusimError(f"expected this {kind} to give {expected}")
+        for local, result in zip(statement.results, op.results):
+            result.name = local
+        return op.results
+
+    def _constant(self, statement: Statement) -> Value:
+        (type,) = statement.result_types
+        match list(statement.attrs.items()):
+            case [("weights", str(name))]:
+                return Value(type, name, recipe=self.weights.recipe(name, type))
+            case [("value", numbers)]:
+                return Value(type, statement.results[0], recipe=Held(_literal(numbers, type)))
+        raise NpusimError('expected a constant to have either weights = "name" or value = [...]')
+
+
+def _names(function: Statement, key: str, default: list[str]) -> list[str]:
+    names: list[str] = function.attrs.get(key, default)
+    fits = isinstance(names, list) and [type(name) for name in names] == [str] * len(default)
+    require(fits and len(set(names)) == len(names), f"expected {key} to list {len(default)} different names")
+    return names
+
+
+def _define(values: dict[str, Value], name: str, value: Value) -> None:
+    require(name not in values, f"%{name} is defined twice")
+    values[name] = value
+
+
+def _operands(statement: Statement, values: dict[str, Value]) -> list[Value]:
+    require(len(statement.operands) == len(statement.operand_types), "expected a type for each operand")
+    for name, type in zip(statement.operands, statement.operand_types):
+        if name not in values:
+            raise NpusimError(f"%{name} is not defined on an earlier line; {suggest(name, values)}")
+        if values[name].type != type:
+            raise NpusimError(f"expected the type of %{name} to be {spell_type(values[name].type)}")
+    return [values[name] for name in statement.operands]
+
+
+def _attribute(attr: Any) -> Any:
+    """A dictionary is an extent, `{tokens = 512}`, or a format, `{codes = i8, scale = f32}`."""
+    if isinstance(attr, list):
+        return tuple(map(_attribute, attr))
+    if not isinstance(attr, dict):
+        return attr
+    match list(attr.items()):
+        case [(name, int(capacity))]:
+            return Extent(capacity, name)
+    return groupwise_format(attr.pop("codes", None), attr)
+
+
+def _literal(numbers: Any, type: TensorType) -> Array:
+    dtype, flat = type.dtype, numbers if isinstance(numbers, list) else [numbers]
+    if isinstance(numbers, list):
+        require(len(flat) == type.size, f"expected one number, or a flat list of {type.size}")
+    low, high = dtype.range
+    for number in flat:
+        fits = (
+            isinstance(number, int | float)
+            if dtype.is_float
+            else isinstance(number, int) and low <= number <= high
+        )
+        require(fits, f"expected values of {dtype}, found {number!r}")
+    with np.errstate(over="ignore"):
+        array = np.array(flat, np.float64 if dtype.is_float else np.int64).astype(dtype.numpy)
+    return (
+        array.reshape(type.capacity)
+        if isinstance(numbers, list)
+        else np.broadcast_to(array[0], type.capacity)
+    )

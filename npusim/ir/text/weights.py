@@ -1,0 +1,115 @@
+"""The safetensors file that holds a program's constants."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from npusim.errors import MissingWeights, NpusimError, suggest
+from npusim.ir.recipes import Box, Recipe, Source, as_slices
+from npusim.ir.types import I4, I8, U4, U8, Array, Data, DType, TensorType
+from npusim.quant import Quantised
+
+_BYTE_WIDE = {I4: I8, U4: U8}  # safetensors has no 4-bit integers
+
+
+def _layout(name: str, type: TensorType) -> dict[str, TensorType]:
+    """The tensors in the file that make up one constant."""
+    if not type.quantised:
+        return {name: TensorType(type.capacity, _BYTE_WIDE.get(type.dtype, type.dtype))}
+    format, (*rows, length) = type.format, type.capacity
+    groups = format.groups(length)
+    scales = TensorType((*rows, groups), DType(format.scale))
+    parts = {f"{name}.codes": TensorType((*rows, format.packed_bytes(length)), U8), f"{name}.scales": scales}
+    if format.zero != "none":
+        points = TensorType((*rows, format.packed_bytes(groups)), U8)
+        parts[f"{name}.zeros"] = points if format.zero == "point" else scales
+    return parts
+
+
+def write_weights(constants: Mapping[str, Recipe], path: Path) -> None:
+    tensors = {}
+    for name, recipe in constants.items():
+        arrays = _arrays(recipe)
+        for (key, type), array in zip(_layout(name, recipe.type).items(), arrays, strict=True):
+            tensors[key] = np.asarray(array, type.dtype.numpy, order="C")
+    try:
+        save_file(tensors, path)
+    except SafetensorError as error:
+        raise NpusimError(f"cannot write the weights: {error}") from None
+
+
+def _arrays(recipe: Recipe) -> tuple[Array, ...]:
+    if not recipe.type.quantised:
+        return (recipe.array(),)
+    # In blocks, so that the float values behind a large matrix are never held at once.
+    rows = recipe.type.shape[0]
+    step = max(1, 2**22 * rows // max(recipe.type.size, 1))
+    blocks = [recipe.read(slice(i, i + step)) for i in range(0, rows, step)] if recipe.type.rank > 1 else []
+    packed = [block for block in blocks or [recipe.read()] if isinstance(block, Quantised)]
+    return Quantised.concatenate(packed).arrays
+
+
+class WeightsFile:
+    """Checks constants against the file's header at once, and reads their values when they are needed."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+
+    @cached_property
+    def _file(self) -> Any:
+        if self.path is None or not self.path.exists():
+            return None
+        try:
+            return safe_open(self.path, framework="np")
+        except (SafetensorError, OSError) as error:
+            raise NpusimError(
+                f"{self.path} is not a whole safetensors file ({error}); write it again"
+            ) from None
+
+    @cached_property
+    def _keys(self) -> set[str]:
+        return set(self._file.keys())
+
+    def recipe(self, name: str, type: TensorType) -> Recipe:
+        layout = _layout(name, type)
+        if self._file is not None:
+            for key, expected in layout.items():
+                self._check(key, expected)
+
+        def fetch(box: Box) -> Data:
+            if self._file is None:
+                raise MissingWeights(
+                    f"running needs the weights file {self.path}; only estimates work without it"
+                )
+            rows = None
+            if type.rank > type.quantised and type.size and box[0] and box[0].step == 1:
+                rows, box = box[0], (range(len(box[0])), *box[1:])
+            arrays = [self._read(key, rows) for key in layout]
+            if type.quantised:
+                return Quantised(type.format, type.shape[-1], *arrays)[as_slices(box)]
+            return np.asarray(arrays[0][as_slices(box)], type.dtype.numpy)
+
+        return Source(type, fetch)
+
+    def _check(self, key: str, expected: TensorType) -> None:
+        if key not in self._keys:
+            raise NpusimError(f"{self.path} has no tensor '{key}'; {suggest(key, self._keys)}")
+        stored = self._file.get_slice(key)
+        found, wanted = (
+            (stored.get_dtype(), stored.get_shape()),
+            (expected.dtype.upper(), list(expected.shape)),
+        )
+        if found != wanted:
+            raise NpusimError(
+                f"expected '{key}' in {self.path} to be {wanted[0]} {wanted[1]}, found {found[0]} {found[1]}"
+            )
+
+    def _read(self, key: str, rows: range | None) -> Any:
+        return (
+            self._file.get_tensor(key) if rows is None else self._file.get_slice(key)[rows.start : rows.stop]
+        )
