@@ -34,7 +34,7 @@ def save(graph: Graph, path: str | Path) -> None:
 
 
 def spell_type(type: TensorType) -> str:
-    fields = _format_fields(type.format) if type.quantised else {"codes": type.dtype}
+    fields: dict[str, Any] = _format_fields(type.format) if type.quantised else {"codes": type.dtype}
     element = DTYPE_NAMES[fields.pop("codes")]
     if any(isinstance(size, Extent) for size in type.shape):
         fields["extents"] = [size.name if isinstance(size, Extent) else "" for size in type.shape]

@@ -1,0 +1,54 @@
+"""Tensors on the command line: `.npy` and `.npz` files in, `.npz` files out."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from zipfile import BadZipFile, ZipFile
+
+import numpy as np
+
+from npusim.cli.options import pairs
+from npusim.errors import NpusimError
+from npusim.files import replacing
+from npusim.ir import BF16, I4, U4, Array
+
+# NumPy's file format has no name for these types, so they are saved in the next wider one, exactly.
+_SAVED_AS = {BF16.numpy: np.float32, I4.numpy: np.int8, U4.numpy: np.uint8}
+
+
+def read_arrays(path: str | Path, name: str = "") -> dict[str, Array]:
+    """The arrays of an `.npz` file by their own names, or that of an `.npy` file as `name`."""
+    try:
+        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return {name: np.array(loaded)}
+        with loaded:
+            return {key: np.asarray(loaded[key]) for key in loaded}
+    except OSError as error:
+        raise NpusimError(f"cannot read {path}: {error.strerror}") from None
+    except (BadZipFile, EOFError, ValueError):
+        raise NpusimError(
+            f"{path} is not a whole .npy or .npz file of numbers; write it with numpy.save"
+        ) from None
+
+
+def read_inputs(texts: list[str] | None) -> dict[str, Array]:
+    """The values of `--input name=file.npy` and `--input file.npz`."""
+    inputs = {}
+    for text in texts or ():
+        if text.lower().endswith(".npz") and "=" not in text:
+            inputs |= read_arrays(text)
+            continue
+        ((name, path),) = pairs([text], "--input", "input_ids=ids.npy")
+        arrays = read_arrays(path, name)
+        if name not in arrays:
+            raise NpusimError(f"{path} holds {', '.join(arrays)}, but no array named '{name}'")
+        inputs[name] = arrays[name]
+    return inputs
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    # numpy.savez would mistake an output named "file" for its own argument.
+    with replacing(path) as draft, ZipFile(draft, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, np.asarray(array, _SAVED_AS.get(array.dtype)))

@@ -1,0 +1,144 @@
+"""The options that every command on a model shares."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from npusim.errors import NpusimError
+
+if TYPE_CHECKING:
+    from npusim.ir import Graph
+    from npusim.program import Program
+
+Model = Annotated[
+    str,
+    Argument(
+        metavar="MODEL", help="An .onnx or .mlir file, or a checkpoint's folder or name.", show_default=False
+    ),
+]
+Json = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]
+Html = Annotated[Path | None, Option(metavar="PAGE.html", help="Also write a self-contained page.")]
+Threads = Annotated[
+    int | None, Option(min=1, metavar="N", help="Host threads. Default: all available cores.")
+]
+Inputs = Annotated[
+    list[str] | None,
+    Option(
+        "--input", metavar="NAME=FILE.npy", help="An input, or FILE.npz with several. The rest are seeded."
+    ),
+]
+Texts = list[str] | None
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    target: Annotated[str, Option(metavar="NAME|FILE", help="A shipped target or a target file.")] = "generic"
+    set: Annotated[Texts, Option(metavar="KEY=VALUE", help="Replace a key of the target.")] = None
+    weights: Annotated[
+        Texts,
+        Option(
+            metavar="[PATTERN=]SCHEME", help="Quantise weights, as in int4:g128, or only matching layers."
+        ),
+    ] = None
+    activations: Annotated[
+        str | None, Option(metavar="int8", help="Quantise the inputs of quantised matmuls at run time.")
+    ] = None
+    amp: Annotated[
+        str | None, Option(metavar="fp16|bf16[:LEVEL]", help="Mixed precision, at O1, O2 or OD.")
+    ] = None
+    amp_lists: Annotated[
+        Path | None, Option(metavar="FILE", help="Move ops or nodes between the mixed-precision lists.")
+    ] = None
+    shape: Annotated[
+        Texts,
+        Option(metavar="NAME=SIZES", help="Bind an input (ids=1x128) or a dimension (sequence_length=128)."),
+    ] = None
+    passes: Annotated[
+        str | None, Option(metavar="A,B|none", help="The passes to run. `none` takes the model as written.")
+    ] = None
+    disable: Annotated[Texts, Option(metavar="RULE", help="Switch off a rewrite rule.")] = None
+    plugin: Annotated[
+        list[Path] | None, Option(metavar="FILE.py", help="Add the passes, rules and ops of a Python file.")
+    ] = None
+    no_host: Annotated[
+        bool, Option("--no-host", help="Refuse ops that the target would leave to the host.")
+    ] = False
+
+    def shapes(self) -> dict[str, int | tuple[int, ...]]:
+        shapes: dict[str, int | tuple[int, ...]] = {}
+        for name, text in pairs(self.shape, "--shape", "input_ids=1x128 or sequence_length=128"):
+            if not re.fullmatch(r"\d{1,18}([x,]\d{1,18})*", text, re.IGNORECASE):
+                raise NpusimError(f"--shape {name}={text}: expected sizes such as 1x128")
+            sizes = tuple(map(int, re.findall(r"\d+", text)))
+            shapes[name] = sizes if len(sizes) > 1 else sizes[0]
+        return shapes
+
+    def arguments(self) -> dict[str, Any]:
+        """The same options as keyword arguments of `npusim.compile`."""
+        from npusim.target import parse_settings
+
+        rules = [text.rpartition("=") for text in self.weights or ()]
+        names = None if self.passes is None else self.passes.replace(",", " ").split()
+        return {
+            "target": self.target,
+            "set": parse_settings(self.set or ()),
+            "weights": {pattern or "*": scheme for pattern, _, scheme in rules} or None,
+            "activations": self.activations,
+            "amp": self.amp,
+            "amp_lists": self.amp_lists,
+            "passes": [] if names == ["none"] else names,
+            "disable": tuple(self.disable or ()),
+            "plugins": tuple(self.plugin or ()),
+            "no_host": self.no_host,
+        }
+
+    def load(self, model: str) -> "Graph":
+        from npusim.frontends import load
+
+        return load(model, self.shapes())
+
+    def compile(self, graph: "Graph", **more: Any) -> "Program":
+        from npusim.program import compile
+
+        return compile(graph, **self.arguments(), **more)
+
+
+def pairs(texts: Iterable[str] | None, option: str, example: str) -> list[tuple[str, str]]:
+    """The two sides of each `name=value`."""
+    found = []
+    for text in texts or ():
+        name, equals, value = text.partition("=")
+        if not (name and equals):
+            raise NpusimError(f"{option} {text}: expected a name and a value, as in {example}")
+        found.append((name.strip(), value.strip()))
+    return found
+
+
+def with_model_options(
+    *, without: Iterable[str] = ()
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Spreads a command's `options: ModelOptions` parameter into the shared options, which Typer then sees."""
+    shared = [p for p in inspect.signature(ModelOptions).parameters.values() if p.name not in without]
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @wraps(command)
+        def spread(**given: Any) -> None:
+            options = ModelOptions(**{p.name: given.pop(p.name) for p in shared})
+            command(options=options, **given)
+
+        parameters = [
+            p.replace(kind=p.KEYWORD_ONLY)
+            for own in inspect.signature(command).parameters.values()
+            for p in (shared if own.name == "options" else [own])
+        ]
+        spread.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        spread.__annotations__ = {p.name: p.annotation for p in parameters}
+        return spread
+
+    return decorate
