@@ -1,0 +1,160 @@
+"""The instructions of a region. Each is a small kernel that makes one pass over a block.
+
+Its arguments are the places of its result and operands in a frame, and its chunk is the frame's address.
+A frame holds the block's rows and columns, then a `Stream` for each place.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from npusim.kernels import scalars
+from npusim.kernels.jit import Kernel, emitted, variants
+from npusim.kernels.nest import vectors
+from npusim.kernels.scalars import FLOATS, STORAGE, narrow, widen
+from npusim.kernels.simd import Emitter, Ptr
+from npusim.kernels.vector import I64, KINDS, U8, Kind, Val
+
+FRAME_HEADER_WORDS = 2
+SIZES = (1, 2, 4, 8)
+
+_OPERATIONS = {
+    **dict.fromkeys(FLOATS, scalars.ON_FLOATS),
+    **dict.fromkeys(("i32", "i64"), scalars.ON_INTEGERS),
+    "bool": scalars.ON_BOOLS,
+}
+_COMPARISONS = ("eq", "lt", "le")
+_BINARY = {"add", "sub", "mul", "div", "rem", "pow", "max", "min", "and", "or", "xor", *_COMPARISONS}
+_LONG = {"rem", "pow", "sin", "cos"}  # Too long, or too wide, to gain from unrolling.
+_RARE = {*_LONG, "log", "floor", "ceil", "round", "square", "cube"}  # Halves are cast to f32 for these.
+
+
+class Stream(NamedTuple):
+    """A block of one tensor. `step` is the element's size, or 0 where a row repeats one element."""
+
+    address: Val
+    stride: Val  # Bytes from row to row.
+    step: Val  # Bytes from column to column. Only `copy` takes any other value.
+
+    @staticmethod
+    def at(frame: Ptr, place: Val) -> "Stream":
+        words = frame + (FRAME_HEADER_WORDS + place * 3)
+        return Stream(words[0], words[1], words[2])
+
+    def row(self, e: Emitter, row: Val, kind: Kind, column: Val | int = 0) -> Ptr:
+        return e.pointer(self.address + row * self.stride + self.step * column, kind)
+
+
+class Places(NamedTuple):
+    result: Val
+    first: Val
+    second: Val
+    third: Val
+
+
+def _map(
+    e: Emitter, frame: Val, places: Places, kinds: Sequence[Kind], compute: Callable[..., Val], unroll: int = 4
+) -> None:
+    """Stores `compute` of the operands' vectors. `kinds` lists the result's, then theirs."""
+    words, width = e.pointer(frame, I64), unroll * e.lanes
+    rows, columns = words[0], words[1]
+    result, *operands = (Stream.at(words, place) for place in places[: len(kinds)])
+    for row in e.range(rows):
+        sources = []
+        for stream, kind in zip(operands, kinds[1:]):
+            address = e.var(stream.row(e, row, kind).address)
+            with e.when(stream.step.eq(0)):  # Read a vector of copies over and over.
+                copies = e.stack(kind, width)
+                copies.store(e.pointer(address, kind).load().splat(width))
+                address.set(copies.address)
+            sources.append((address.get(), stream.step, kind))
+        target = result.row(e, row, kinds[0])
+        for start, lanes, count in vectors(e, columns, width, e.lanes):
+            loaded = (e.pointer(at + start * step, kind).load(lanes, count) for at, step, kind in sources)
+            (target + start).store(compute(*loaded), count)
+
+
+def has_arithmetic(kind: str, dtype: str) -> bool:
+    return kind in _OPERATIONS.get(dtype, ()) and not (kind in _RARE and dtype in ("f16", "bf16"))
+
+
+@variants(has_arithmetic, kind=(*scalars.ON_FLOATS, *scalars.ON_BOOLS), dtype=tuple(_OPERATIONS))
+def arithmetic(kind: str, dtype: str) -> Kernel:
+    gives = "bool" if kind in _COMPARISONS else dtype
+
+    @emitted
+    def instruction(e: Emitter, frame: Val, scratch: Val, places: Places) -> None:
+        def compute(*operands: Val) -> Val:
+            return narrow(_OPERATIONS[dtype][kind](e, *(widen(x, dtype) for x in operands)), gives)
+
+        kinds = [STORAGE[gives]] + [STORAGE[dtype]] * (2 if kind in _BINARY else 1)
+        _map(e, frame, places, kinds, compute, unroll=1 if kind in _LONG else 4)
+
+    return instruction
+
+
+def has_cast(source: str, to: str) -> bool:
+    """Other casts go by way of f32 or i32."""
+    return source != to and (not {"f32", "i32"}.isdisjoint((source, to)) or (source, to) == ("i64", "bool"))
+
+
+@variants(has_cast, source=tuple(STORAGE), to=tuple(STORAGE))
+def cast(source: str, to: str) -> Kernel:
+    @emitted
+    def instruction(e: Emitter, frame: Val, scratch: Val, places: Places) -> None:
+        _map(e, frame, places, [STORAGE[to], STORAGE[source]], lambda x: narrow(widen(x, source), to))
+
+    return instruction
+
+
+@variants(size=SIZES)
+def select(size: int) -> Kernel:
+    @emitted
+    def instruction(e: Emitter, frame: Val, scratch: Val, places: Places) -> None:
+        kind = KINDS[f"u{8 * size}"]
+        _map(e, frame, places, [kind, U8, kind, kind], lambda mask, x, y: mask.ne(0).select(x, y))
+
+    return instruction
+
+
+@variants(size=SIZES)
+def copy(size: int) -> Kernel:
+    kind = KINDS[f"u{8 * size}"]
+
+    @emitted
+    def instruction(e: Emitter, frame: Val, scratch: Val, places: Places) -> None:
+        words = e.pointer(frame, I64)
+        target, source = Stream.at(words, places.result), Stream.at(words, places.first)
+        for plain in e.either(target.step.eq(size) & (source.step.eq(size) | source.step.eq(0))):
+            if plain:
+                _map(e, frame, places, [kind, kind], lambda x: x)
+            else:
+                _copy_strided(e, target, source, words[0], words[1], kind)
+
+    return instruction
+
+
+def _copy_strided(e: Emitter, target: Stream, source: Stream, rows: Val, columns: Val, kind: Kind) -> None:
+    side, size = 4 if kind.bits == 64 else 8, kind.bits // 8
+    tiled_rows = (source.stride.eq(size) & target.step.eq(size)).select(rows & -side, 0)
+    tiled_columns = columns & -side
+    for column in e.range(0, tiled_columns, side):
+        for row in e.range(0, tiled_rows, side):
+            tile = [source.row(e, row, kind, column + i).load(side) for i in range(side)]
+            for i, line in enumerate(_transposed(tile)):
+                target.row(e, row + i, kind, column).store(line)
+    for row in e.range(rows):
+        for column in e.range((row < tiled_rows).select(tiled_columns, 0), columns):
+            target.row(e, row, kind, column).store(source.row(e, row, kind, column).load())
+
+
+def _transposed(lines: list[Val]) -> list[Val]:
+    """Swaps the off-diagonal blocks of a square, then theirs, and so on."""
+    side, half = len(lines), len(lines) // 2
+    while half:
+        upper = [lane + side - half if lane & half else lane for lane in range(side)]
+        lower = [lane + half for lane in upper]
+        lines = [
+            lines[i & ~half].shuffle(lower if i & half else upper, lines[i | half]) for i in range(side)
+        ]
+        half //= 2
+    return lines

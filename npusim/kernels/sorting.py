@@ -1,0 +1,68 @@
+"""A stable sort of rows that stops at the first `keep` entries, so that top-k costs little more than a scan."""
+
+from npusim.kernels.jit import Kernel, emitted, variants
+from npusim.kernels.nest import Nest, Share
+from npusim.kernels.simd import Emitter, Ptr
+from npusim.kernels.vector import F32, I32, I64, KINDS, Val
+
+ENTRY_BYTES = 16  # A key and an index, both i64.
+
+
+def _key(x: Val) -> Val:
+    """An integer that orders as `x` does, with both zeros equal and NaN the greatest."""
+    if x.kind != F32:
+        return x.to(I64)
+    size = abs(x).bitcast(I32)
+    return x.ne(x).select(0x7FFFFFFF, (x < 0).select(-size, size)).to(I64)
+
+
+def _merge(e: Emitter, source: Ptr, target: Ptr, begin: Val, middle: Val, end: Val) -> None:
+    left, right = e.var(begin), e.var(middle)
+    for place in e.range(begin, end):
+        from_left = (left < middle) & (right.eq(end) | (source[left * 2] <= source[right * 2]))
+        (target + place * 2).store((source + from_left.select(left, right) * 2).load(2))
+        left.set(left + from_left.to(I64))
+        right.set(right + (~from_left).to(I64))
+
+
+def _sort(e: Emitter, entries: Ptr, spare: Ptr, count: Val) -> None:
+    """Merges ever longer runs, there and back, so that they end in `entries`."""
+    width = e.var(1)
+    for _ in e.range((65 - _leading_zeros(count - 1)) // 2):
+        for source, target in ((entries, spare), (spare, entries)):
+            for begin in e.range(0, count, width * 2):
+                _merge(e, source, target, begin, (begin + width).min(count), (begin + width * 2).min(count))
+            width.set(width * 2)
+
+
+def _leading_zeros(x: Val) -> Val:
+    return Val(x.code, x.code.builder.ctlz(x.ir, x.ne(x).ir.type(0)), x.kind)
+
+
+@variants(dtype=("f32", "i32", "i64"))
+def sort(dtype: str) -> Kernel:
+    """The nest walks the input, the values and the indices. The scratch holds twice `room` + 1 entries."""
+
+    @emitted
+    def kernel(
+        e: Emitter, chunk: Val, scratch: Val, nest: Nest, rows: Share, length: Val, keep: Val, room: Val, flip: Val
+    ) -> None:
+        entries = e.pointer(scratch, I64)
+        spare = entries + (room + 1) * 2
+        for source, values, indices in nest.walk(e, 3, *rows.of(chunk)):
+            x, count, worst = e.pointer(source, KINDS[dtype]), e.var(0), e.var((1 << 63) - 1)
+            for i in e.range(length):
+                key = _key(x[i]) ^ flip
+                with e.when(key <= worst):
+                    entries[count * 2], entries[count * 2 + 1] = key, i
+                    count.set(count + 1)
+                    with e.when(count.eq(room) & (i + 1 < length)):
+                        _sort(e, entries, spare, count.get())
+                        count.set(keep)
+                        worst.set(entries[keep * 2 - 2])
+            _sort(e, entries, spare, count.get())
+            for i in e.range(count.min(keep)):
+                e.pointer(indices, I64)[i] = entries[i * 2 + 1]
+                e.pointer(values, x.kind)[i] = x[entries[i * 2 + 1]]
+
+    return kernel
