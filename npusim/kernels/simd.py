@@ -11,15 +11,16 @@ variant. `Emitter.range` and `Emitter.when` are the loop and the branch of the k
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from llvmlite import ir
 
 from npusim.kernels.vector import I32, I64, U8, Code, Kind, Operand, Val
 
 Index = Val | int
+T = TypeVar("T")
 
 
 class Emitter(Code):
@@ -90,18 +91,40 @@ class Emitter(Code):
                 with side:
                     yield holds
 
-    def switch(self, selector: Val, cases: list[int]) -> Iterator[int]:
-        """A jump table: the Python body runs once for each case. Other values do nothing."""
+    def switch(self, selector: Val, cases: list[int], exhaustive: bool = False) -> Iterator[int]:
+        """A jump table: the Python body runs once for each case.
+
+        Other values do nothing, or take the last case if the cases are `exhaustive`.
+        """
         builder = self.builder
         done = builder.append_basic_block("done")
         table = builder.switch(selector.ir, done)
         for case in cases:
             block = builder.append_basic_block("case")
             table.add_case(selector.like(case).ir, block)
+            table.default = block if exhaustive else done
             builder.position_at_end(block)
             yield case
             builder.branch(done)
         builder.position_at_end(done)
+
+    def choose(self, selector: Val, options: Sequence[T]) -> Iterator[T]:
+        """A `switch` on a position in `options`, which saves a variant where a branch is cheap."""
+        for index in self.switch(selector, list(range(len(options))), exhaustive=True):
+            yield options[index]
+
+    def offsets(self, axes: Val, rank: Val, index: Val, count: int) -> list[Val]:
+        """Where a flat `index` lies in each of `count` operands.
+
+        `axes` is the address of a size and `count` strides for each axis, the fastest axis first.
+        """
+        rest, totals = self.var(index), [self.var(0) for _ in range(count)]
+        for axis in self.range(rank):
+            entry = self.pointer(axes, I64) + axis * (count + 1)
+            for operand, total in enumerate(totals):
+                total.set(total + rest % entry[0] * entry[operand + 1])
+            rest.set(rest // entry[0])
+        return [total.get() for total in totals]
 
 
 class _SelfReference:

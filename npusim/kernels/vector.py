@@ -7,7 +7,7 @@ scalar is broadcast when it meets a vector.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -35,6 +35,7 @@ F64, F32, F16, BF16 = Kind("f64", 64), Kind("f32", 32), Kind("f16", 16), Kind("b
 I8, I16, I32, I64 = (Kind(f"i{bits}", bits) for bits in (8, 16, 32, 64))
 U8, U16, U32, U64 = (Kind(f"u{bits}", bits, signed=False) for bits in (8, 16, 32, 64))
 MASK = Kind("mask", 1, signed=False)  # the result of a comparison
+FLOATS = (F32, F16, BF16)  # the kinds that tensors are stored in
 KINDS = {kind.name: kind for kind in (F64, F32, F16, BF16, I8, I16, I32, I64, U8, U16, U32, U64)}
 
 
@@ -233,6 +234,20 @@ class Val:
     def halves(self) -> tuple[Val, Val]:
         half = self.lanes // 2
         return self.shuffle(range(half)), self.shuffle(range(half, self.lanes))
+
+    def reduce(self, combine: Callable[[Val, Val], Val]) -> Val:
+        """Fold the upper half of the lanes onto the lower half, until one is left."""
+        return self if self.lanes == 1 else combine(*self.halves()).reduce(combine)
+
+    def pinned(self) -> Val:
+        """The same vector, computed here and now.
+
+        LLVM reorders long integer sums until their terms no longer fit in registers.
+        """
+        if not self.code.isa.native:
+            return self
+        identity = ir.FunctionType(self.ir.type, [self.ir.type])
+        return Val(self.code, self.code.builder.asm(identity, "", "=v,0", [self.ir], True), self.kind)
 
     def bitcast(self, kind: Kind) -> Val:
         """The same bits as elements of `kind`; the number of lanes follows."""
