@@ -12,7 +12,7 @@ FORMAT = 1
 
 Float = Literal["f32", "f16", "bf16"]
 Element = Literal["f32", "f16", "bf16", "i4", "u4", "i8", "u8", "i16", "i32", "i64", "bool"]
-Operand = Literal["f32", "f16", "bf16", "i8", "i4"]
+Operand = Literal["f32", "f16", "bf16", "i8"]
 Unit = Literal["matrix", "vector"]
 
 Count = Annotated[int, Meta(ge=1, le=2**20)]

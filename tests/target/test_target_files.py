@@ -66,7 +66,7 @@ def test_a_byte_order_mark_and_crlf_change_nothing(write):
         ("cores = 0", "cores = 0"),
         ("clock_hz = nan", "clock_hz = nan"),
         ('matrix.dataflow = "ws"', "Choose from input, output, weight"),
-        ("matrix.rate.int8 = 2", "Choose from bf16, f16, f32, i4, i8"),
+        ("matrix.rate.int8 = 2", "Choose from bf16, f16, f32, i8"),
         ("matrix.rate = 2", "is a table"),
         ('types.missing = ["f32"]', "default_float"),
         ('sources.cores = "guessed"', "published"),

@@ -1,0 +1,188 @@
+"""The dimensions along which an op can be cut, derived from the primitives inside it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import lcm
+
+from npusim.errors import NpusimError
+from npusim.ir import Box, Builder, Extent, Graph, Op, Value, decomposition, definition
+from npusim.ops.cuts.rules import MATRIX_KINDS, Axes, Window, followed, operand_axes, summed_size
+
+SUMMED = "k"
+"""The dimension that is summed over. Its pieces run in order, each from the last one's accumulator."""
+
+Ranges = Mapping[str, range]
+"""A piece: its part of each dimension that is cut. It spans the others whole."""
+
+
+def valid_size(size: int, extents: Mapping[str, int]) -> int:
+    return extents[size.name] if isinstance(size, Extent) else size
+
+
+@dataclass(frozen=True)
+class Dim:
+    size: int
+    unit: int = 1
+    """Cuts fall on multiples of this."""
+    shared: int = 1
+    """So many neighbours share an operand, as heads share keys. A piece holds whole runs, or part of one."""
+
+    def allows(self, step: int) -> bool:
+        in_runs = step % self.shared == 0 or self.shared % step == 0
+        return step >= int(self.size) or (step % self.unit == 0 and in_runs)
+
+
+class Cuts:
+    """An op as a flat graph of primitives, and how each axis in it follows the op's dimensions.
+
+    The dimensions are the axes of the largest result, and at most one sum. Starting from the
+    results, each primitive says what it needs of its operands. A dimension is given up when a
+    primitive cannot follow it, or when two of them want different parts of one value.
+    """
+
+    def __init__(self, op: Op) -> None:
+        self.composites: list[tuple[str, Sequence[Op]]] = []
+        """The composites that were flattened, inner ones first, each with its primitives."""
+        self.graph = self._flatten(op)
+        self.matrix_ops = [inner for inner in self.graph.ops if inner.kind in MATRIX_KINDS]
+        summing = self.matrix_ops or [inner for inner in self.graph.ops if inner.kind == "reduce"]
+        self.anchor = summing[0] if len(summing) == 1 else None
+        """The op whose sum may be cut."""
+        self.dims = self._candidates()
+        self.axes: dict[Value, Axes] = {}
+        while lost := self._propagate():
+            self.dims = {name: dim for name, dim in self.dims.items() if name not in lost}
+        self._align()
+        self.accumulator: Value | None = None
+        """What the anchor hands from one piece of its sum to the next."""
+        if self.anchor and SUMMED in self.dims:
+            attrs = {**self.anchor.attrs, "raw": True}
+            self.accumulator = Builder().emit(self.anchor.kind, self.anchor.operands, attrs).result
+            self.axes[self.accumulator] = self.axes[self.anchor.result]
+
+    def dims_of(self, value: Value) -> frozenset[str]:
+        return frozenset(axis.dim for axis in self.axes[value] if axis)
+
+    def check_step(self, name: str, step: int) -> None:
+        if not (dim := self.dims[name]).allows(step):
+            sharing = f", and a multiple or a divisor of {dim.shared}" if dim.shared > 1 else ""
+            raise NpusimError(f"a step along {name} must be a multiple of {dim.unit}{sharing}, not {step}")
+
+    def box(self, value: Value, ranges: Ranges, extents: Mapping[str, int]) -> Box:
+        """The part of a value that belongs to a piece."""
+        box = []
+        for size, axis in zip(value.shape, self.axes[value]):
+            size = valid_size(size, extents)
+            part = axis.cover(ranges[axis.dim]) if axis and axis.dim in ranges else range(size)
+            box.append(range(min(max(part.start, 0), size), min(max(part.stop, 0), size)))
+        return tuple(box)
+
+    @property
+    def banded(self) -> str | None:
+        """The dimension of the queries, if which keys they see depends on their position."""
+        if not (self.anchor and self.anchor.kind == "attention" and SUMMED in self.dims):
+            return None
+        rows = self.axes[self.anchor.result][2]
+        return rows.dim if rows and (self.anchor.attrs["causal"] or self.anchor.attrs["window"]) else None
+
+    def needed(self, dim: str, ranges: Ranges, extents: Mapping[str, int]) -> range:
+        """The part of a dimension that matters to a piece: all of it, but for keys that it cannot see."""
+        size = valid_size(self.dims[dim].size, extents)
+        if dim != SUMMED or not self.anchor or self.anchor.kind != "attention":
+            return range(size)
+        attrs, queries = self.anchor.attrs, self.anchor.result
+        rows = self.box(queries, ranges, extents)[2]
+        place = size - valid_size(queries.shape[2], extents) + attrs["shift"]
+        first = rows.start + place - attrs["window"] + 1 if attrs["window"] else 0
+        first = min(max(first, 0), size - 1)  # one piece must run even then, to write the zeros
+        return range(first, max(first + 1, min(rows.stop + place, size)) if attrs["causal"] else size)
+
+    def _flatten(self, op: Op) -> Graph:
+        b = Builder()
+
+        def expand(inner: Op, operands: Sequence[Value]) -> Sequence[Value]:
+            if inner.kind in MATRIX_KINDS or not definition(inner.kind).composite:
+                return b.emit(inner.kind, operands, inner.attrs).results
+            body, start = decomposition(inner), len(b.ops)
+            values = dict(zip(body.inputs.values(), operands))
+            for part in body.ops:
+                values.update(zip(part.results, expand(part, [values.get(x, x) for x in part.operands])))
+            self.composites.append((inner.kind, b.ops[start:]))
+            return [values.get(output, output) for output in body.outputs.values()]
+
+        inputs = [b.input(f"in{index}", x.shape, x.type.element) for index, x in enumerate(op.operands)]
+        return b.build({f"out{index}": result for index, result in enumerate(expand(op, inputs))})
+
+    def _candidates(self) -> dict[str, Dim]:
+        self._shape = max(self.graph.outputs.values(), key=lambda value: value.type.size).shape
+        self._names = _dim_names(self.matrix_ops[0].kind if self.matrix_ops else "", len(self._shape))
+        dims = {name: Dim(size) for name, size in zip(self._names, self._shape) if size > 1}
+        if self.anchor and (summed := summed_size(self.anchor)) and summed[0] > summed[1]:
+            dims[SUMMED] = Dim(*summed)
+        return dims
+
+    def _propagate(self) -> set[str]:
+        """Fill in `axes` from the results backwards, and return the dimensions that must go."""
+        self.axes.clear()
+        lost: set[str] = set()
+
+        def demand(value: Value, axes: Axes) -> None:
+            for old, new in zip(self.axes.setdefault(value, axes), axes):
+                if old != new:
+                    lost.update(axis.dim for axis in (old, new) if axis)
+            if value.type.quantised and axes[-1] and not axes[-1].plain:
+                lost.add(axes[-1].dim)
+
+        for output in self.graph.outputs.values():
+            demand(output, self._seed(output))
+            lost |= self.dims.keys() - self.dims_of(output) - {SUMMED}  # two pieces would write one place
+        for op in reversed(self.graph.ops):
+            wanted = next(self.axes[result] for result in op.results if result in self.axes)
+            for result in op.results:
+                demand(result, wanted)
+                demand(result, followed(op, wanted))
+            summed = Window(SUMMED) if op is self.anchor and SUMMED in self.dims else None
+            for operand, axes in zip(op.operands, operand_axes(op, wanted, summed)):
+                demand(operand, axes)
+        for unused in self.graph.inputs.values():
+            self.axes.setdefault(unused, (None,) * unused.rank)
+        if self.anchor and SUMMED in self.dims and self._escapes(self.anchor):
+            lost.add(SUMMED)
+        # Giving up the sum is the smaller loss, and may settle the other conflicts too.
+        return {SUMMED} if SUMMED in lost and self.matrix_ops else lost
+
+    def _seed(self, output: Value) -> Axes:
+        if output.rank != len(self._shape):
+            return (None,) * output.rank
+        axes = zip(self._names, output.shape, self._shape)
+        return tuple(
+            Window(name) if name in self.dims and size == full else None for name, size, full in axes
+        )
+
+    def _escapes(self, anchor: Op) -> bool:
+        """Whether something made for the sum, and so remade for each piece of it, is used after it."""
+        before = {anchor}
+        for op in reversed(self.graph.ops):
+            if op in before:
+                before.update(x.producer for x in op.operands if x.producer)
+        after = [x for op in self.graph.ops if op not in before for x in op.operands]
+        return any(x.producer in before - {anchor} for x in (*after, *self.graph.outputs.values()))
+
+    def _align(self) -> None:
+        """Keep cuts off the inside of quantisation groups and of bytes."""
+        for value, axes in self.axes.items():
+            for index, axis in enumerate(axes):
+                if axis:
+                    dim, grouped = self.dims[axis.dim], value.type.quantised and index == value.rank - 1
+                    unit = (value.type.format.group or 2) if grouped else 1
+                    self.dims[axis.dim] = Dim(dim.size, lcm(dim.unit, unit), lcm(dim.shared, axis.per))
+
+
+def _dim_names(kind: str, rank: int) -> list[str]:
+    if kind == "matmul" and rank >= 2:
+        return [*(f"b{axis}" for axis in range(rank - 2)), "m", "n"]
+    if kind == "conv" and 3 <= rank <= 5:
+        return ["b", "n", *"zyx"[5 - rank :]]
+    if kind == "attention" and rank == 4:
+        return ["b", "h", "m", "d"]
+    return [f"d{axis}" for axis in range(rank)]

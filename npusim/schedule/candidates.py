@@ -1,0 +1,155 @@
+"""The tilings worth a look, as a table with one row for each."""
+
+from collections.abc import Iterator, Sequence
+from itertools import permutations
+from math import lcm, prod
+from typing import NamedTuple
+
+import numpy as np
+
+from npusim.errors import NpusimError, suggest
+from npusim.ir import Array, Extent
+from npusim.ops.cuts import SUMMED, Cuts, Dim
+from npusim.schedule.plans import Pin
+from npusim.target import Target
+from npusim.timing.engines import operand_type
+
+_MAX_TILINGS = 2500
+_MAX_IN_FAMILY = 160
+_EVERY_COUNT_UP_TO = 12  # pieces of a dimension; above that the counts that are tried thin out
+
+
+class Candidates(NamedTuple):
+    steps: dict[str, Array]
+    cores: dict[str, Array]
+
+
+def check_pin(cuts: Cuts, pin: Pin, target: Target) -> None:
+    for dim in (*pin.tile, *pin.order, *(pin.cores or ())):
+        if dim not in cuts.dims:
+            hint = suggest(dim, cuts.dims) if cuts.dims else "it cannot be cut at all"
+            raise NpusimError(f"it cannot be cut along '{dim}'; {hint}")
+    for dim, step in pin.tile.items():
+        cuts.check_step(dim, step)
+    if SUMMED in (pin.cores or ()) or SUMMED in pin.order[:-1]:
+        raise NpusimError(f"the loop over {SUMMED} is the innermost and runs on one core, to keep the bits")
+    if prod((pin.cores or {}).values()) > target.cores:
+        raise NpusimError(f"the pin needs more than the target's {target.cores} cores")
+
+
+def grains(cuts: Cuts, target: Target) -> dict[str, int]:
+    """For each dimension, the size below which a piece leaves part of the array idle."""
+    grain, matrix = dict.fromkeys(cuts.dims, 1), target.matrix
+    for op in cuts.matrix_ops[:1]:
+        depth = max(1, int(matrix.rate.get(operand_type(op), 1) * matrix.rows))
+        m, n, k = {
+            "weight": (matrix.stream_block, matrix.columns, depth),
+            "input": (matrix.columns, matrix.stream_block, depth),
+            "output": (matrix.rows, matrix.columns, max(1, depth // matrix.rows) * matrix.stream_block),
+        }[matrix.dataflow]
+        wanted = {"m": m, "n": n, SUMMED: k if op.kind != "attention" else 1}
+        if op.kind == "conv" and op.attrs["groups"] > 1:
+            del wanted["n"]
+        grain |= {dim: size for dim, size in wanted.items() if dim in grain}
+    return {name: lcm(dim.unit, grain[name]) for name, dim in cuts.dims.items()}
+
+
+def orders(cuts: Cuts, pin: Pin) -> list[tuple[str, ...]]:
+    """Loop orders that differ in which operand of the product stays while the other one changes."""
+    families = [family for family in _families(cuts) if family != [SUMMED]]
+    if cuts.matrix_ops and len(families) > 2:  # batches of both operands gain nothing from being inside
+        found = [(families[0], *rest) for rest in permutations(families[1:])]
+    else:
+        found = list(permutations(families))
+    outer = [dim for dim in pin.order if dim != SUMMED]
+    summed = [SUMMED] * (SUMMED in cuts.dims)
+    flat = ([dim for family in order for dim in family if dim not in outer] for order in found)
+    return list(dict.fromkeys((*outer, *rest, *summed) for rest in flat))
+
+
+def candidates(cuts: Cuts, pin: Pin, target: Target, fine: bool) -> Candidates:
+    """With `fine`, pieces may be smaller than the array."""
+    grain = grains(cuts, target)
+    ladders = {
+        name: [min(pin.tile[name], int(dim.size))]
+        if name in pin.tile
+        else _ladder(dim, grain[name], target, fine)
+        for name, dim in cuts.dims.items()
+    }
+    families = _families(cuts)
+    options = [
+        _thinned(list(_staircase([ladders[dim] for dim in family])), _MAX_IN_FAMILY) for family in families
+    ]
+    while prod(map(len, options)) > _MAX_TILINGS:
+        longest = max(range(len(options)), key=lambda index: len(options[index]))
+        options[longest] = _thinned(options[longest], len(options[longest]) * 9 // 10)
+    spreads = [pin.cores] if pin.cores is not None else _spreads(cuts, grain, target.cores)
+
+    *picks, spread = (index.ravel() for index in np.indices([*map(len, options), len(spreads)]))
+    steps, cores = {}, {}
+    useful = np.ones(len(spread), bool)
+    for family, option, pick in zip(families, options, picks):
+        for dim, column in zip(family, np.array(option, float).T):
+            steps[dim] = column[pick]
+            pieces = np.ceil(int(cuts.dims[dim].size) / steps[dim])
+            wanted = np.array([entry.get(dim, 1) for entry in spreads], float)[spread]
+            cores[dim] = np.minimum(wanted, pieces)
+            useful &= (wanted == 1) | (pieces > 1) | (pin.cores is not None)
+    return Candidates(*({dim: column[useful] for dim, column in side.items()} for side in (steps, cores)))
+
+
+def _families(cuts: Cuts) -> list[list[str]]:
+    """Dimensions that play the same part in the product: batches, rows, columns and the sum."""
+    operands = [cuts.dims_of(x) for op in cuts.matrix_ops[:1] for x in op.operands[:2]]
+    families: dict[tuple[bool, ...], list[str]] = {}
+    for dim in cuts.dims:
+        families.setdefault((dim == SUMMED, *(dim not in dims for dims in operands)), []).append(dim)
+    return [families[part] for part in sorted(families)]
+
+
+def _ladder(dim: Dim, grain: int, target: Target, fine: bool) -> list[int]:
+    """Steps, rising. Each is the smallest that makes its number of pieces, so pieces are even."""
+    size = int(dim.size)
+    grain = lcm(grain, dim.shared)
+    blocks = -(-size // grain)
+    counts = {*range(1, _EVERY_COUNT_UP_TO + 1), blocks}
+    counts |= {base << power for base in (2, 3) for power in range(blocks.bit_length())}
+    counts |= {count * target.cores for count in counts if count & (count - 1) == 0 or count == 3}
+    steps = {min(size, -(-blocks // count) * grain) for count in counts}
+    if fine or dim.shared > 1 or blocks < target.cores:
+        steps |= {
+            dim.unit << power for power in range(grain.bit_length()) if dim.unit << power < min(size, grain)
+        }
+    return sorted(filter(dim.allows, steps))
+
+
+def _staircase(ladders: Sequence[Sequence[int]]) -> Iterator[tuple[int, ...]]:
+    """Pieces that grow along the innermost dimension first, which keeps their rows long."""
+    steps = [ladder[0] for ladder in ladders]
+    yield tuple(steps)
+    for index in reversed(range(len(ladders))):
+        for steps[index] in ladders[index][1:]:
+            yield tuple(steps)
+
+
+def _thinned(options: list[tuple[int, ...]], count: int) -> list[tuple[int, ...]]:
+    """At most `count` options, with the first and the last, dropping where neighbours are closest."""
+    options, sizes = list(options), list(map(prod, options))
+    while len(options) > max(count, 2):
+        crowded = min(range(1, len(sizes) - 1), key=lambda index: sizes[index + 1] / sizes[index - 1])
+        del options[crowded], sizes[crowded]
+    return options
+
+
+def _spreads(cuts: Cuts, grain: dict[str, int], cores: int) -> list[dict[str, int]]:
+    """Ways to deal out work: none, along one dimension, or along two."""
+    blocks = {name: -(-dim.size // grain[name]) for name, dim in cuts.dims.items() if name != SUMMED}
+    # An extent may turn out short at run time, and would then leave cores idle.
+    fixed = [name for name in blocks if not isinstance(cuts.dims[name].size, Extent)]
+    usable = fixed if cuts.matrix_ops and any(blocks[name] >= cores for name in fixed) else list(blocks)
+    dims = sorted(usable, key=lambda name: -blocks[name])[:3]
+    spreads: list[dict[str, int]] = [{}, *({dim: cores} for dim in dims if cores > 1)]
+    factors = [factor for factor in range(2, int(cores**0.5) + 1) if cores % factor == 0][-2:]
+    for first, second in permutations(dims[:2], 2):
+        spreads += [{first: factor, second: cores // factor} for factor in factors]
+    return [spread for index, spread in enumerate(spreads) if spread not in spreads[:index]]

@@ -1,0 +1,20 @@
+"""The tile program and its text form."""
+
+from npusim.tiles.program import QUEUES, Buffer, Command, Loop, Routine, Step, TileProgram, home_bytes
+from npusim.tiles.unroll import Instruction, Place, Region, Tile, unroll
+
+__all__ = [
+    "QUEUES",
+    "Buffer",
+    "Command",
+    "Instruction",
+    "Loop",
+    "Place",
+    "Region",
+    "Routine",
+    "Step",
+    "Tile",
+    "TileProgram",
+    "home_bytes",
+    "unroll",
+]

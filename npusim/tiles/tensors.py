@@ -1,0 +1,121 @@
+"""Where the tensors of a graph lie in memory. A view lies in the tensor that it looks at."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from math import prod
+from typing import NamedTuple
+
+from npusim.ir import Graph, Op, Value, definition
+
+
+class Layout(NamedTuple):
+    """The step of each axis in elements, and the most elements that are ever adjacent in memory."""
+
+    strides: tuple[int, ...]
+    longest_run: int
+
+
+def row_major(shape: Sequence[int], longest_run: int | None = None) -> Layout:
+    strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return Layout(strides, prod(shape) if longest_run is None else longest_run)
+
+
+class Tensors:
+    """Tells views, which cost nothing until a transfer reads through them, from ops that do work."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._bases: dict[Value, Value] = {}
+        self._layouts: dict[Value, Layout] = {}
+        self.working: list[Op] = []
+        """The ops that need a step: all but views, and those views that must be copied to an output."""
+        outputs = set(graph.outputs.values())
+        for op in graph.ops:
+            if definition(op.kind).family != "view":
+                self.working.append(op)
+                continue
+            base, layout = self.base(op.operands[0]), self.viewed(op)
+            same_bytes = op.result.type.size == base.type.size and _is_dense(op.result.shape, layout)
+            if op.result in outputs and not same_bytes:
+                self.working.append(op)
+            else:
+                self._bases[op.result], self._layouts[op.result] = base, layout
+
+    def base(self, value: Value) -> Value:
+        """The tensor that holds a value's bytes."""
+        return self._bases.get(value, value)
+
+    def layout(self, value: Value) -> Layout | None:
+        """None stands for plain row-major order."""
+        return self._layouts.get(value)
+
+    def viewed(self, op: Op) -> Layout:
+        """The layout of a view's result, in the memory of its operand."""
+        source, shape = op.operands[0], op.result.shape
+        strides, longest = held = self.layout(source) or row_major(source.shape)
+        if op.kind == "transpose":
+            return Layout(tuple(strides[axis] for axis in op.attrs["perm"]), longest)
+        if op.kind == "slice":
+            return Layout(
+                tuple(abs(stride * step) for stride, step in zip(strides, op.attrs["steps"])), longest
+            )
+        if op.kind == "broadcast":
+            kept = tuple(0 if size == 1 else stride for size, stride in zip(source.shape, strides))
+            return Layout((0,) * (len(shape) - len(kept)) + kept, longest)
+        return _reshaped(source.shape, held, shape)
+
+    @cached_property
+    def outputs(self) -> set[Value]:
+        """The tensors that hold the graph's outputs."""
+        return set(map(self.base, self.graph.outputs.values()))
+
+    @cached_property
+    def lifetimes(self) -> dict[Value, range]:
+        """For each tensor that an op makes, the indices in `working` from that op to its last reader."""
+        lives: dict[Value, range] = {}
+        for index, op in enumerate(self.working):
+            lives |= dict.fromkeys(op.results, range(index, index + 1))
+            for base in map(self.base, op.operands):
+                if base in lives:
+                    lives[base] = range(lives[base].start, index + 1)
+        return lives
+
+    def in_place(self, op: Op) -> bool:
+        """Whether an op only changes part of a state, and so need not copy the rest."""
+        if op.kind not in ("update", "scatter"):
+            return False
+        cache, graph = op.operands[0], self.graph
+        return graph.inputs.get(cache.name) is cache and (
+            cache.name in graph.states and graph.outputs[graph.states[cache.name]] is op.result
+        )
+
+
+def _blocks(shape: Sequence[int], layout: Layout) -> list[tuple[int, int]]:
+    """The (size, stride) of each run of axes that steps evenly through memory, innermost first."""
+    blocks: list[tuple[int, int]] = []
+    for size, stride in reversed(list(zip(map(int, shape), layout.strides))):
+        if blocks and stride == blocks[-1][0] * blocks[-1][1]:
+            blocks[-1] = (blocks[-1][0] * size, blocks[-1][1])
+        elif size != 1:
+            blocks.append((size, stride))
+    return blocks
+
+
+def _is_dense(shape: Sequence[int], layout: Layout) -> bool:
+    size = prod(shape)
+    return size <= 1 or (_blocks(shape, layout) == [(size, 1)] and layout.longest_run >= size)
+
+
+def _reshaped(old: Sequence[int], layout: Layout, new: Sequence[int]) -> Layout:
+    blocks = _blocks(old, layout)
+    inner, step = blocks[0] if blocks else (1, 1)
+    strides = []
+    for size in map(int, reversed(new)):
+        if size != 1 and (not size or not blocks or blocks[0][0] % size):
+            # No strides describe this. It is gathered from the runs that the operand has.
+            return row_major(new, max(1, min(layout.longest_run, inner if step == 1 else 1)))
+        strides.append(blocks[0][1] if blocks else 1)
+        if size != 1:
+            left, stride = blocks.pop(0)
+            blocks[:0] = [(left // size, stride * size)] if left > size else []
+    return Layout(tuple(reversed(strides)), layout.longest_run)

@@ -1,0 +1,205 @@
+"""A tile program as the concrete instructions that it stands for."""
+
+from collections import deque
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import NamedTuple
+
+from npusim.ir import Box, Builder, Graph, TensorType, Value, bind_extents, resolve_extents
+from npusim.ops.cuts import SUMMED, Ranges, piece_graph, valid_size
+from npusim.tiles.program import Command, Loop, Memory, Step, TileProgram, home_bytes
+from npusim.tiles.stages import Pipeline, Stage
+
+
+class Place(NamedTuple):
+    """Bytes of an on-chip memory."""
+
+    memory: Memory
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    """A box of a value, in a buffer of the core. A reader expects what a writer left: an equal tile."""
+
+    name: str
+    """Within the step: `in0`, `t0`, `out0`, ..."""
+    box: Box
+    type: TensorType
+    place: Place
+    """The bytes that it takes, which may be more than its slot has."""
+    summed: int | None = None
+    """For an unfinished accumulator, how far its sum has come."""
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    """A box of a value of `program.graph`, which may be a view."""
+
+    value: Value
+    box: Box
+    home: Place | None
+    """Where every core holds a share of the tensor behind the value. None if that is in DRAM."""
+
+
+@dataclass(frozen=True, slots=True)
+class Instruction:
+    """A load reads a region and writes a tile, and a store does the reverse.
+
+    A `run` reads tiles as the inputs of `piece`, in order, and writes its outputs as tiles.
+    A `stream` does the same with regions, and a `sync` does nothing.
+
+    It begins after the instructions in `after`, the earlier ones of its core and queue, and all of
+    earlier steps. If it is `early`, the step just before its own is exempt from that last rule.
+    """
+
+    index: int
+    step: int
+    core: int
+    queue: str
+    command: Command
+    ranges: Ranges
+    after: tuple[int, ...]
+    starved: tuple[str, ...]
+    """Tokens that it waits for and that no earlier instruction sends: a deadlock."""
+    early: bool
+    reads: tuple[Tile | Region, ...]
+    writes: tuple[Tile | Region, ...]
+    piece: Graph | None
+    """Pieces of one step that compute alike are the same object."""
+
+    def __str__(self) -> str:
+        at = ", ".join(f"{dim} {part.start}:{part.stop}" for dim, part in self.ranges.items())
+        what = Command(self.command.verb, self.command.subject)
+        return f"`{what}`{f' at {at}' if at else ''} on core {self.core}"
+
+
+def unroll(program: TileProgram, extents: Mapping[str, int] | None = None) -> Iterator[Instruction]:
+    """Every instruction: step by step, within a step core by core, and each core's in program order.
+
+    That order respects every wait. Loops cover the valid entries of extents, without padding.
+    """
+    valid, numbers = resolve_extents(program.graph, extents), count()
+    for index, step in enumerate(program.steps):
+        unroller = _Unroller(program, index, step, valid, numbers)
+        for core in range(step.routine.cores):
+            yield from unroller.on_core(core)
+
+
+_Accesses = tuple[tuple[Tile | Region, ...], tuple[Tile | Region, ...], Graph | None]
+
+
+class _Unroller:
+    def __init__(
+        self, program: TileProgram, index: int, step: Step, extents: Mapping[str, int], numbers: Iterator[int]
+    ) -> None:
+        self.program, self.index, self.step, self.extents, self.numbers = (
+            program,
+            index,
+            step,
+            extents,
+            numbers,
+        )
+        # The task's pipeline may be another layer's, whose constants differ.
+        self.pipeline = Pipeline(step.op)
+        self.cuts = self.pipeline.cuts
+        names = [*self.cuts.graph.inputs, *self.cuts.graph.outputs]
+        self.tensors = dict(zip(names, (*step.op.operands, *step.op.results)))
+        self.pieces: dict[Hashable, Graph] = {}
+
+    def on_core(self, core: int) -> Iterator[Instruction]:
+        routine = self.step.routine
+        self.fills = dict.fromkeys(routine.buffers, 0)
+        senders: dict[str, deque[int | None]] = {
+            token: deque([None] * number) for token, number in routine.tokens.items()
+        }
+        for command, ranges in self._walk(routine.body, {}, core):
+            number, after, starved = next(self.numbers), [], []
+            for token in command.waits:
+                if not senders[token]:
+                    starved.append(token)
+                elif (sender := senders[token].popleft()) is not None:
+                    after.append(sender)
+            for token in command.signals:
+                senders[token].append(number)
+            queue = command.queue(self.pipeline)
+            early = self.step.prefetch and queue == "fetch"
+            order = tuple(after), tuple(starved), early
+            accesses = self._accesses(command, ranges)
+            yield Instruction(number, self.index, core, queue, command, ranges, *order, *accesses)
+
+    def _walk(
+        self, body: Sequence[Command | Loop], ranges: Ranges, core: int
+    ) -> Iterator[tuple[Command, Ranges]]:
+        for item in body:
+            if isinstance(item, Command):
+                yield item, ranges
+                continue
+            for start in item.starts(self.cuts, ranges, self.extents, core):
+                inner = {**ranges, item.dim: item.piece(start, self.cuts, self.extents)}
+                yield from self._walk(item.body, inner, core // item.cores)
+
+    def _accesses(self, command: Command, ranges: Ranges) -> _Accesses:
+        if command.verb == "sync":
+            return (), (), None
+        if command.verb == "stream":
+            return self._stream()
+        if command.verb == "run":
+            return self._run(self.pipeline.stages[command.subject], ranges)
+        storing = command.verb == "store"
+        tile = self._tile(self.pipeline.values[command.subject], ranges, fresh=not storing)
+        region = self._region(self.tensors[command.subject], tile.box)
+        return ((tile,), (region,), None) if storing else ((region,), (tile,), None)
+
+    def _run(self, stage: Stage, ranges: Ranges) -> _Accesses:
+        resume = raw = False
+        if self.cuts.anchor in stage.ops and SUMMED in ranges:
+            needed, part = self.cuts.needed(SUMMED, ranges, self.extents), ranges[SUMMED]
+            resume, raw = part.start > needed.start, part.stop < needed.stop
+        reads = [self._tile(value, ranges) for value in stage.inputs]
+        if resume:
+            reads.append(self._tile(stage.outputs[0], ranges, summed=ranges[SUMMED].start))
+        summed = ranges[SUMMED].stop if raw else None
+        writes = [self._tile(value, ranges, fresh=not resume, summed=summed) for value in stage.outputs]
+        piece = piece_graph(
+            self.cuts, stage.ops, stage.inputs, stage.outputs, ranges, self.extents, resume=resume, raw=raw
+        )
+        crops = tuple(
+            self.cuts.box(x, ranges, self.extents) for op in stage.ops for x in op.operands if x.recipe
+        )
+        key = (stage, crops, *(tile.type for tile in reads), *(tuple(op.attrs.values()) for op in piece.ops))
+        return tuple(reads), tuple(writes), self.pieces.setdefault(key, piece)
+
+    def _stream(self) -> _Accesses:
+        b, op = Builder(), self.step.op
+        inputs = [b.input(f"in{index}", x.shape, x.type.element) for index, x in enumerate(op.operands)]
+        results = b.emit(op.kind, inputs, op.attrs, name=op.name, sources=op.sources).results
+        piece = b.build({f"out{index}": result for index, result in enumerate(results)})
+        reads, writes = (
+            tuple(
+                self._region(x, tuple(range(valid_size(size, self.extents)) for size in x.shape))
+                for x in side
+            )
+            for side in (op.operands, op.results)
+        )
+        return reads, writes, bind_extents(piece, self.extents)
+
+    def _tile(self, value: Value, ranges: Ranges, *, fresh: bool = False, summed: int | None = None) -> Tile:
+        name, buffer = value.name, self.step.routine.buffers[value.name]
+        self.fills[name] += fresh
+        if summed is not None and self.cuts.accumulator:
+            value = self.cuts.accumulator
+        box = self.cuts.box(value, ranges, self.extents)
+        type = value.type.with_shape(tuple(map(len, box)))
+        start = self.step.addresses[name] + (self.fills[name] - 1) % buffer.slots * buffer.slot_bytes
+        return Tile(name, box, type, Place(buffer.memory, start, start + type.nbytes), summed)
+
+    def _region(self, value: Value, box: Box) -> Region:
+        base = self.program.tensors.base(value)
+        if (address := self.program.homes.get(base)) is None:
+            return Region(value, box, None)
+        return Region(
+            value, box, Place("scratchpad", address, address + home_bytes(base, self.program.target))
+        )

@@ -1,0 +1,75 @@
+"""Arithmetic on sizes. A size may be an array, so that a search can price many tilings at once."""
+
+from collections.abc import Mapping, Sequence
+from math import ceil, prod
+from typing import Any
+
+import numpy as np
+
+from npusim.ir import DType, Op, Value
+from npusim.ops.cuts import Cuts, valid_size
+from npusim.quant import Format
+
+Count = Any  # a number, or an array of them
+
+_ROUNDING = 1e-9  # so that a quotient that is whole on paper is not rounded up
+
+
+def up(x: Count) -> Count:
+    return np.ceil(x - _ROUNDING) if isinstance(x, np.ndarray) else ceil(x - _ROUNDING)
+
+
+def larger(a: Count, b: Count) -> Count:
+    return np.maximum(a, b) if isinstance(a, np.ndarray) or isinstance(b, np.ndarray) else max(a, b)
+
+
+def smaller(a: Count, b: Count) -> Count:
+    return np.minimum(a, b) if isinstance(a, np.ndarray) or isinstance(b, np.ndarray) else min(a, b)
+
+
+def down(x: Count) -> Count:
+    return -up(-x)
+
+
+def nbytes(element: DType | Format, shape: Sequence[Count]) -> Count:
+    """`TensorType.nbytes`, for sizes that may be arrays."""
+    if isinstance(element, DType):
+        return up(prod(shape) * (element.bits / 8))
+    if not isinstance(shape[-1], np.ndarray):
+        return prod(shape[:-1]) * element.row_bytes(shape[-1])
+    lengths, which = np.unique(shape[-1], return_inverse=True)
+    return prod(shape[:-1]) * np.array([element.row_bytes(int(length)) for length in lengths])[which]
+
+
+def tile_shape(cuts: Cuts, value: Value, steps: Mapping[str, Count]) -> list[Count]:
+    """The largest part of a value that a piece needs, when dimensions are cut into `steps`."""
+    shape = []
+    for size, axis in zip(map(int, value.shape), cuts.axes[value]):
+        if not axis or axis.dim not in steps:
+            shape.append(size)
+        elif axis.plain:
+            shape.append(steps[axis.dim])
+        else:
+            shape.append(smaller(size, (up(steps[axis.dim] / axis.per) - 1) * axis.stride + axis.span))
+    return shape
+
+
+def macs(op: Op, extents: Mapping[str, int]) -> int:
+    """The useful multiply-adds of a matmul, conv or attention: none for padding or for hidden keys."""
+    result, a, b, *rest = (
+        [valid_size(size, extents) for size in value.shape] for value in (op.result, *op.operands)
+    )
+    if op.kind == "matmul":
+        return prod(result) * a[-1]
+    if op.kind == "conv":
+        return prod(result) * prod(b[1:])
+    queries, keys, window = a[2], b[2], op.attrs["window"]
+
+    def before(offset: int) -> int:
+        """The pairs of a query and a key that stands before that query's place plus `offset`."""
+        first = keys - queries + op.attrs["shift"] + offset
+        low, high = (min(max(bound, 0), keys) for bound in (first, first + queries))
+        return (high - low) * (low + high - 1) // 2 + keys * min(max(first + queries - keys, 0), queries)
+
+    pairs = (before(1) if op.attrs["causal"] else queries * keys) - (before(1 - window) if window else 0)
+    return prod(a[:2]) * pairs * (a[3] + rest[0][3])

@@ -1,0 +1,128 @@
+"""The cycles that the matrix and vector engines need for a piece of work."""
+
+from collections.abc import Callable, Iterable, Sequence
+from math import log2, prod
+from typing import cast
+
+from npusim.ir import Op, Value, definition
+from npusim.ops.cuts import MATRIX_KINDS, Cuts
+from npusim.target import Target
+from npusim.target.spec import Matrix, Operand
+from npusim.timing.counts import Count, down, larger, up
+
+ShapeOf = Callable[[Value], Sequence[Count]]
+"""The shape of each value in the piece that is being priced."""
+
+_SOFTMAX = ("mul", "reduce", "sub", "exp", "reduce")  # what attention does to each score
+_SCORE_BYTES = 4
+
+
+def operand_type(op: Op) -> Operand:
+    """The type that sets the matrix engine's rate. Narrower weights are widened to it."""
+    x = op.operands[0].type
+    return cast(Operand, x.dtype.value) if x.is_float else "i8"
+
+
+def array_cycles(
+    matrix: Matrix, operand: Operand, m: Count, n: Count, k: Count, count: Count = 1, run: Count = None
+) -> Count:
+    """`count` products of [m, k] and [k, n]. Each `run` entries of k are a sum of their own."""
+    rate, rows, columns = matrix.rate.get(operand, 1), matrix.rows, matrix.columns
+
+    def steps(depth: float) -> Count:
+        if run is None:
+            return up(k / depth)
+        whole = down(k / run)
+        return whole * up(run / depth) + up((k - whole * run) / depth)
+
+    load = rows if matrix.load_cycles is None else matrix.load_cycles
+    if matrix.dataflow == "output":
+        passes, stream, load = count * up(m / rows) * up(n / columns), steps(rate), 0
+    else:
+        held, stream = (n, m) if matrix.dataflow == "weight" else (m, n)
+        passes = count * steps(rows * rate) * up(held / columns)
+        # Arrays that have no pass of their own take a share of another's stream.
+        stream = up(stream / larger(1, down(matrix.arrays / larger(passes, 1))))
+    rounds, stream = up(passes / matrix.arrays), up(stream / matrix.stream_block) * matrix.stream_block
+    fill = rows - 1 if matrix.fill_cycles is None else matrix.fill_cycles
+    skew = fill + (columns - 1 if matrix.drain_cycles is None else matrix.drain_cycles)
+    if matrix.overlap == "none":
+        return rounds * (load + stream + skew)
+    period = larger(stream + (skew if matrix.overlap == "load" else 0), load)
+    return load + (rounds - 1) * period + stream + skew
+
+
+def matrix_op_cycles(op: Op, shape_of: ShapeOf, target: Target) -> tuple[Count, Count]:
+    """What a matmul, conv or attention needs of the matrix engine, and of the vector engine."""
+    if op.kind == "attention":
+        return _attention(op, shape_of, target)
+    result, weights = shape_of(op.result), shape_of(op.operands[1])
+    if op.kind == "conv":
+        taps, channels = prod(weights[2:]), weights[1]
+        groups = up(weights[0] / (op.operands[1].shape[0] / op.attrs["groups"]))
+        positions, run = result[0] * prod(result[2:]), None if target.matrix.packs_taps else channels
+        sizes = positions, weights[0] / groups, taps * channels, groups, run
+        return array_cycles(target.matrix, operand_type(op), *sizes), 0
+    # Batches that share their weights are just more rows.
+    count, n, k = prod(weights[:-2]), result[-1], weights[-1 if op.attrs["transpose_b"] else -2]
+    m, held = prod(result[:-1]) / count, op.operands[1].type
+    group = held.format.group if held.quantised else None
+    cycles = {"matrix": array_cycles(target.matrix, operand_type(op), m, n, k, count, group), "vector": 0}
+    if held.quantised:
+        rules, sums = target.weights, up(k / group) if group else k / held.shape[-1]
+        cycles[rules.scale_engine] += m * n * sums / rules.scales_per_cycle
+        if held.format.bits == 4:
+            cycles[rules.unpack_engine] += n * k / rules.unpack_per_cycle
+    return cycles["matrix"], cycles["vector"]
+
+
+def _attention(op: Op, shape_of: ShapeOf, target: Target) -> tuple[Count, Count]:
+    q, k, v = map(shape_of, op.operands[:3])
+    count, keys = k[0] * k[1], k[2]
+    rows = prod(q[:3]) / count  # heads that share their keys are just more rows
+    products = ((keys, q[3]), (v[3], keys))
+    matrix = sum(
+        array_cycles(target.matrix, operand_type(op), rows, n, depth, count) for n, depth in products
+    )
+
+    costs, attrs = target.vector.cycles, op.attrs
+    kinds = [
+        *_SOFTMAX,
+        *["add"] * (len(op.operands) - attrs["resume"] > 3),
+        *["tanh"] * bool(attrs["softcap"]),
+    ]
+    per_score = costs.get("attention", sum(costs.get(kind, 1) for kind in kinds))
+    blocks = up(keys / attrs["key_block"]) if attrs["key_block"] else 1
+    elements = count * rows * (keys * per_score + blocks * v[3] * costs.get("mul", 1))
+    for operand, shape in zip(op.operands[1:3], (k, v)):
+        if operand.type.quantised:
+            elements = elements + prod(shape) * costs.get("dequantize", 1)
+    return matrix, elements * _SCORE_BYTES / target.vector.bytes_per_cycle
+
+
+def vector_work(cuts: Cuts, target: Target) -> dict[Op, tuple[Value, float]]:
+    """For each vector op: the value whose elements it visits, and its cycles times bytes for each."""
+    costs, work = target.vector.cycles, {}
+    for op in cuts.graph.ops:
+        if op.kind not in MATRIX_KINDS and definition(op.kind).family != "view":
+            visited = op.operands[0] if op.kind == "reduce" else op.results[0]
+            width = _width((*op.operands, *op.results))
+            work[op] = visited, costs.get(op.kind, 1) * _passes(op) * width
+    for kind, ops in cuts.composites:
+        if kind in costs and (parts := [op for op in ops if op in work]):
+            widest = max(parts, key=lambda op: work[op][0].type.size)
+            work |= {op: (work[op][0], 0.0) for op in parts}
+            work[widest] = work[widest][0], costs[kind] * _width(ops[-1].results)
+    return work
+
+
+def _passes(op: Op) -> float:
+    if op.kind == "pool":
+        return float(prod(op.attrs["window"]))
+    if op.kind == "sort":
+        return log2(max(2, op.operands[0].shape[op.attrs["axis"]]))
+    return 1
+
+
+def _width(values: Iterable[Value]) -> float:
+    return max(value.type.element.bits for value in values) / 8

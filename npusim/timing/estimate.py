@@ -1,0 +1,158 @@
+"""From timed steps to a report."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
+from math import isfinite
+from typing import Any, get_args
+
+from npusim.ir import Op, Value
+from npusim.target import Target
+from npusim.target.spec import Operand
+from npusim.tiles import TileProgram, home_bytes
+from npusim.timing.engines import operand_type
+from npusim.timing.events import Usage
+from npusim.timing.report import OpReport, Report
+from npusim.timing.timeline import Timed, Timeline
+
+EXACT_RUNS = 32
+
+Extents = Mapping[str, int] | None
+
+
+def time_program(program: TileProgram, extents: Extents = None) -> Report:
+    """The cost of one run. An extent that is not given is at its capacity."""
+    return time_runs(program, [extents])
+
+
+def time_runs(program: TileProgram, runs: Sequence[Extents]) -> Report:
+    """The cost of several runs together, such as the steps of decoding with a growing context.
+
+    Up to `EXACT_RUNS` are timed one by one. Of more, the middle run of each short stretch stands
+    for the stretch, which is exact for all that grows evenly from run to run.
+    """
+    timeline = Timeline(program)
+    by_step: list[Counter[Timed]] = [Counter() for _ in program.steps]
+    for extents, weight in _samples(runs):
+        for tally, timed in zip(by_step, timeline.run(extents)):
+            tally[timed] += weight
+
+    resident = _held(program, {x: home_bytes(x, program.target) for x in program.homes})
+    parts: dict[Op, list[tuple[Timed, int]]] = defaultdict(list)
+    held: dict[Op, int] = defaultdict(int)
+    for step, tally, kept in zip(program.steps, by_step, resident):
+        owner = program.split.owners[step.op]
+        parts[owner] += tally.items()
+        held[owner] = max(held[owner], kept + step.routine.bytes_in("scratchpad"))
+
+    costs: dict[tuple[tuple[Timed, int], ...], dict[str, Any]] = {}
+    ops = []
+    for op in program.source.ops:
+        key = tuple(parts[op])
+        if key not in costs:
+            costs[key] = _costs(key, program.target)
+        weights = _weight_bytes(op, program) if key else 0
+        names = {"name": op.name, "op": op.label, "sources": list(op.sources)}
+        ops.append(OpReport(**names, **costs[key], weight_bytes=weights, scratchpad_bytes=held[op]))
+    return _report(program, ops)
+
+
+def _samples(runs: Sequence[Extents]) -> Iterator[tuple[Extents, int]]:
+    start = 0
+    while start < len(runs):
+        length = min(-(-len(runs) // EXACT_RUNS) | 1, len(runs) - start)
+        length -= 1 - length % 2  # only an odd stretch has a middle
+        yield runs[start + length // 2], length
+        start += length
+
+
+def _costs(parts: Sequence[tuple[Timed, int]], target: Target) -> dict[str, Any]:
+    """The fields of an op's report that its timed steps decide."""
+    usages = [[times * part for part in timed.timer.usage] for timed, times in parts]
+    usage = Usage(*map(sum, zip([0] * len(Usage._fields), *usages)))
+    causes: Counter[str] = Counter()
+    for timed, times in parts:
+        causes.update({cause: cycles * times for cause, cycles in timed.outcome.causes.items() if cycles})
+    busy = {"matrix": usage.matrix, "vector": usage.vector, "dma": usage.dma}
+    bound = busiest = max(busy, key=busy.__getitem__)
+    if any(timed.timer.prices.task.op.host for timed, _ in parts):
+        bound = "host"
+    elif causes["launch"] + causes["latency"] >= busy[busiest]:
+        bound = "overhead"
+    macs = sum(timed.macs * times for timed, times in parts)
+    mac_type = next((operand_type(op) for timed, _ in parts for op in timed.timer.prices.matrix_ops), None)
+    return {
+        "cycles": causes.total(),
+        **{f"{engine}_cycles": cycles for engine, cycles in busy.items()},
+        "macs": macs,
+        "dram_bytes": usage.dram_bytes,
+        "onchip_bytes": usage.onchip_bytes,
+        "bound": bound,
+        "busy_cycles": causes[busiest],
+        "stalls": {cause: cycles for cause, cycles in causes.items() if cause != busiest},
+        "mac_type": mac_type,
+        "joules": _joules(usage, macs, mac_type, target),
+    }
+
+
+def _joules(usage: Usage, macs: int, mac_type: Operand | None, target: Target) -> float | None:
+    if (energy := target.energy) is None:
+        return None
+    on_chip = usage.buffer_bytes + usage.onchip_bytes
+    moved = usage.dram_bytes * energy.dram_pj + on_chip * energy.scratchpad_pj
+    computed = usage.vector_bytes * energy.vector_pj + (
+        macs * energy.mac_pj.get(mac_type, 0) if mac_type else 0
+    )
+    return (moved + computed) * 1e-12
+
+
+def _weight_bytes(op: Op, program: TileProgram) -> int:
+    bases = {x: program.tensors.base(x) for x in op.operands}
+    return sum(min(x.type.nbytes, base.type.nbytes) for x, base in bases.items() if base.recipe is not None)
+
+
+def _held(program: TileProgram, sizes: Mapping[Value, int]) -> list[int]:
+    """The bytes of some tensors that are alive at each step."""
+    changes = [0] * (len(program.steps) + 1)
+    for tensor, size in sizes.items():
+        life = program.tensors.lifetimes[tensor]
+        changes[life.start] += size
+        changes[life.stop] -= size
+    return list(accumulate(changes))
+
+
+def _dram_peak(program: TileProgram) -> int:
+    """Constants, inputs and outputs are there throughout. A state is its own output."""
+    graph, tensors = program.graph, program.tensors
+    in_place = {op.result for op in tensors.working if tensors.in_place(op)}
+    lasting = {*graph.constants, *graph.inputs.values(), *tensors.outputs}
+    passing = {x: x.type.nbytes for x in tensors.lifetimes if x not in lasting and x not in program.homes}
+    return sum(x.type.nbytes for x in lasting - in_place) + max(_held(program, passing))
+
+
+def _report(program: TileProgram, ops: list[OpReport]) -> Report:
+    target, cycles = program.target, sum(op.cycles for op in ops)
+    peaks = {"dram": _dram_peak(program), "scratchpad": max((op.scratchpad_bytes for op in ops), default=0)}
+    if target.accumulator.bytes:
+        peaks["accumulator"] = max(
+            (step.routine.bytes_in("accumulator") for step in program.steps), default=0
+        )
+    sizes = {memory: getattr(target, memory).bytes for memory in peaks}
+    host_ops = [op.name for op in program.source.ops if op.host]
+    bandwidth = target.dram_bytes_per_cycle
+    return Report(
+        target=target.name,
+        cycles=cycles,
+        seconds=cycles / target.clock_hz,
+        ops=ops,
+        weight_bytes=sum(constant.type.nbytes for constant in program.source.constants),
+        peak_bytes=peaks,
+        host_ops=host_ops,
+        complete=not host_ops,
+        calibration=target.calibration.statement,
+        clock_hz=target.clock_hz,
+        capacity_bytes={memory: size for memory, size in sizes.items() if size},
+        peak_macs_per_cycle={type: target.macs_per_cycle(type) for type in get_args(Operand)},
+        peak_dram_bytes_per_cycle=bandwidth if isfinite(bandwidth) else None,
+        joules=sum(op.joules or 0.0 for op in ops) if target.energy else None,
+    )

@@ -1,0 +1,213 @@
+"""Timing one routine: its loops become runs of equal iterations, and its commands events."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from npusim.errors import NpusimError
+from npusim.ir import Value
+from npusim.ops.cuts import SUMMED, Ranges, valid_size
+from npusim.tiles import QUEUES, Command, Loop, Routine
+from npusim.timing.clock import PORT, TICK, Clock, Event, Repeat, causes_of, cycles_of
+from npusim.timing.counts import up
+from npusim.timing.prices import Price, Prices
+
+MAX_UNLIKE_PIECES = 100_000  # of one loop; only edges and the rows of a causal mask are unlike
+
+_DMA_QUEUES = QUEUES[:3]
+
+
+class Usage(NamedTuple):
+    """The busy cycles of each engine's busiest unit, and the bytes of all cores together."""
+
+    matrix: int
+    vector: int
+    dma: int
+    dram_bytes: int
+    onchip_bytes: int
+    vector_bytes: float
+    buffer_bytes: int
+
+
+class Outcome(NamedTuple):
+    cycles: int
+    causes: dict[str, int]
+    """The cycles, by what the critical path spends them on."""
+    slack: int
+    """For how long before the end no core has fetched or used DRAM."""
+
+
+class Core(NamedTuple):
+    """What some of the cores do, all alike."""
+
+    copies: int
+    events: Sequence[Event | Repeat]
+    tally: Counter[tuple[Command, Price]]
+    """How often each command runs at each price."""
+
+
+def make_event(command: Command, queue: str, price: Price, tokens: Sequence[str]) -> Event:
+    cause = "dma" if price.dma >= price.work else "vector" if price.vector > price.matrix else "matrix"
+    work = price.work * TICK[cause]
+    lender, loan = None, 0
+    if queue == "store" and price.port:
+        # A store is issued long before its tile is ready, and must not hold up the loads behind it.
+        lender, loan = PORT, work
+    elif queue != "vector" and price.vector:
+        lender, loan = QUEUES.index("vector"), price.vector * TICK["vector"]
+    waits, signals = (tuple(map(tokens.index, names)) for names in (command.waits, command.signals))
+    latency, gap = price.latency * TICK["latency"], price.gap * TICK["latency"]
+    holds_port = bool(price.port) and queue != "store"
+    return Event(QUEUES.index(queue), waits, signals, latency, gap, work, holds_port, lender, loan, command)
+
+
+class Timer:
+    """One routine for one task, with the extents that the chip works on."""
+
+    def __init__(self, prices: Prices, routine: Routine, extents: Mapping[str, int]) -> None:
+        self.prices, self.routine, self.extents = prices, routine, extents
+        self.cuts = prices.pipeline.cuts
+        self.launch = up(prices.target.launch_cycles)
+        self._priced: dict[Hashable, tuple[Price, Event]] = {}
+        self._outcomes: dict[int, Outcome] = {}
+        self._windows = {
+            dim: {
+                (axis, valid_size(size, extents))
+                for value, axes in self.cuts.axes.items()
+                for size, axis in zip(value.shape, axes)
+                if axis and axis.dim == dim
+            }
+            for dim in self.cuts.dims
+        }
+        loops = [item for item in routine.walk() if isinstance(item, Loop)]
+        self._banded = self.cuts.banded if any(loop.dim == SUMMED for loop in loops) else None
+        self.cores = list(self._distinct_cores())
+
+    def clock(self, lead: int) -> Clock:
+        """A clock at 0 when the fetch queue may start, which is `lead` cycles before the step does."""
+        return Clock(list(self.routine.tokens.values()), (lead + self.launch) * TICK["launch"], bool(lead))
+
+    def outcome(self, lead: int = 0) -> Outcome:
+        if lead not in self._outcomes:
+            clocks = [self.clock(lead) for _ in self.cores]
+            for clock, core in zip(clocks, self.cores):
+                clock.run(core.events)
+            end = max(max(clock.done) for clock in clocks)
+            fetched = max(max(clock.done[0], clock.done[PORT]) for clock in clocks)
+            causes, early = causes_of(end), lead
+            for cause in ("launch", "latency", "dma", "vector", "matrix"):
+                # What the critical path did before the step began belongs to the step before.
+                before = min(early, causes[cause])
+                causes[cause], early = causes[cause] - before, early - before
+            cycles = cycles_of(end) - lead
+            self._outcomes[lead] = Outcome(cycles, causes, min(cycles, cycles_of(end) - cycles_of(fetched)))
+        return self._outcomes[lead]
+
+    @cached_property
+    def usage(self) -> Usage:
+        busy, totals = [], []
+        for core in self.cores:
+            queues: Counter[str] = Counter()
+            scaled = [Price()]
+            for (command, price), times in core.tally.items():
+                queues[command.queue(self.prices.pipeline)] += price.dma * times
+                scaled.append(Price(*(times * part for part in price)))
+            total = Price(*map(sum, zip(*scaled)))
+            busy.append(
+                (total.matrix, total.vector, max(total.port, *(queues[name] for name in _DMA_QUEUES)))
+            )
+            moved = total.dram_bytes, total.onchip_bytes, total.vector_bytes, total.buffer_bytes
+            totals.append([core.copies * part for part in moved])
+        return Usage(*map(max, zip(*busy)), *map(sum, zip(*totals)))
+
+    def _distinct_cores(self) -> Iterator[Core]:
+        alike: dict[Hashable, list[int]] = {}
+        for core in range(self.routine.cores):
+            alike.setdefault(self._share(self.routine.body, core), []).append(core)
+        for cores in alike.values():
+            tally: Counter[tuple[Command, Price]] = Counter()
+            yield Core(len(cores), self._events(self.routine.body, {}, {}, cores[0], 1, tally), tally)
+
+    def _share(self, body: Sequence[Command | Loop], core: int) -> Hashable:
+        """All that sets one core's work apart from another's."""
+        return tuple(
+            (
+                item.cores > 1
+                and tuple((times, self._look(item, piece)) for times, piece in self._runs(item, {}, core)),
+                self._share(item.body, core // item.cores),
+            )
+            for item in body
+            if isinstance(item, Loop)
+        )
+
+    def _events(
+        self,
+        body: Sequence[Command | Loop],
+        ranges: Ranges,
+        looks: Mapping[str, Hashable],
+        core: int,
+        times: int,
+        tally: Counter[tuple[Command, Price]],
+    ) -> list[Event | Repeat]:
+        events: list[Event | Repeat] = []
+        for item in body:
+            if isinstance(item, Command):
+                price, event = self._price(item, ranges, looks)
+                tally[item, price] += times
+                events.append(event)
+                continue
+            for repeats, piece in self._runs(item, ranges, core):
+                inside = {**ranges, item.dim: piece}, {**looks, item.dim: self._look(item, piece)}
+                inner = self._events(item.body, *inside, core // item.cores, times * repeats, tally)
+                events += inner if repeats == 1 else [Repeat(repeats, inner)]
+        return events
+
+    def _price(self, command: Command, ranges: Ranges, looks: Mapping[str, Hashable]) -> tuple[Price, Event]:
+        pipeline = self.prices.pipeline
+        key = command, *map(looks.get, command.dims(pipeline))
+        if key not in self._priced:
+            shapes: dict[Value, list[int]] = {}
+
+            def shape_of(value: Value) -> list[int]:
+                if value not in shapes:
+                    shapes[value] = list(map(len, self.cuts.box(value, ranges, self.extents)))
+                return shapes[value]
+
+            price = self.prices.price(command, shape_of, self.routine.cores)
+            event = make_event(command, command.queue(pipeline), price, list(self.routine.tokens))
+            self._priced[key] = price, event
+        return self._priced[key]
+
+    def _look(self, loop: Loop, piece: range) -> Hashable:
+        """What the cost of a piece depends on."""
+        if loop.dim == self._banded:
+            return piece
+        covers = ((axis.cover(piece), size) for axis, size in self._windows[loop.dim])
+        return tuple(max(0, min(cover.stop, size) - max(cover.start, 0)) for cover, size in covers)
+
+    def _runs(self, loop: Loop, ranges: Ranges, core: int) -> list[tuple[int, range]]:
+        """A core's pieces as (count, first piece). Only those at an edge differ from the rest."""
+        starts = loop.starts(self.cuts, ranges, self.extents, core)
+
+        def piece(index: int) -> range:
+            return loop.piece(starts[index], self.cuts, self.extents)
+
+        def at_edge(index: int) -> bool:
+            part = piece(index)
+            covers = ((axis.cover(part), size) for axis, size in self._windows[loop.dim])
+            clipped = any(cover.start < 0 or cover.stop > size for cover, size in covers)
+            return clipped or len(part) < loop.step or loop.dim == self._banded
+
+        first, stop = 0, len(starts)
+        while first < stop and at_edge(first) and first <= MAX_UNLIKE_PIECES:
+            first += 1
+        while first < stop and at_edge(stop - 1) and len(starts) - stop <= MAX_UNLIKE_PIECES:
+            stop -= 1
+        if first + len(starts) - stop > MAX_UNLIKE_PIECES:
+            raise NpusimError(f"the loop over {loop.dim} has more than {MAX_UNLIKE_PIECES:,} unlike pieces")
+        middle = [(stop - first, piece(first))] if first < stop else []
+        head, tail = (
+            [(1, piece(index)) for index in edge] for edge in (range(first), range(stop, len(starts)))
+        )
+        return head + middle + tail

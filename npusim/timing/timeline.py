@@ -1,0 +1,61 @@
+"""The steps of a program, one after another."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from typing import NamedTuple
+
+from npusim.errors import NpusimError
+from npusim.ir import resolve_extents
+from npusim.tiles import Step, TileProgram
+from npusim.tiles.tasks import Task
+from npusim.timing.counts import macs
+from npusim.timing.events import Outcome, Timer
+from npusim.timing.prices import Prices
+
+
+class Timed(NamedTuple):
+    """One step of one run."""
+
+    timer: Timer
+    lead: int
+    """How long before the step its fetch queue may start."""
+    macs: int
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.timer.outcome(self.lead)
+
+
+class Timeline:
+    """Times a program for any extents. What two steps or two runs have in common is timed once."""
+
+    def __init__(self, program: TileProgram) -> None:
+        self.program = program
+        self._prices: dict[Task, Prices] = {}
+        self._timers: dict[Hashable, Timer] = {}
+
+    def run(self, extents: Mapping[str, int] | None = None) -> Iterator[Timed]:
+        graph, policy = self.program.graph, self.program.target.policy
+        valid = resolve_extents(graph, extents)
+        padded = {name: policy.padded(size, int(graph.extents[name])) for name, size in valid.items()}
+        known: dict[Hashable, tuple[Timer, int]] = {}
+        slack = 0
+        for step in self.program.steps:
+            try:
+                key = step.task, step.routine
+                if key not in known:
+                    timer = self._timer(step, padded)
+                    known[key] = timer, sum(macs(op, valid) for op in timer.prices.matrix_ops)
+                timer, count = known[key]
+                timed = Timed(timer, slack if step.prefetch else 0, count)
+                slack = timed.outcome.slack
+            except NpusimError as error:
+                raise NpusimError(f"cannot time {step.op!r}: {error}") from None
+            yield timed
+
+    def _timer(self, step: Step, extents: Mapping[str, int]) -> Timer:
+        if step.task not in self._prices:
+            self._prices[step.task] = Prices(step.task, self.program.target)
+        key = step.task, step.routine, *map(extents.get, step.task.pipeline.cuts.graph.extents)
+        if key not in self._timers:
+            self._timers[key] = Timer(self._prices[step.task], step.routine, extents)
+        return self._timers[key]
