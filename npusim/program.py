@@ -1,6 +1,6 @@
 """`compile`, and the program that it gives: one lowered graph, for both values and cycles."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test test-models test-browser lint docs
+
+run: .venv/.package
+	$(BIN)/python examples/decoder_block.py
+
+test: .venv/.test
+	$(BIN)/python -m pytest
+
+# Downloads MiniLM and SmolLM2, and compares with transformers.
+test-models: .venv/.test .venv/.models
+	$(BIN)/python -m pytest -m models
+
+# Needs chromium on PATH.
+test-browser: .venv/.test .venv/.browser
+	$(BIN)/python -m pytest -m browser
+
+lint: .venv/.test .venv/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Rewrites the parts of docs/ that are generated from the code.
+docs: .venv/.package
+	$(BIN)/python docs/generate.py
+
+.venv/.package: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --upgrade "pip>=25.1"
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+# Each other stamp installs the dependency group of its name.
+.PRECIOUS: .venv/.%
+.venv/.%: .venv/.package
+	$(BIN)/python -m pip install --quiet --group $*
+	touch $@
