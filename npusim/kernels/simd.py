@@ -113,19 +113,6 @@ class Emitter(Code):
         for index in self.switch(selector, list(range(len(options))), exhaustive=True):
             yield options[index]
 
-    def offsets(self, axes: Val, rank: Val, index: Val, count: int) -> list[Val]:
-        """Where a flat `index` lies in each of `count` operands.
-
-        `axes` is the address of a size and `count` strides for each axis, the fastest axis first.
-        """
-        rest, totals = self.var(index), [self.var(0) for _ in range(count)]
-        for axis in self.range(rank):
-            entry = self.pointer(axes, I64) + axis * (count + 1)
-            for operand, total in enumerate(totals):
-                total.set(total + rest % entry[0] * entry[operand + 1])
-            rest.set(rest // entry[0])
-        return [total.get() for total in totals]
-
 
 class _SelfReference:
     """LLVM wants a loop's metadata to name itself first, and llvmlite cannot hash such a cycle."""
