@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from npusim.errors import NpusimError, suggest
+from npusim.files import read_text
 from npusim.target.keys import flatten, nest, owner, target_keys
 from npusim.target.spec import FORMAT, Target
 
@@ -77,12 +78,8 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in children:
         raise NpusimError(f"{path} extends itself; remove one `extends` of the circle")
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise NpusimError(f"{path} is larger than the {MAX_FILE_BYTES} bytes that a target may have")
-        own = flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")))
-    except UnicodeDecodeError as error:
-        raise NpusimError(f"{path} is not UTF-8 text; save it with that encoding") from error
-    except (OSError, RecursionError, ValueError) as error:
+        own = flatten(tomllib.loads(read_text(path, MAX_FILE_BYTES)))
+    except (RecursionError, ValueError) as error:
         raise NpusimError(f"{path} cannot be read as TOML: {error}") from error
     version = own.pop("format", FORMAT)
     if version != FORMAT:

@@ -1,5 +1,7 @@
 """The tile program and its text form."""
 
+from npusim.tiles.parser import from_text
+from npusim.tiles.printer import to_text
 from npusim.tiles.program import QUEUES, Buffer, Command, Loop, Routine, Step, TileProgram, home_bytes
 from npusim.tiles.unroll import Instruction, Place, Region, Tile, unroll
 
@@ -15,6 +17,8 @@ __all__ = [
     "Step",
     "Tile",
     "TileProgram",
+    "from_text",
     "home_bytes",
+    "to_text",
     "unroll",
 ]

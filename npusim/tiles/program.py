@@ -138,7 +138,7 @@ class TileProgram:
         return self.split.graph
 
     def __str__(self) -> str:
-        from npusim.tiles.text import to_text
+        from npusim.tiles.printer import to_text
 
         return to_text(self)
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from npusim.errors import NpusimError
+from npusim.files import read_text
 
 FORMAT = 1
 
@@ -99,9 +100,9 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
 def load_reports(path: str | Path) -> dict[str, Report]:
     """The reports in a file from `--json`: `prefill` and `decode` for a checkpoint, or else `report`."""
     try:
-        data = msgspec.json.decode(Path(path).read_text(encoding="utf-8-sig"))
-    except (OSError, RecursionError, ValueError, msgspec.DecodeError) as error:
-        raise NpusimError(f"{path} cannot be read as UTF-8 JSON: {error}") from error
+        data = msgspec.json.decode(read_text(path))
+    except (RecursionError, msgspec.DecodeError) as error:
+        raise NpusimError(f"{path} cannot be read as JSON: {error}") from error
     if isinstance(data, dict) and (phases := [name for name in ("prefill", "decode") if data.get(name)]):
         return {name: Report.from_dict(data[name], f"{path} ({name})") for name in phases}
     return {"report": Report.from_dict(data, str(path))}

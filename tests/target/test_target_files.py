@@ -86,7 +86,7 @@ def test_a_fault_is_named(write, text, message):
         (b'extends = "chip.toml"', "extends itself"),
         (b'extends = "generik"', "did you mean 'generic'"),
         ("cores = 1".encode("utf-16"), "not UTF-8"),
-        (b"#" * (2 << 20), "larger than"),
+        (b"#" * (2 << 20), "past the limit"),
     ],
     ids=range(5),
 )
