@@ -1,11 +1,11 @@
 """What a report amounts to, in the words that the terminal and the pages share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from npusim.report import units
 from npusim.report.folding import cycles_by_bound
-from npusim.timing import Report
+from npusim.timing import OpReport, Report
 
 MAX_NAMES = 5
 
@@ -51,6 +51,11 @@ def warnings(report: Report) -> list[str]:
         hosted = units.plural(len(report.host_ops), "op")
         found.append(f"Incomplete: the time of {hosted} on the host is not counted: {some(report.host_ops)}.")
     return found
+
+
+def origins(ops: Iterable[OpReport], prefix: str = "") -> list[str]:
+    """A line for each op that leads back to the nodes of the user's model."""
+    return [f"{prefix}{op.name}: {op.cycles:,} cycles, from {', '.join(op.sources) or '-'}" for op in ops]
 
 
 def some(names: Sequence[str]) -> str:

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from npusim.report import units
+from npusim.report import tables, units
 from npusim.report.folding import Fold, fold
 from npusim.report.summary import Fact, facts, warnings
 from npusim.timing import Report
@@ -17,6 +17,7 @@ MAX_ROWS = 30
 WIDE = 110  # columns from which a table has room for MACs and traffic
 
 _COLOURS = {"matrix": "blue", "vector": "green", "dma": "yellow", "overhead": "magenta", "host": "red"}
+_COLOURS |= {"good": "green", "bad": "red"}
 _Row = TypeVar("_Row")
 
 
@@ -27,6 +28,7 @@ def print_report(report: Report, console: Console, title: str = "", tokens: int 
     """
     console.print(plain(f"{title} on {report.target}" if title else report.target, "bold"))
     console.print(_op_table(report, console.width))
+    console.print()
     print_facts(facts(report, tokens), console)
     print_notes("Changed", report.changes, console)
     print_notes("Accuracy", [report.calibration] if report.calibration else [], console)
@@ -53,6 +55,20 @@ def print_notes(label: str, notes: Sequence[str], console: Console) -> None:
     console.print(grid)
 
 
+def print_table(table: tables.Table, console: Console) -> None:
+    drawn = new_table([], [])
+    for heading, numeric in zip(table.headings, table.numeric):
+        # Numbers keep their width, and words give way.
+        least = max(len(row[len(drawn.columns)].text) for row in table.rows) if numeric else None
+        drawn.add_column(
+            plain(heading), justify="right" if numeric else "left", overflow="fold", min_width=least
+        )
+    for row in table.rows:
+        drawn.add_row(*(plain(cell.text, _COLOURS.get(cell.tone, "")) for cell in row))
+    console.print(drawn)
+    console.print()
+
+
 def new_table(left: Iterable[str], right: Iterable[str]) -> Table:
     """A table with columns of words, then columns of numbers."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
@@ -69,7 +85,7 @@ def largest(rows: Sequence[_Row], weight: Callable[[_Row], float]) -> tuple[list
     return [rows[i] for i in sorted(ranked[:MAX_ROWS])], [rows[i] for i in ranked[MAX_ROWS:]]
 
 
-def shortened(name: str, width: int) -> Text:
+def _shortened(name: str, width: int) -> Text:
     """The end of a name, which is the part that tells ops apart."""
     name = units.printable(name)
     return Text(name if len(name) <= width else "..." + name[3 - width :])
@@ -97,7 +113,7 @@ def _op_table(report: Report, width: int) -> Table:
         kind = plain(row.op)
         kind.truncate(op_width, overflow="ellipsis")
         table.add_row(
-            shortened(row.name, room - op_width),
+            _shortened(row.name, room - op_width),
             kind,
             Text(row.bound, _COLOURS[row.bound]),
             f"{len(row.ops):,}",
@@ -105,5 +121,4 @@ def _op_table(report: Report, width: int) -> Table:
             units.share(row.cycles, report.cycles),
             *(show(total) if (total := row.total(field)) else "" for _, field, show in extra),
         )
-    table.add_row()
     return table

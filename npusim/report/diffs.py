@@ -1,0 +1,124 @@
+"""What changed between two reports, in words and as a table."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from rich.console import Console
+
+from npusim.explore import Diff, Match
+from npusim.report import units
+from npusim.report.folding import common_name, cycles_by_bound, pattern
+from npusim.report.summary import Fact, origins, warnings
+from npusim.report.tables import Cell, Table
+from npusim.report.terminal import largest, plain, print_facts, print_notes, print_table
+from npusim.timing import OpReport
+
+MAX_KINDS = 3
+
+_TOTALS: list[tuple[str, str, Callable[[float], str]]] = [
+    ("Time", "seconds", units.duration),
+    ("Cycles", "cycles", "{:,}".format),
+    ("MACs", "macs", units.count),
+    ("DRAM traffic", "dram_bytes", units.size),
+    ("Weights", "weight_bytes", units.size),
+    ("Energy", "joules", units.energy),
+]
+
+
+@dataclass(frozen=True)
+class Row:
+    """The matches of one op in all layers."""
+
+    name: str
+    op: str
+    matches: Sequence[Match]
+
+    @property
+    def whole(self) -> Match:
+        before = [op for match in self.matches for op in match.before]
+        return Match(before, [op for match in self.matches for op in match.after])
+
+
+def print_diff(diff: Diff, console: Console, title: str) -> None:
+    """Prints the ops that differ, with repeated layers folded, and the totals."""
+    console.print(plain(title, "bold"))
+    shown, rest = largest(changed_rows(diff), lambda row: abs(row.whole.change))
+    if rest:
+        shown.append(Row("(all others)", "", [match for row in rest for match in row.matches]))
+    if shown:
+        print_table(diff_table(shown), console)
+    print_facts(diff_facts(diff), console)
+    for label, notes in diff_notes(diff).items():
+        print_notes(label, notes, console)
+    for warning in diff_warnings(diff):
+        console.print(plain(warning, "bold yellow"))
+
+
+def changed_rows(diff: Diff) -> list[Row]:
+    groups = defaultdict(list)
+    for match in diff.matches:
+        if match.status != "same":
+            groups[pattern(match.name), _arrow(_kinds(match.before), _kinds(match.after))].append(match)
+    return [Row(common_name(m.name for m in group), kinds, group) for (_, kinds), group in groups.items()]
+
+
+def diff_table(rows: Sequence[Row]) -> Table:
+    cells = []
+    for row in rows:
+        whole = row.whole
+        (before, after), change = whole.totals(), whole.change
+        limits = (cycles_by_bound(ops)[0][0] if ops else "none" for ops in (whole.before, whole.after))
+        cells.append(
+            [
+                Cell(row.name, details=origins(whole.before, "before: ") + origins(whole.after, "after: ")),
+                Cell(row.op),
+                Cell(_arrow(*limits)),
+                Cell(f"{len(row.matches):,}", len(row.matches)),
+                Cell(f"{before:,}", before),
+                Cell(f"{after:,}", after),
+                Cell(f"{change:+,}", change, tone="bad" if change > 0 else "good" if change else ""),
+            ]
+        )
+    caption = "Cycles. Repeated layers share a row. Open a name to see its ops and source nodes."
+    return Table(
+        "Ops that differ", caption, ["name", "op", "limit", "count", "before", "after", "change"], cells
+    )
+
+
+def diff_facts(diff: Diff) -> list[Fact]:
+    found = []
+    for label, figure, show in _TOTALS:
+        before, after = getattr(diff.before, figure), getattr(diff.after, figure)
+        if before is not None and after is not None:
+            relative = f", {after / before - 1:+.1%}" if before else ""
+            found.append(
+                Fact(label, show(after), "same" if before == after else f"was {show(before)}{relative}")
+            )
+    counts = Counter(match.status for match in diff.matches)
+    detail = ", ".join(f"{number:,} {status}" for status, number in sorted(counts.items()))
+    return [*found, Fact("Ops that differ", f"{len(diff.matches) - counts['same']:,}", detail)]
+
+
+def diff_notes(diff: Diff) -> dict[str, list[str]]:
+    """The changes to the model that only one side made."""
+    before, after = diff.before.changes, diff.after.changes
+    return {
+        "Only before": [change for change in before if change not in after],
+        "Only after": [change for change in after if change not in before],
+    }
+
+
+def diff_warnings(diff: Diff) -> list[str]:
+    sides = {"Before": diff.before, "After": diff.after}
+    return [f"{side}. {warning}" for side, report in sides.items() for warning in warnings(report)]
+
+
+def _kinds(ops: Sequence[OpReport]) -> str:
+    kinds = [kind for kind, _ in groupby(op.op for op in ops)]
+    return units.plural(len(ops), "op") if len(kinds) > MAX_KINDS else ", ".join(kinds) or "none"
+
+
+def _arrow(before: str, after: str) -> str:
+    return before if before == after else f"{before} -> {after}"

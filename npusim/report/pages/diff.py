@@ -1,0 +1,67 @@
+"""The page of `diff`."""
+
+from collections.abc import Mapping
+
+from npusim.explore import Diff
+from npusim.report.diffs import Row, changed_rows, diff_facts, diff_notes, diff_table, diff_warnings
+from npusim.report.pages import vega
+from npusim.report.pages.layout import Chart, Notes, Section, render_page
+
+MAX_BARS = 14
+MAX_POINTS = 1000
+
+
+def diff_page(diffs: Mapping[str, Diff], before: str, after: str) -> str:
+    """The page of each phase's diff, between the files of these names."""
+    sections = []
+    for phase, diff in diffs.items():
+        rows = sorted(changed_rows(diff), key=lambda row: -abs(row.whole.change))
+        moved = [row for row in rows if row.whole.change][:MAX_BARS]
+        sections.append(
+            Section(
+                phase.capitalize() if len(diffs) > 1 else "",
+                diff_facts(diff),
+                diff_warnings(diff),
+                [_changes(moved), _progress(diff)] if moved else [],
+                [diff_table(rows)],
+                [Notes(*note) for note in diff_notes(diff).items()],
+            )
+        )
+    return render_page(after, f"against {before}", sections)
+
+
+def _changes(rows: list[Row]) -> Chart:
+    bars = [
+        {"name": row.name, "op": row.op, "cycles": change, "is": "slower" if change > 0 else "faster"}
+        for row in rows
+        for change in [row.whole.change]
+    ]
+    layer = vega.layer(
+        bars,
+        {"type": "bar", "height": {"band": 0.72}},
+        x=vega.number("cycles", "change in cycles", axis={"format": "+~s", "tickCount": 5}),
+        y=vega.names("name"),
+        color=vega.colours("is", {"faster": vega.GREEN, "slower": vega.RED}, ["faster", "slower"]),
+        tooltip=[*vega.tooltip("name", "op"), vega.number("cycles", "cycles", format="+,")],
+    )
+    return Chart("Largest changes", "Summed over all layers.", vega.chart(260, layer), half=True)
+
+
+def _progress(diff: Diff) -> Chart:
+    stride = -(-len(diff.matches) // MAX_POINTS)
+    points = []
+    for index, side in enumerate(("before", "after")):
+        total = 0
+        points.append({"side": side, "ops": 0, "cycles": 0})
+        for done, match in enumerate(diff.matches, 1):
+            total += match.totals()[index]
+            if done % stride == 0 or done == len(diff.matches):
+                points.append({"side": side, "ops": done, "cycles": total})
+    lines = vega.layer(
+        points,
+        {"type": "line"},
+        x=vega.number("ops", "ops done", axis={"tickMinStep": 1, "grid": False}, scale={"nice": False}),
+        y=vega.number("cycles", "cycles so far", axis={"format": "~s", "tickCount": 5}),
+        color=vega.colours("side", {"before": vega.GREY, "after": vega.BLUE}, ["before", "after"]),
+    )
+    return Chart("Through the model", "Where the two part.", vega.chart(260, lines), half=True)

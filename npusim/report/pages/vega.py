@@ -1,0 +1,64 @@
+"""Short ways to write the Vega-Lite that the charts have in common."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from npusim.report.pages.layout import Spec
+
+BLUE, GREEN, AMBER, PURPLE, RED, GREY = "#3b76d9", "#1fa187", "#e69f26", "#9467d0", "#d94b4b", "#98a2b3"
+SERIES = [BLUE, AMBER, GREEN, PURPLE, RED, "#3fb6d3", "#c96aa6", "#8a9a2b", "#a0714f", GREY]
+BOUNDS = {"matrix": BLUE, "vector": GREEN, "dma": AMBER, "overhead": PURPLE, "host": RED}
+
+# Without the key, scrolling down a page would get caught in every chart.
+ZOOM = {
+    "name": "zoom",
+    "bind": "scales",
+    "select": {"type": "interval", "encodings": ["x"], "zoom": "wheel![event.shiftKey]"},
+}
+
+_INK, _LINE = "#7a8494", "#8892a233"  # both can be read on a light and on a dark page
+_TEXT = {"labelColor": _INK, "titleColor": _INK, "labelFontSize": 11, "titleFontWeight": 500}
+_CONFIG = {
+    "font": "Inter, system-ui, sans-serif",
+    "view": {"stroke": None},
+    "axis": _TEXT | {"gridColor": _LINE, "domainColor": _LINE, "tickColor": _LINE, "titlePadding": 8},
+    "legend": _TEXT | {"orient": "top", "titleOrient": "left", "offset": 8},
+    "range": {"category": SERIES},
+    "text": {"color": _INK},
+    "aria": False,  # a description of each of thousands of marks is slow, and the tables hold the same
+}
+
+
+def chart(height: int, *layers: Spec, **properties: Any) -> Spec:
+    """Layers drawn over each other, as wide as the page has room for."""
+    size = {"width": "container", "height": height, "autosize": {"type": "fit-x", "contains": "padding"}}
+    return {"layer": list(layers), "background": "transparent", "config": _CONFIG} | size | properties
+
+
+def layer(rows: Iterable[Mapping[str, Any]], mark: Spec, **encoding: Any) -> Spec:
+    return {"data": {"values": list(rows)}, "mark": mark, "encoding": encoding}
+
+
+def number(field: str, title: str | None = None, **properties: Any) -> Spec:
+    return {"field": field, "type": "quantitative", "title": title} | properties
+
+
+def category(field: str, title: str | None = None, **properties: Any) -> Spec:
+    return {"field": field, "type": "nominal", "title": title} | properties
+
+
+def names(field: str) -> Spec:
+    """An axis of op names in the order of the data. A long name keeps its end."""
+    axis = {"labelExpr": "truncate(datum.label, 34, 'left')", "labelLimit": 0, "ticks": False}
+    return category(field, sort=None, axis=axis | {"domain": False, "labelPadding": 6})
+
+
+def colours(field: str, palette: Mapping[str, str], used: Iterable[str], title: str | None = None) -> Spec:
+    """Fixed colours, with only those that are used in the legend."""
+    present = set(used)
+    domain = [name for name in palette if name in present]
+    return category(field, title, scale={"domain": domain, "range": [palette[name] for name in domain]})
+
+
+def tooltip(*fields: str) -> list[Spec]:
+    return [category(field, field) for field in fields]

@@ -1,0 +1,29 @@
+"""Tables as data, which a terminal, a page and a notebook each draw in their own way."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    order: float | None = None
+    """What a column of numbers sorts by."""
+    tone: str = ""
+    """A colour: that of a limit such as `dma`, or `good` or `bad`."""
+    bar: float | None = None
+    """The length, from 0 to 1, of a bar behind the text."""
+    details: Sequence[str] = ()
+    """Lines that a click on the cell shows."""
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    caption: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+
+    @property
+    def numeric(self) -> list[bool]:
+        return [any(row[i].order is not None for row in self.rows) for i in range(len(self.headings))]

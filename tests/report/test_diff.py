@@ -1,0 +1,98 @@
+import json
+import re
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from npusim.cli import main
+from npusim.explore import diff
+
+
+def names(result):
+    return [([op.name for op in m.before], [op.name for op in m.after], m.status) for m in result.matches]
+
+
+@pytest.fixture
+def run_diff(tmp_path, capsys):
+    def run(before, after, *options):
+        paths = [tmp_path / "before.json", tmp_path / "after.json"]
+        for path, data in zip(paths, (before, after)):
+            path.write_text(json.dumps(data))
+        with pytest.raises(SystemExit) as exit:
+            main(["diff", *map(str, paths), *options])
+        return exit.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_a_fused_op_is_set_against_all_that_it_replaces(op, report):
+    before = report([op("fc"), op("bias", op="add"), op("head"), op("gone")])
+    after = report([op("fc", op="matmul+add", sources=["fc", "bias"]), op("head"), op("new")])
+    assert sorted(names(diff(before, after))) == [
+        ([], ["new"], "added"),
+        (["fc", "bias"], ["fc"], "changed"),
+        (["gone"], [], "removed"),
+        (["head"], ["head"], "same"),
+    ]
+
+
+def test_source_nodes_count_for_more_than_names(op, report):
+    before = report([op("op1", 10, sources=["a"]), op("op2", 20, sources=["b"])])
+    after = report([op("op1", 20, sources=["b"]), op("op2", 10, sources=["a"])])
+    assert names(diff(before, after)) == [(["op2"], ["op1"], "same"), (["op1"], ["op2"], "same")]
+
+
+def test_ops_without_common_sources_match_by_name(op, report):
+    result = diff(report([op("fc", 10, sources=[])]), report([op("fc", 15, sources=["x"])]))
+    assert [(match.status, match.change) for match in result.matches] == [("changed", 5)]
+
+
+_LETTERS = st.sampled_from("abcde")
+_OPS = st.lists(st.tuples(_LETTERS, st.integers(0, 99), st.lists(_LETTERS, max_size=3)), max_size=8)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(_OPS, _OPS)
+def test_every_op_is_matched_once(op, report, first, second):
+    before, after = (report([op(name, n, sources=s) for name, n, s in ops]) for ops in (first, second))
+    matches = diff(before, after).matches
+    assert sorted(id(x) for m in matches for x in (*m.before, *m.after)) == sorted(
+        map(id, before.ops + after.ops)
+    )
+    assert sum(match.change for match in matches) == after.cycles - before.cycles
+    assert all(match.status == "same" for match in diff(before, before).matches)
+
+
+def test_the_command_folds_layers_and_hides_what_is_the_same(op, report, run_diff):
+    before = report([op("layer.0/fc", 1000), op("layer.1/fc", 1000), op("steady", 2000)])
+    after = report([op("layer.0/fc", 1500), op("layer.1/fc", 1500, bound="dma"), op("steady", 2000)])
+    code, out, _ = run_diff(before.to_dict(), after.to_dict())
+    assert code == 0 and "steady" not in out
+    assert re.search(r"layer\.\*/fc +matmul +matrix +2 +2,000 +3,000 +\+1,000", out)
+    assert "was 4,000, +25.0%" in out
+
+
+@pytest.mark.parametrize(("allowed", "expected"), [("9", 1), ("11", 0)])
+def test_a_slowdown_can_fail_the_command(op, report, run_diff, allowed, expected):
+    before, after = report([op("fc", 100)]), report([op("fc", 110)])
+    assert run_diff(before.to_dict(), after.to_dict(), "--max-slowdown", allowed)[0] == expected
+
+
+def test_checkpoints_are_compared_phase_by_phase(op, report, run_diff):
+    slow, quick = report([op("fc", 100)]).to_dict(), report([op("fc", 40)]).to_dict()
+    _, out, _ = run_diff({"prefill": slow, "decode": slow}, {"prefill": slow, "decode": quick}, "--json")
+    data = json.loads(out)
+    assert data["prefill"]["ops"][0]["status"] == "same"
+    assert data["decode"]["ops"][0]["cycles"] == {"before": 100, "after": 40}
+
+
+def test_files_that_cannot_be_compared_are_refused(op, report, run_diff):
+    good = report([op("fc")]).to_dict()
+    for other, cause in [
+        ({"prefill": good, "decode": good}, "the second prefill and decode"),
+        (good | {"format": 99}, "upgrade npusim"),
+        ([1, 2], "after.json is not a report"),
+    ]:
+        code, _, err = run_diff(good, other)
+        assert code == 2 and cause in err
