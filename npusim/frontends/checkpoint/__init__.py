@@ -1,0 +1,52 @@
+"""Decoder checkpoints in the layout of transformers. None of a checkpoint's own code ever runs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from npusim.errors import suggest
+from npusim.frontends.checkpoint.config import Config, parse_config
+from npusim.frontends.checkpoint.decoder import Step, decoder_graph
+from npusim.frontends.checkpoint.files import find_checkpoint, is_checkpoint, shipped_shapes
+from npusim.frontends.checkpoint.modules import Module, described_modules, stored_modules
+from npusim.frontends.checkpoint.packings import parse_packings
+from npusim.frontends.checkpoint.tensors import Progress, open_tensors
+from npusim.ir import Graph, require
+
+__all__ = ["Checkpoint", "Progress", "Step", "is_checkpoint", "load_graph", "open_checkpoint", "shipped_shapes"]
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """Graphs of one checkpoint have equal recipes, so their programs share the weights."""
+
+    name: str
+    config: Config
+    modules: Mapping[str, Module]
+    folder: Path | None  # None if there are only shapes
+
+    def graph(self, step: Step) -> Graph:
+        return decoder_graph(self.config, self.modules, step)
+
+
+def open_checkpoint(model: str | Path, *, weights: bool = True, progress: Progress | None = None) -> Checkpoint:
+    """Opens a folder, a config.json, a Hugging Face name or a short name. Without `weights`, reads only the config."""
+    written, where, folder = find_checkpoint(str(model), weights)
+    config = parse_config(written, where)
+    packings = parse_packings(config.quantization_config, where)
+    if weights and folder and (tensors := open_tensors(folder, progress)):
+        return Checkpoint(str(model), config, stored_modules(config, packings, tensors), folder)
+    return Checkpoint(str(model), config, described_modules(config, packings), None)
+
+
+def load_graph(model: str | Path, shapes: Mapping[str, int | Sequence[int]] | None = None) -> Graph:
+    """The graph that gives every token's logits. `shapes` sets `input_ids`, or `batch`, `tokens` and `context`."""
+    sizes = {"batch": 1, "tokens": 16, "context": 0}
+    for name, given in (shapes or {}).items():
+        names = ["batch", "tokens"] if name == "input_ids" else [name]
+        values = list(given) if isinstance(given, Sequence) else [given]
+        require(names[0] in sizes, f"a checkpoint has no size '{name}'; {suggest(name, [*sizes, 'input_ids'])}")
+        require(len(values) == len(names) and min(values) > 0, f"'{name}' takes a positive {' x '.join(names)}")
+        sizes.update(zip(names, values))
+    step = Step(sizes["tokens"], sizes["context"] or sizes["tokens"], sizes["batch"], all_logits=True)
+    return open_checkpoint(model).graph(step)

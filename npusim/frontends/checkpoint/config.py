@@ -1,0 +1,217 @@
+"""A decoder's config.json. Each key is implemented, known to be harmless, or refused by name."""
+
+import re
+from math import sqrt
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from npusim.errors import NpusimError, suggest
+from npusim.frontends.checkpoint.families import FAMILIES, Family
+from npusim.frontends.checkpoint.positions import Positive, Rope, Size
+from npusim.ir import BF16, F16, F32, DType, require
+
+MAX_LAYERS = 1024
+
+Activation = Literal["silu", "swish", "gelu", "gelu_pytorch_tanh"]
+Tokens = int | list[int] | None
+
+
+class Config(msgspec.Struct, frozen=True, kw_only=True):
+    """Fields have the names of config.json, and default to what leaves the plainest decoder."""
+
+    model_type: str
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Annotated[int, Meta(ge=1, le=MAX_LAYERS)]
+    num_attention_heads: Size
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    hidden_act: Activation = "silu"
+    rms_norm_eps: Annotated[float, Meta(ge=0)] = 1e-6
+    max_position_embeddings: Size = 2048
+    rope_parameters: Rope = msgspec.field(default_factory=Rope)
+    tie_word_embeddings: bool = False
+    dtype: Literal["float32", "float16", "bfloat16"] | None = None
+    eos_token_id: Tokens = None
+    quantization_config: dict[str, Any] | None = None
+
+    # The rest count only in a family that lists them.
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    hidden_activation: Activation | None = None
+    model_max_length: Size | None = None
+    original_max_position_embeddings: Size | None = None
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    sliding_window: Size | None = None
+    use_sliding_window: bool = True
+    max_window_layers: int = 0
+    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
+    scale_emb: Positive = 1.0
+    scale_depth: Positive | None = None
+    dim_model_base: Positive | None = None
+    query_pre_attn_scalar: Positive | None = None
+    attn_logit_softcapping: Positive | None = None
+    final_logit_softcapping: Positive | None = None
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.model_type]
+
+    @property
+    def key_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def qkv_widths(self) -> tuple[int, int, int]:
+        shared = self.key_heads * self.head_size
+        return self.num_attention_heads * self.head_size, shared, shared
+
+    @property
+    def rotary_pairs(self) -> int:
+        return int(self.head_size * self.partial_rotary_factor) // 2
+
+    @property
+    def stored_dtype(self) -> DType:
+        return {"float16": F16, "bfloat16": BF16}.get(self.dtype or "", F32)
+
+    @property
+    def longest_context(self) -> int:
+        """The number of positions that the model was made for."""
+        return self.rope_parameters.reach(self.model_max_length or self.max_position_embeddings)
+
+    # Baichuan's configs name neither the generation nor the position scheme, so its sizes have to tell.
+    @property
+    def alibi(self) -> bool:
+        return self.model_type == "baichuan" and self.hidden_size == 5120
+
+    @property
+    def normalised_head(self) -> bool:
+        return self.model_type == "baichuan" and self.vocab_size == 125696
+
+    @property
+    def embedding_scale(self) -> float:
+        return sqrt(self.hidden_size) if self.family.gemma else self.scale_emb
+
+    @property
+    def residual_scale(self) -> float:
+        return self.scale_depth / sqrt(self.num_hidden_layers) if self.scale_depth else 1.0
+
+    @property
+    def head_scale(self) -> float:
+        return self.dim_model_base / self.hidden_size if self.dim_model_base else 1.0
+
+    def window(self, layer: int) -> int:
+        """How many keys a query of this layer sees, or 0 for all."""
+        if self.layer_types is not None:
+            slides = self.layer_types[layer] == "sliding_attention"
+        else:
+            slides = layer >= self.max_window_layers and layer % self.family.window_period == 0
+        return (self.sliding_window or 0) if slides and self.use_sliding_window else 0
+
+
+_FIELDS = Config.__struct_fields__
+_COMMON = _FIELDS[: _FIELDS.index("attention_bias")]
+
+# Keys that describe training, sampling or the tool that saved the file. None changes a logit.
+_HARMLESS = re.compile(
+    r"""_.* | .*_token_id | .*dropout.* | .*_pdrop | .*_version | unsloth_.* | output_.* | return_dict.*
+    | architectures | auto_map | name_or_path | tokenizer_class | transformers\.js_config | is_llama_config
+    | initializer_range | pretraining_tp | gradient_checkpointing | z_loss_weight | finetuning_task
+    | use_cache | cache_implementation | attn_implementation | chunk_size_feed_forward | torchscript
+    | id2label | label2id | problem_type | task_specific_params | prefix | tf_legacy_loss | use_bfloat16
+    | is_decoder | sliding_window_size | max_sequence_length | m(ax|in)_length | do_sample | temperature
+    | (top|typical)_[kp] | num_(beams|beam_groups|return_sequences) | .*_penalty | .*no_repeat_ngram_size
+    | early_stopping | remove_invalid_values | .*suppress_tokens""",
+    re.VERBOSE,
+)
+
+# Settings that we lack, or that only other families have, with the value at which they do nothing.
+_SWITCHED_OFF = {
+    **dict.fromkeys(["attention_bias", "mlp_bias", "lm_head_bias", "use_sliding_window"], False),
+    **dict.fromkeys(["rope_interleaved", "use_mrope", "use_bidirectional_attention"], False),
+    **dict.fromkeys(["is_encoder_decoder", "add_cross_attention", "tie_encoder_decoder"], False),
+    **dict.fromkeys(["partial_rotary_factor", "interpolate_factor", "full_attn_mod"], 1),
+    "pruned_heads": {},
+}
+
+
+def parse_config(written: dict[str, Any], where: str) -> Config:
+    """Takes the spellings of both transformers 4 and 5."""
+    try:
+        name = _family_name(written)
+        own = FAMILIES[name].settings
+        settings = _respelled({**own, **written, "model_type": name})
+        known = {key: value for key, value in settings.items() if key in _COMMON or key in own}
+        for key, value in settings.items():
+            if key not in known and value not in (None, _SWITCHED_OFF.get(key)):
+                require(
+                    _HARMLESS.fullmatch(key),
+                    f"the setting {key!r} is not implemented for {name} models; "
+                    "if it does not affect the logits, remove it",
+                )
+        config = msgspec.convert(known, Config)
+        _check_sizes(config)
+    except (NpusimError, msgspec.ValidationError) as error:
+        raise NpusimError(f"{where}: {error}") from None
+    return config
+
+
+def _family_name(written: dict[str, Any]) -> str:
+    classes = msgspec.convert(written.get("architectures") or [], list[str])
+    # Early MiniCPM releases name only their class.
+    name = str(written.get("model_type") or "".join(classes).removesuffix("ForCausalLM")).lower()
+    require(name in FAMILIES, f"the model_type {name!r} is not implemented; {suggest('', FAMILIES)}")
+    require(
+        all(kind.endswith("ForCausalLM") for kind in classes),
+        f"'architectures' is {classes}, but only causal language models are implemented",
+    )
+    return name
+
+
+def _respelled(settings: dict[str, Any]) -> dict[str, Any]:
+    """Moves each setting that has had several places to one."""
+    settings["dtype"] = settings.pop("torch_dtype", None) or settings.get("dtype")
+    rope = settings.pop("rope_scaling", None) or settings.get("rope_parameters") or {}
+    require(isinstance(rope, dict), "'rope_scaling' and 'rope_parameters' must be objects")
+    rope = {key: value for key, value in rope.items() if value is not None}
+    rope.setdefault("rope_theta", settings.pop("rope_theta", None) or 10000.0)
+    rope.setdefault("rope_type", rope.pop("type", "default"))
+    if "partial_rotary_factor" in rope:
+        settings["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
+    if settings["model_type"] == "phi3":
+        rope["original_max_position_embeddings"] = settings["original_max_position_embeddings"]
+        if rope["rope_type"] in ("su", "yarn"):
+            rope["rope_type"] = "longrope"
+    rope.setdefault("original_max_position_embeddings", settings.get("max_position_embeddings", 2048))
+    try:
+        settings["rope_parameters"] = msgspec.convert(rope, Rope)
+    except msgspec.ValidationError as error:
+        raise NpusimError(f"this 'rope_scaling' or 'rope_parameters' is not implemented: {error}") from None
+    return settings
+
+
+def _check_sizes(config: Config) -> None:
+    heads, layers = config.num_attention_heads, config.num_hidden_layers
+    require(heads % config.key_heads == 0, "num_attention_heads must be a multiple of num_key_value_heads")
+    require(
+        config.head_dim or config.hidden_size % heads == 0,
+        "hidden_size must be a multiple of num_attention_heads, unless head_dim is given",
+    )
+    rotated = int(config.head_size * config.partial_rotary_factor)
+    require(rotated and rotated % 2 == 0, f"RoPE turns pairs, but head_dim leaves it {rotated} elements")
+    require(
+        config.layer_types is None or len(config.layer_types) == layers,
+        f"layer_types needs an entry for each of the {layers} layers",
+    )
+    rope = config.rope_parameters
+    require(
+        rope.rope_type != "longrope" or len(rope.short_factor) == len(rope.long_factor) == rotated // 2,
+        f"short_factor and long_factor need {rotated // 2} entries each",
+    )

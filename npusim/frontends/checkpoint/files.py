@@ -1,0 +1,101 @@
+"""Finds a checkpoint: in a folder, on the Hugging Face Hub, or among the shipped shapes."""
+
+import re
+import tomllib
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from npusim.errors import NpusimError, suggest
+from npusim.frontends.checkpoint.families import FAMILIES
+from npusim.ir import require
+from npusim.limits import MAX_TEXT_BYTES
+
+T = TypeVar("T")
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_OTHER_MODELS = (".onnx", ".mlir", ".csv")
+_TEXT_FILES = ["*.json", "chat_template.jinja", "tokenizer.model"]
+
+
+@cache
+def shipped_shapes() -> dict[str, dict[str, Any]]:
+    """The config.json of each short name."""
+    return tomllib.loads(Path(__file__).with_name("shapes.toml").read_text(encoding="utf-8"))
+
+
+def is_checkpoint(model: str) -> bool:
+    """Whether a model's name stands for a checkpoint rather than for a graph in a file."""
+    path = Path(model)
+    if path.exists():
+        return path.is_dir() or path.suffix == ".json"
+    if path.suffix.lower() in _OTHER_MODELS:
+        return False
+    return bool(_HUB_NAME.fullmatch(model)) or model.partition(":")[0].lower() in {*shipped_shapes(), *FAMILIES}
+
+
+def find_checkpoint(model: str, weights: bool) -> tuple[dict[str, Any], str, Path | None]:
+    """The config's contents, its name for messages, and the folder of the other files if there is one."""
+    path = Path(model)
+    if not path.exists():
+        if not _HUB_NAME.fullmatch(model):
+            return _described(model), model, None
+        path = _download(model, weights)
+    config = path / "config.json" if path.is_dir() else path
+    return read_json(config, dict[str, Any]), str(config), config.parent
+
+
+def read_text(path: Path) -> str:
+    try:
+        require(path.stat().st_size <= MAX_TEXT_BYTES, f"{path} is past the limit of {MAX_TEXT_BYTES:,} bytes")
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise NpusimError(f"{path} cannot be read: {error.strerror}") from None
+    except UnicodeError as error:
+        raise NpusimError(f"{path} is not UTF-8 ({error}); save it as UTF-8") from None
+
+
+def read_json(path: Path, type: type[T]) -> T:
+    try:
+        return msgspec.json.decode(read_text(path), type=type)
+    except (RecursionError, msgspec.DecodeError) as error:
+        raise NpusimError(f"{path} is not the UTF-8 JSON that a checkpoint holds: {error}") from None
+
+
+def _described(model: str) -> dict[str, Any]:
+    """A short name or a family, then any settings: `qwen3-8b:num_hidden_layers=4,head_dim=64`."""
+    name, _, changes = model.partition(":")
+    known = {family: {"model_type": family, "dtype": "float16"} for family in FAMILIES} | shipped_shapes()
+    require(
+        name.lower() in known,
+        f"'{model}' is not a folder, a Hugging Face name (owner/model) or a shipped shape; "
+        + suggest(name.lower(), shipped_shapes()),
+    )
+    settings = dict(known[name.lower()])
+    for change in filter(None, changes.split(",")):
+        key, _, value = change.partition("=")
+        try:
+            settings[key.strip()] = msgspec.json.decode(value)
+        except (RecursionError, msgspec.DecodeError):
+            raise NpusimError(f"{model}: write {change!r} as key=value, with a JSON value") from None
+    return settings
+
+
+def _download(name: str, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    def fetch(patterns: list[str]) -> Path:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"]))
+
+    try:
+        if not weights:
+            return fetch(["config.json"])
+        folder = fetch([*_TEXT_FILES, "*.safetensors"])
+        return folder if any(folder.glob("*.safetensors")) else fetch(["pytorch_model*.bin"])
+    except Exception as error:  # the client lets the errors of its transport through
+        reason = str(error).strip().partition("\n")[0]
+        raise NpusimError(
+            f"'{name}' is not a folder, and cannot be fetched from Hugging Face: {reason}"
+        ) from None

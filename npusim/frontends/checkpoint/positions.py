@@ -1,0 +1,99 @@
+"""How a decoder knows where a token is: rotary embeddings with their scalings, and ALiBi."""
+
+from math import ceil, floor, log, pi, sqrt
+from typing import Annotated, Literal
+
+import msgspec
+import numpy as np
+from msgspec import Meta
+
+from npusim.ir import Array
+
+Size = Annotated[int, Meta(ge=1, le=2**24)]
+Positive = Annotated[float, Meta(gt=0, le=1e30)]
+
+
+class Rope(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The `rope_parameters` of config.json, with the meanings that transformers gives them."""
+
+    rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope"] = "default"
+    rope_theta: Annotated[float, Meta(gt=1, le=1e30)] = 10000.0
+    factor: Positive | None = None
+    original_max_position_embeddings: Annotated[int, Meta(ge=2, le=2**24)] = 2048
+    attention_factor: Positive | None = None
+    low_freq_factor: Positive = 1.0
+    high_freq_factor: Positive = 4.0
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    truncate: bool = True
+    short_factor: tuple[Positive, ...] = ()
+    long_factor: tuple[Positive, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.factor is None and self.rope_type in ("linear", "llama3"):
+            raise ValueError(f"{self.rope_type} scaling needs a `factor`")
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("`high_freq_factor` must exceed `low_freq_factor`")
+
+    @property
+    def switch(self) -> int | None:
+        """The length past which LongRoPE turns every position by its second set of frequencies."""
+        return self.original_max_position_embeddings if self.rope_type == "longrope" else None
+
+    def reach(self, stated: int) -> int:
+        """The number of usable positions. These two scalings stretch the number that the config states."""
+        if self.rope_type in ("linear", "yarn") and self.factor:
+            return max(stated, int(self.original_max_position_embeddings * self.factor))
+        return stated
+
+    def tables(self, pairs: int, positions: int, stated: int) -> tuple[Array, Array]:
+        """The cosines and the sines, as `[positions, pairs]`. A second set of frequencies adds as many rows."""
+        stretch = self.factor or stated / self.original_max_position_embeddings
+        frequencies = self._frequencies(pairs, stretch).astype(np.float32).reshape(-1, 1, pairs)
+        # Models are trained with angles rounded to float32, which shows at late positions.
+        angles = np.arange(positions, dtype=np.float32)[:, None] * frequencies
+        angles, amplitude = angles.reshape(-1, pairs).astype(np.float64), self._amplitude(stretch)
+        return (amplitude * np.cos(angles)).astype(np.float32), (amplitude * np.sin(angles)).astype(np.float32)
+
+    def _frequencies(self, pairs: int, stretch: float) -> Array:
+        plain = self.rope_theta ** -(np.arange(pairs) / pairs)
+        match self.rope_type:
+            case "default" | "dynamic":  # they differ only past the stated number of positions
+                return plain
+            case "longrope":
+                return plain / np.array([self.short_factor, self.long_factor])
+            case "linear":
+                slowed = np.ones(pairs)
+            case "llama3":
+                turns = self.original_max_position_embeddings * plain / (2 * pi)
+                slowed = (self.high_freq_factor - turns) / (self.high_freq_factor - self.low_freq_factor)
+            case "yarn":
+                slowed = self._yarn_ramp(pairs)
+        share = np.clip(slowed, 0, 1)
+        return np.asarray(plain * (1 - share + share / stretch))
+
+    def _yarn_ramp(self, pairs: int) -> Array:
+        first, last = (
+            pairs * log(self.original_max_position_embeddings / (2 * pi * turns), self.rope_theta)
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        if self.truncate:
+            first, last = floor(first), ceil(last)
+        first, last = max(first, 0), min(last, 2 * pairs - 1)
+        return (np.arange(pairs) - first) / (last - first or 0.001)
+
+    def _amplitude(self, stretch: float) -> float:
+        growth = log(max(stretch, 1))
+        match self.rope_type:
+            case "yarn":
+                return self.attention_factor or 1 + 0.1 * growth
+            case "longrope":
+                return self.attention_factor or sqrt(1 + growth / log(self.original_max_position_embeddings))
+        return 1.0
+
+
+def alibi_slopes(heads: int) -> Array:
+    """A geometric series for a power of two of the heads. The others fall between its terms."""
+    power = 1 << heads.bit_length() - 1
+    steps = np.concatenate([np.arange(1, power + 1), np.arange(heads - power) + 0.5])
+    return np.asarray(2.0 ** (-8 * steps / power), np.float32)

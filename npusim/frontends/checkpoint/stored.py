@@ -1,0 +1,56 @@
+"""Tensors that lie in a file, and recipes that are made a block of rows at a time."""
+
+import mmap
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+
+import numpy as np
+
+from npusim.errors import NpusimError
+from npusim.ir import Array, Box, Data, Recipe, Shape, Source, TensorType, require
+from npusim.ir.recipes import as_slices
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Where a tensor's elements are. `offset` counts bytes, and `strides` count elements."""
+
+    path: Path
+    type: TensorType
+    offset: int
+    strides: Shape
+
+    @classmethod
+    def row_major(cls, path: Path, type: TensorType, offset: int) -> "Stored":
+        return cls(path, type, offset, tuple(prod(type.shape[axis + 1 :]) for axis in range(type.rank)))
+
+    def check_within(self, end: int) -> None:
+        """Refuses a tensor that reaches past this byte of the file."""
+        require(len(self.strides) == self.type.rank and min(self.offset, 0, *self.strides) >= 0, "bad strides")
+        last = sum((size - 1) * stride for size, stride in zip(self.type.shape, self.strides))
+        reach = self.offset + (last + 1) * self.type.dtype.numpy.itemsize
+        require(reach <= end or not self.type.size, f"a tensor ends {reach - end:,} bytes past its data")
+
+    def read(self, box: Box) -> Array:
+        """A copy of the box. The file is mapped only meanwhile, so that its pages do not stay resident."""
+        dtype = self.type.dtype.numpy
+        strides = [stride * dtype.itemsize for stride in self.strides]
+        try:
+            with self.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as pages:
+                return np.array(np.ndarray(self.type.shape, dtype, pages, self.offset, strides)[as_slices(box)])
+        except (OSError, TypeError, ValueError) as error:
+            raise NpusimError(f"{self.path} has changed since it was opened: {error}") from None
+
+
+def by_rows(type: TensorType, make: Callable[[slice], Data]) -> Recipe:
+    """A recipe from a function that makes whole, consecutive rows."""
+
+    def fetch(box: Box) -> Data:
+        rows = box[0]
+        first, last = sorted((rows[0], rows[-1])) if rows else (0, -1)
+        block = make(slice(first, last + 1))
+        return block[(slice(None, None, rows.step), *as_slices(box[1:]))]
+
+    return Source(type, fetch)

@@ -1,0 +1,97 @@
+"""The tensors of a checkpoint's weight files, by name."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from npusim.errors import NpusimError
+from npusim.frontends.checkpoint.files import read_json
+from npusim.frontends.checkpoint.pickles import pickled_tensors
+from npusim.frontends.checkpoint.stored import Stored
+from npusim.ir import Array, Box, DType, Recipe, Shape, Source, TensorType, require
+from npusim.limits import MAX_TEXT_BYTES
+
+Progress = Callable[[int, int], None]  # takes the bytes read so far, and those of all tensors
+
+
+class Tensors:
+    """Hands out each tensor as a lazy recipe, and keeps track of those that nothing has asked for."""
+
+    def __init__(self, folder: Path, stored: dict[str, Stored], progress: Progress | None) -> None:
+        self.folder, self._stored, self._progress = folder, stored, progress
+        self.unused = set(stored)
+        self._done, self._total = 0, sum(tensor.type.nbytes for tensor in stored.values())
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored
+
+    def take(self, name: str, shape: Shape, dtype: DType | None = None) -> Recipe:
+        """A tensor that must have this shape, and this dtype or else a float one."""
+        require(name in self, f"{self.folder}: the weights lack '{name}', which config.json calls for")
+        stored = self._stored[name]
+        held = stored.type
+        require(
+            held.shape == shape and (held.dtype is dtype if dtype else held.is_float),
+            f"{stored.path}: '{name}' is {held}, but config.json calls for {dtype or 'float'}{list(shape)}",
+        )
+        self.unused.discard(name)
+
+        def fetch(box: Box) -> Array:
+            values = stored.read(box)
+            self._done += values.nbytes
+            if self._progress:
+                self._progress(min(self._done, self._total), self._total)
+            return values
+
+        return Source(held, fetch)
+
+
+def open_tensors(folder: Path, progress: Progress | None) -> Tensors | None:
+    """Reads only the headers. A folder without weight files gives None."""
+    stored: dict[str, Stored] = {}
+    for path in _weight_files(folder):
+        try:
+            stored |= _safetensors(path) if path.suffix == ".safetensors" else pickled_tensors(path)
+        except (NpusimError, OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
+            raise NpusimError(f"{path} cannot be read: {error}; download or save it again") from None
+    return Tensors(folder, stored, progress) if stored else None
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).exists():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").exists():
+            shards = sorted(set(read_json(index, _Index).weight_map.values()))
+            require(all(Path(shard).name == shard for shard in shards), f"{index} names a file elsewhere")
+            return [folder / shard for shard in shards]
+    # Quantising tools put their settings into the file's name.
+    return sorted(folder.glob("*.safetensors"))
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+def _safetensors(path: Path) -> dict[str, Stored]:
+    """The header is read here because the library does not tell where a tensor lies."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        require(0 < length <= min(size - 8, MAX_TEXT_BYTES), "it does not start with a safetensors header")
+        header = msgspec.json.decode(file.read(length), type=dict[str, object])
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in msgspec.convert(header, dict[str, _Entry]).items():
+        require(entry.dtype.lower() in list(DType), f"{name!r} is {entry.dtype}, which is not implemented")
+        start, stop = (8 + length + offset for offset in entry.data_offsets)
+        tensors[name] = Stored.row_major(path, TensorType(entry.shape, DType(entry.dtype.lower())), start)
+        tensors[name].check_within(min(stop, size))
+    return tensors
