@@ -13,7 +13,15 @@ from npusim.frontends.checkpoint.packings import parse_packings
 from npusim.frontends.checkpoint.tensors import Progress, open_tensors
 from npusim.ir import Graph, require
 
-__all__ = ["Checkpoint", "Progress", "Step", "is_checkpoint", "load_graph", "open_checkpoint", "shipped_shapes"]
+__all__ = [
+    "Checkpoint",
+    "Progress",
+    "Step",
+    "is_checkpoint",
+    "load_graph",
+    "open_checkpoint",
+    "shipped_shapes",
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +37,9 @@ class Checkpoint:
         return decoder_graph(self.config, self.modules, step)
 
 
-def open_checkpoint(model: str | Path, *, weights: bool = True, progress: Progress | None = None) -> Checkpoint:
+def open_checkpoint(
+    model: str | Path, *, weights: bool = True, progress: Progress | None = None
+) -> Checkpoint:
     """Opens a folder, a config.json, a Hugging Face name or a short name. Without `weights`, reads only the config."""
     written, where, folder = find_checkpoint(str(model), weights)
     config = parse_config(written, where)
@@ -45,8 +55,12 @@ def load_graph(model: str | Path, shapes: Mapping[str, int | Sequence[int]] | No
     for name, given in (shapes or {}).items():
         names = ["batch", "tokens"] if name == "input_ids" else [name]
         values = list(given) if isinstance(given, Sequence) else [given]
-        require(names[0] in sizes, f"a checkpoint has no size '{name}'; {suggest(name, [*sizes, 'input_ids'])}")
-        require(len(values) == len(names) and min(values) > 0, f"'{name}' takes a positive {' x '.join(names)}")
+        require(
+            names[0] in sizes, f"a checkpoint has no size '{name}'; {suggest(name, [*sizes, 'input_ids'])}"
+        )
+        require(
+            len(values) == len(names) and min(values) > 0, f"'{name}' takes a positive {' x '.join(names)}"
+        )
         sizes.update(zip(names, values))
     step = Step(sizes["tokens"], sizes["context"] or sizes["tokens"], sizes["batch"], all_logits=True)
     return open_checkpoint(model).graph(step)

@@ -33,7 +33,10 @@ def is_checkpoint(model: str) -> bool:
         return path.is_dir() or path.suffix == ".json"
     if path.suffix.lower() in _OTHER_MODELS:
         return False
-    return bool(_HUB_NAME.fullmatch(model)) or model.partition(":")[0].lower() in {*shipped_shapes(), *FAMILIES}
+    return bool(_HUB_NAME.fullmatch(model)) or model.partition(":")[0].lower() in {
+        *shipped_shapes(),
+        *FAMILIES,
+    }
 
 
 def find_checkpoint(model: str, weights: bool) -> tuple[dict[str, Any], str, Path | None]:
@@ -49,7 +52,9 @@ def find_checkpoint(model: str, weights: bool) -> tuple[dict[str, Any], str, Pat
 
 def read_text(path: Path) -> str:
     try:
-        require(path.stat().st_size <= MAX_TEXT_BYTES, f"{path} is past the limit of {MAX_TEXT_BYTES:,} bytes")
+        require(
+            path.stat().st_size <= MAX_TEXT_BYTES, f"{path} is past the limit of {MAX_TEXT_BYTES:,} bytes"
+        )
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise NpusimError(f"{path} cannot be read: {error.strerror}") from None
@@ -87,7 +92,9 @@ def _download(name: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
     def fetch(patterns: list[str]) -> Path:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"]))
+        return Path(
+            snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"])
+        )
 
     try:
         if not weights:

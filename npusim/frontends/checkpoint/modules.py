@@ -42,7 +42,9 @@ def slots(config: Config) -> Iterator[Slot]:
     family, hidden, inner = config.family, config.hidden_size, config.intermediate_size
     norms = ["input", "post_attention", *(["pre_feedforward", "post_feedforward"] if family.gemma else [])]
 
-    def linears(block: str, names: tuple[str, ...], widths: Shape, inputs: int, biased: bool) -> Iterator[Slot]:
+    def linears(
+        block: str, names: tuple[str, ...], widths: Shape, inputs: int, biased: bool
+    ) -> Iterator[Slot]:
         for name, width in zip(names, widths if len(names) > 1 else [sum(widths)]):
             yield Slot(f"{block}.{name}", "linear", (width, inputs), biased)
 
@@ -98,7 +100,9 @@ def _absent(name: str, type: TensorType) -> Recipe:
     """Passes may look at a small constant, so it gets values in which they find nothing to simplify."""
 
     def make(rows: slice) -> Data:
-        require(type.size <= SMALL, f"'{name}' has a shape but no values; name a checkpoint with weight files")
+        require(
+            type.size <= SMALL, f"'{name}' has a shape but no values; name a checkpoint with weight files"
+        )
         values = np.random.default_rng(zlib.crc32(name.encode())).uniform(0, type.shape[0], type.shape)[rows]
         return quantise(values, type.format) if type.quantised else values.astype(type.dtype.numpy)
 
@@ -115,7 +119,9 @@ def _read(slot: Slot, packings: Packings, tensors: Tensors) -> Module:
     bias = tensors.take(f"{name}.bias", shape[:1]) if biased or f"{name}.bias" in tensors else None
     if bias and not biased:
         # GPTQ tools write a bias of zeros for a linear that has none.
-        require(not bias.array().any(), f"{tensors.folder}: '{name}' has a bias, but config.json gives it none")
+        require(
+            not bias.array().any(), f"{tensors.folder}: '{name}' has a bias, but config.json gives it none"
+        )
         bias = None
     return Module(weight, bias, order)
 

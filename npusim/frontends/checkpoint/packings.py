@@ -123,7 +123,9 @@ def parse_packings(written: dict[str, Any] | None, where: str) -> Callable[[str]
             raise NpusimError(f"{refusal}: {error.pattern!r} is not a regular expression") from None
 
     try:
-        settings: _Gptq | _Awq | _CompressedTensors = msgspec.convert(written, _Gptq | _Awq | _CompressedTensors)
+        settings: _Gptq | _Awq | _CompressedTensors = msgspec.convert(
+            written, _Gptq | _Awq | _CompressedTensors
+        )
     except msgspec.ValidationError as error:
         raise NpusimError(f"{refusal}: {error}") from None
     return packing

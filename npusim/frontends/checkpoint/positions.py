@@ -53,7 +53,9 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         # Models are trained with angles rounded to float32, which shows at late positions.
         angles = np.arange(positions, dtype=np.float32)[:, None] * frequencies
         angles, amplitude = angles.reshape(-1, pairs).astype(np.float64), self._amplitude(stretch)
-        return (amplitude * np.cos(angles)).astype(np.float32), (amplitude * np.sin(angles)).astype(np.float32)
+        return (amplitude * np.cos(angles)).astype(np.float32), (amplitude * np.sin(angles)).astype(
+            np.float32
+        )
 
     def _frequencies(self, pairs: int, stretch: float) -> Array:
         plain = self.rope_theta ** -(np.arange(pairs) / pairs)

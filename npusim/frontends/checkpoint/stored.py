@@ -28,7 +28,9 @@ class Stored:
 
     def check_within(self, end: int) -> None:
         """Refuses a tensor that reaches past this byte of the file."""
-        require(len(self.strides) == self.type.rank and min(self.offset, 0, *self.strides) >= 0, "bad strides")
+        require(
+            len(self.strides) == self.type.rank and min(self.offset, 0, *self.strides) >= 0, "bad strides"
+        )
         last = sum((size - 1) * stride for size, stride in zip(self.type.shape, self.strides))
         reach = self.offset + (last + 1) * self.type.dtype.numpy.itemsize
         require(reach <= end or not self.type.size, f"a tensor ends {reach - end:,} bytes past its data")
@@ -39,7 +41,9 @@ class Stored:
         strides = [stride * dtype.itemsize for stride in self.strides]
         try:
             with self.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as pages:
-                return np.array(np.ndarray(self.type.shape, dtype, pages, self.offset, strides)[as_slices(box)])
+                return np.array(
+                    np.ndarray(self.type.shape, dtype, pages, self.offset, strides)[as_slices(box)]
+                )
         except (OSError, TypeError, ValueError) as error:
             raise NpusimError(f"{self.path} has changed since it was opened: {error}") from None
 
