@@ -128,7 +128,8 @@ def _staircase(ladders: Sequence[Sequence[int]]) -> Iterator[tuple[int, ...]]:
     steps = [ladder[0] for ladder in ladders]
     yield tuple(steps)
     for index in reversed(range(len(ladders))):
-        for steps[index] in ladders[index][1:]:
+        for step in ladders[index][1:]:
+            steps[index] = step
             yield tuple(steps)
 
 

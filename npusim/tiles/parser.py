@@ -36,7 +36,7 @@ class _Line:
     def word(self, what: str, choices: Collection[str] | None = None) -> str:
         if not self.words:
             raise NpusimError(f"expected {what}, but the line ends")
-        word = self.words.pop()
+        word: str = self.words.pop()
         if choices is not None and word not in choices:
             hint = f"; {suggest(word, choices)}" if len(choices) > 1 else ""
             raise NpusimError(f"expected {what}, but got '{word}'{hint}")
@@ -189,7 +189,8 @@ class _Parser:
         self, line: _Line, op: Op, routine: Routine, tensors: Tensors, homes: dict[Value, int]
     ) -> tuple[dict[str, int], bool]:
         results = {f"out{index}": result for index, result in enumerate(op.results)}
-        addresses, prefetch = {}, False
+        addresses: dict[str, int] = {}
+        prefetch = False
         while line.words:
             if line.skip("prefetch"):
                 prefetch = True

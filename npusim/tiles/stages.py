@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from npusim.ir import Op, Value
-from npusim.ops.cuts import MATRIX_KINDS, Cuts
+from npusim.ops.cuts import MATRIX_KINDS, SUMMED, Cuts
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +45,12 @@ class Pipeline:
         self.values = {value.name: value for value in (*(x for x in self.operands if x in used), *made)}
         self.tileable = all(x.producer for x in self.results) and len(set(self.results)) == len(self.results)
         """False if a result is merely an operand, a constant or another result."""
+
+    def filled_by(self, value: Value) -> frozenset[str]:
+        """The dimensions at each of whose pieces a value's buffer gets a new tile."""
+        own = self.cuts.dims_of(value)
+        stage = next((stage for stage in self.stages.values() if value in stage.outputs), None)
+        return own | (stage.dims - {SUMMED}) if stage else own
 
     def _groups(self) -> Iterable[Sequence[Op]]:
         cuts, left = self.cuts, list(self.cuts.graph.ops)

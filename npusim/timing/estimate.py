@@ -52,7 +52,7 @@ def time_runs(program: TileProgram, runs: Sequence[Extents]) -> Report:
         if key not in costs:
             costs[key] = _costs(key, program.target)
         weights = _weight_bytes(op, program) if key else 0
-        names = {"name": op.name, "op": op.label, "sources": list(op.sources)}
+        names: dict[str, Any] = {"name": op.name, "op": op.label, "sources": list(op.sources)}
         ops.append(OpReport(**names, **costs[key], weight_bytes=weights, scratchpad_bytes=held[op]))
     return _report(program, ops)
 

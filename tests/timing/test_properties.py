@@ -1,0 +1,98 @@
+"""What must hold for every graph on every target."""
+
+from collections import defaultdict
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from npusim.schedule import schedule
+from npusim.target import flatten, load_target
+from npusim.target.strategies import targets
+from npusim.tiles import Command, unroll
+from npusim.timing import time_program
+from npusim.timing.clock import PORT, TICK, Clock, Event, Repeat, cycles_of
+from npusim.timing.events import make_event
+from npusim.timing.prices import Prices
+from tests.schedule.workloads import ONE_OP, short_extents, workloads
+
+
+def unrolled_timing(program, extents):
+    """The cycles and the DRAM traffic, from one event for each concrete instruction."""
+    by_step = defaultdict(lambda: defaultdict(list))
+    for instruction in unroll(program, extents):
+        by_step[instruction.step][instruction.core].append(instruction)
+    now = traffic = slack = 0
+    for index, step in enumerate(program.steps):
+        prices, routine, lead = Prices(step.task, program.target), step.routine, slack * step.prefetch
+        cuts, gate = step.task.pipeline.cuts, (lead + int(program.target.launch_cycles)) * TICK["launch"]
+        clocks = [Clock(list(routine.tokens.values()), gate, lead > 0) for _ in range(routine.cores)]
+        for core, instructions in by_step[index].items():
+            for one in instructions:
+                shapes = {x: list(map(len, cuts.box(x, one.ranges, extents))) for x in cuts.axes}
+                price = prices.price(one.command, shapes.get, routine.cores)
+                clocks[core].issue(make_event(one.command, one.queue, price, list(routine.tokens)))
+                traffic += price.dram_bytes
+        end = cycles_of(max(max(clock.done) for clock in clocks))
+        slack = min(
+            end - lead, *(end - cycles_of(clock.done[queue]) for clock in clocks for queue in (0, PORT))
+        )
+        now += end - lead
+    return now, traffic
+
+
+@given(workloads(), targets())
+def test_folded_timing_equals_unrolled_timing(graph, target):
+    program, extents = schedule(graph, target), short_extents(graph)
+    report = time_program(program, extents)
+    assert (report.cycles, report.dram_bytes) == unrolled_timing(program, extents)
+
+
+@st.composite
+def pipelines(draw):
+    """Three queues in a row. Their rates are close, so that the lead changes hands late."""
+    slots = [draw(st.integers(1, 5)) for _ in range(2)]
+
+    def event(queue, cause, waits, signals):
+        work, latency = draw(st.integers(40, 43)), draw(st.sampled_from([0, 9, 300]))
+        times = latency * TICK["latency"], 0, work * TICK[cause]
+        return Event(queue, waits, signals, *times, False, None, 0, Command("sync"))
+
+    inner = [event(1, "dma", (1,), (0,)), event(3, "matrix", (0, 3), (1, 2)), event(4, "vector", (2,), (3,))]
+    outer = [Repeat(draw(st.integers(1, 400)), inner), event(draw(st.integers(1, 4)), "dma", (), ())]
+    return [0, slots[0], 0, slots[1]], outer, draw(st.integers(1, 12))
+
+
+@given(pipelines())
+def test_skipping_iterations_is_exact(pipeline):
+    tokens, (loop, last), times = pipeline
+    folded, plain = Clock(tokens, 0, False), Clock(tokens, 0, False)
+    folded.run([Repeat(times, [loop, last])])
+    plain.run([*loop.body * loop.times, last] * times)
+    assert folded.done == plain.done
+
+
+@given(workloads(), targets())
+def test_engines_keep_to_their_floors_and_the_parts_add_up(graph, target):
+    report = time_program(schedule(graph, target), short_extents(graph))
+    assert report.cycles == sum(op.cycles for op in report.ops)
+    assert report.cycles >= report.dram_bytes / target.dram_bytes_per_cycle
+    assert report.fits
+    for op in report.ops:
+        assert min(op.busy_cycles, *op.stalls.values(), 0) == 0
+        assert op.busy_cycles + sum(op.stalls.values()) == op.cycles
+        assert op.cycles >= max(op.matrix_cycles, op.vector_cycles)
+        assert op.dma_cycles >= op.dram_bytes / target.dram_bytes_per_cycle - 1e-6
+        assert op.matrix_cycles >= op.macs / target.macs_per_cycle(op.mac_type)
+
+
+@settings(max_examples=60)
+@given(
+    workloads(ONE_OP),
+    targets(),
+    st.sampled_from(["dram.bytes_per_second", "scratchpad.bytes"]),
+    st.sampled_from([1.1, 1.5, 2, 16]),
+)
+def test_more_bandwidth_or_scratchpad_is_never_more_than_2_percent_slower(graph, target, key, factor):
+    better = load_target(target, {key: int(flatten(target)[key] * factor)})
+    before, after = (time_program(schedule(graph, chip)).cycles for chip in (target, better))
+    assert after <= 1.02 * before
