@@ -1,0 +1,105 @@
+"""Gathers and scatters. Those with several coordinates become ones over a flattened tensor."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Literal
+
+from npusim.frontends.onnx.builder import NodeBuilder
+from npusim.frontends.onnx.converters.common import axis_of, broadcast, places
+from npusim.frontends.onnx.registry import converts
+from npusim.ir import I32, I64, Shape, Value, require
+from npusim.ops.idioms import reshaped, sliced
+
+Reduction = Literal["none", "add", "mul", "max", "min"]
+
+
+@converts("Gather")
+def gather(b: NodeBuilder, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    axis = axis_of(axis, x.rank)
+    single = indices.small() if indices.type.size == 1 and indices.dtype in (I32, I64) else None
+    if single is None or not -x.shape[axis] <= single.item() < x.shape[axis]:
+        return b.gather(x, indices, axis=axis)
+    # One known index is a view.
+    entry = sliced(b, x, axis, single.item() % x.shape[axis], 1)
+    return reshaped(b, entry, x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
+
+
+def _offset(b: NodeBuilder, index: Value, shape: Shape, axis: int) -> Value:
+    """What an index along one axis adds to a flat index into `shape`.
+
+    One that is out of range must stay an error, so it adds more than the whole tensor holds.
+    """
+    require(index.dtype in (I32, I64), "expected i32 or i64 indices")
+    index, size = b.convert(index, I64), shape[axis]
+    counted = b.select(b.lt(index, 0), b.add(index, size), index)
+    inside = b.op("and", b.le(0, counted), b.lt(counted, size))
+    return b.select(inside, b.mul(counted, prod(shape[axis + 1 :])), prod(shape))
+
+
+def _with_own_places(b: NodeBuilder, flat: Value, shape: Shape, axes: Sequence[int]) -> Value:
+    """Adds to each flat index into `shape` its own position along these axes."""
+    for axis in axes:
+        require(flat.shape[axis] <= shape[axis], f"the indices are longer than the data in axis {axis}")
+        if flat.shape[axis] > 1:
+            flat = b.add(flat, b.mul(places(b, flat.shape, axis), prod(shape[axis + 1 :])))
+    return flat
+
+
+def _element_indices(b: NodeBuilder, x: Value, indices: Value, axis: int) -> Value:
+    require(indices.rank == x.rank, "the indices must have the rank of the data")
+    axis = axis_of(axis, x.rank)
+    others = [other for other in range(x.rank) if other != axis]
+    return _with_own_places(b, _offset(b, indices, x.shape, axis), x.shape, others)
+
+
+def _rows(b: NodeBuilder, x: Value, indices: Value, batch_dims: int) -> tuple[Value, Value]:
+    """`x` as the rows that tuples of indices select, and the row of each tuple."""
+    *outer, count = indices.shape
+    depth = batch_dims + count
+    require(0 <= batch_dims <= len(outer) and depth <= x.rank, f"{indices.type} cannot index {x.type}")
+    require(x.shape[:batch_dims] == indices.shape[:batch_dims], "the batch axes of data and indices differ")
+    shape = x.shape[:depth]
+    flat = broadcast(b, b.scalar(0, I64), outer)
+    for at in range(count):
+        offset = _offset(b, reshaped(b, sliced(b, indices, -1, at, 1), outer), shape, batch_dims + at)
+        flat = b.add(flat, offset) if at else offset
+    return reshaped(b, x, (prod(shape), *x.shape[depth:])), _with_own_places(
+        b, flat, shape, range(batch_dims)
+    )
+
+
+def _scattered(b: NodeBuilder, rows: Value, flat: Value, updates: Value, reduction: Reduction) -> Value:
+    expected = flat.shape + rows.shape[1:]
+    require(updates.shape == expected, f"the updates must have the shape {list(expected)}")
+    count = flat.type.size
+    return b.scatter(
+        rows,
+        reshaped(b, flat, (count,)),
+        reshaped(b, updates, (count, *rows.shape[1:])),
+        mode="set" if reduction == "none" else reduction,
+    )
+
+
+@converts("GatherElements")
+def gather_elements(b: NodeBuilder, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return b.gather(reshaped(b, x, (x.type.size,)), _element_indices(b, x, indices, axis))
+
+
+@converts("GatherND")
+def gather_nd(b: NodeBuilder, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    return b.gather(*_rows(b, x, indices, batch_dims))
+
+
+@converts("ScatterElements")
+def scatter_elements(
+    b: NodeBuilder, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: Reduction = "none"
+) -> Value:
+    flat = _element_indices(b, x, indices, axis)
+    return reshaped(b, _scattered(b, reshaped(b, x, (x.type.size,)), flat, updates, reduction), x.shape)
+
+
+@converts("ScatterND")
+def scatter_nd(
+    b: NodeBuilder, x: Value, indices: Value, updates: Value, *, reduction: Reduction = "none"
+) -> Value:
+    return reshaped(b, _scattered(b, *_rows(b, x, indices, 0), updates, reduction), x.shape)

@@ -1,0 +1,162 @@
+"""Reads a model's structure and leaves its weights in their files.
+
+Protobuf would copy every weight while parsing. So the file is mapped, and the bytes of each large tensor
+are cut out before parsing and replaced by an external-data entry that points back at them.
+"""
+
+import mmap
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, TensorProto
+
+from npusim.errors import MissingWeights, NpusimError
+from npusim.limits import MAX_NESTING
+
+Buffer = bytes | mmap.mmap
+
+_LARGE = 4096  # bytes: a shorter message is left as it is
+_READ_WHOLE = 4 * 2**20  # bytes: a shorter file is read, so that it may be overwritten afterwards
+
+# The protobuf fields that lead to tensors, by the message that they are in.
+_LEADS_TO = {
+    "model": {7: "graph"},
+    "graph": {1: "node", 5: "tensor"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph"},
+    "tensor": {9: "raw data"},
+}
+_VARINT, _DELIMITED = 0, 2
+_FIXED_BYTES = {1: 8, 5: 4}
+
+
+def _stamp(path: Path) -> tuple[int, int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _mapped(path: Path) -> Buffer:
+    with path.open("rb") as file:
+        empty = os.fstat(file.fileno()).st_size == 0
+        return b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+class ModelFiles:
+    """The file of a model and the weight files beside it. A model given in memory has no path."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._own: Buffer = b""
+        self._found: dict[str, tuple[Path, tuple[int, int, int]] | None] = {}
+
+    def parse(self) -> ModelProto:
+        assert self._path is not None
+        try:
+            if not self._path.is_file():
+                raise NpusimError("there is no such file")
+            short = self._path.stat().st_size < _READ_WHOLE
+            self._own = self._path.read_bytes() if short else _mapped(self._path)
+            self._found[self._path.name] = self._path.absolute(), _stamp(self._path)
+            self._path = self._path.absolute()
+            return ModelProto.FromString(self._stripped("model", 0, len(self._own), 0))
+        except OSError as error:
+            raise NpusimError(error.strerror) from None
+        except (DecodeError, IndexError):
+            if self._own[:40].startswith(b"version https://git-lfs"):
+                raise NpusimError("it is a Git LFS pointer; fetch the model with `git lfs pull`") from None
+            raise NpusimError(
+                "it is not an ONNX model, or it is cut short; export or download it again"
+            ) from None
+
+    def size(self, location: str) -> int | None:
+        """The length of a weight file, or None if it is missing."""
+        if location not in self._found:
+            path = self._checked(location)
+            self._found[location] = (path, _stamp(path)) if path and os.path.isfile(path) else None
+        found = self._found[location]
+        return found[1][1] if found else None
+
+    def contents(self, location: str) -> Buffer:
+        found = self._found[location]
+        if found is None:
+            remedy = "put it beside the model" if self._path else "load the model by its path"
+            raise MissingWeights(f"the weights file {location!r} is missing; {remedy}, or use `estimate`")
+        path, stamp = found
+        changed = NpusimError(f"{path} has changed since it was loaded; load the model again")
+        if path == self._path:
+            # A mapping outlives the deletion or replacement of its file, but sees what is written into it.
+            with suppress(OSError):
+                if isinstance(self._own, mmap.mmap) and (now := _stamp(path)) != stamp and now[0] == stamp[0]:
+                    raise changed
+            return self._own
+        with suppress(OSError):
+            if _stamp(path) == stamp:
+                return _mapped(path)
+        raise changed
+
+    def _checked(self, location: str) -> Path | None:
+        outside = NpusimError(
+            f"its external data {location!r} is outside the model's folder; copy the file into that folder"
+        )
+        if "\0" in location or Path(location).anchor or os.path.normpath(location).split(os.sep)[0] == "..":
+            raise outside
+        if self._path is None:
+            return None
+        path = Path(os.path.realpath(self._path.parent / location))
+        # A model cache keeps all contents in one `blobs` folder, and links both model and weights into it.
+        store = self._path.resolve().parent
+        if not (
+            path.is_relative_to(self._path.parent.resolve()) or (store.name, store) == ("blobs", path.parent)
+        ):
+            raise outside
+        return path
+
+    def _stripped(self, message: str, at: int, end: int, depth: int) -> bytes:
+        """A message in wire format, without the data of its large tensors."""
+        if depth > 3 * MAX_NESTING + 5:
+            raise NpusimError(f"its branches nest deeper than the limit of {MAX_NESTING}")
+        data, pieces, kept = self._own, [], at
+        while at < end:
+            start = at
+            key, at = _varint(data, at)
+            if key < 8 or key & 7 not in (_VARINT, _DELIMITED, *_FIXED_BYTES):
+                raise DecodeError
+            if key & 7 != _DELIMITED:
+                at = _varint(data, at)[1] if key & 7 == _VARINT else at + _FIXED_BYTES[key & 7]
+                continue
+            length, body = _varint(data, at)
+            at = body + length
+            if length >= _LARGE and at <= end and (inner := _LEADS_TO[message].get(key >> 3)):
+                if inner == "raw data":
+                    replacement = self._reference(body, length)
+                else:
+                    contents = self._stripped(inner, body, at, depth + 1)
+                    replacement = _encoded(key) + _encoded(len(contents)) + contents
+                pieces += [data[kept:start], replacement]
+                kept = at
+        if at > end:
+            raise DecodeError
+        return b"".join([*pieces, data[kept:end]])
+
+    def _reference(self, offset: int, length: int) -> bytes:
+        assert self._path is not None
+        tensor = TensorProto(data_location=TensorProto.EXTERNAL)
+        for key, value in (("location", self._path.name), ("offset", offset), ("length", length)):
+            tensor.external_data.add(key=key, value=str(value))
+        return tensor.SerializeToString()
+
+
+def _varint(data: Buffer, at: int) -> tuple[int, int]:
+    """A protobuf integer, and where the next thing starts."""
+    value = shift = 0
+    while (byte := data[at]) & 0x80:
+        value, shift, at = value | (byte & 0x7F) << shift, shift + 7, at + 1
+        if shift > 63:
+            raise DecodeError
+    return value | byte << shift, at + 1
+
+
+def _encoded(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _encoded(value >> 7)

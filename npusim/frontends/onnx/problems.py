@@ -1,0 +1,43 @@
+"""Collects all that stands in a model's way, so that one refusal can list it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from npusim.errors import NpusimError
+
+_NAMES_SHOWN = 8
+
+
+class NeedsConstants(NpusimError):
+    """Something that must be known at import depends on the values of these inputs."""
+
+    def __init__(self, message: str, inputs: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.inputs = frozenset(inputs)
+
+
+def listed(names: Sequence[str]) -> str:
+    """Names from a model, quoted so that their control characters stay text."""
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + (f" and {more} more" if more > 0 else "")
+
+
+class Problems:
+    def __init__(self) -> None:
+        self._places: dict[tuple[str, str], list[str]] = defaultdict(list)
+        self._needed: set[str] = set()
+
+    def add(self, what: str, name: str, reason: NpusimError | str) -> None:
+        """`what` is a noun such as "Conv node". Those that fail for one reason share a line."""
+        self._places[what if what.isprintable() else repr(what), str(reason)].append(name)
+        if isinstance(reason, NeedsConstants):
+            self._needed |= reason.inputs
+
+    def raise_any(self) -> None:
+        lines = [
+            f"{what}{'s' * (len(names) > 1)} {listed(names)}: {reason}"
+            for (what, reason), names in self._places.items()
+        ]
+        if lines:
+            message = lines[0] if len(lines) == 1 else "\n  ".join([f"{len(lines)} problems", *lines])
+            raise NeedsConstants(message, self._needed) if self._needed else NpusimError(message)

@@ -1,0 +1,158 @@
+"""How a converter is declared and called. Its signature says all that it accepts.
+
+Positional parameters are the node's inputs, and keyword-only ones are its attributes. An input that is
+annotated as numbers rather than as a `Value` must be known at import; in old opsets it may be an attribute.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+
+from onnx import AttributeProto, TensorProto
+
+from npusim.errors import NpusimError
+from npusim.frontends.onnx.builder import NodeBuilder
+from npusim.frontends.onnx.tensors import dtype_of
+from npusim.ir import DType, Value, require
+
+Ints = tuple[int, ...]
+Floats = tuple[float, ...]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
+MICROSOFT = "com.microsoft"
+
+_READERS: dict[Any, tuple[int, str, Callable[[AttributeProto], Any]]] = {
+    int: (AttributeProto.INT, "an integer", lambda a: a.i),
+    bool: (AttributeProto.INT, "0 or 1", lambda a: bool(a.i)),
+    float: (AttributeProto.FLOAT, "a float", lambda a: a.f),
+    str: (AttributeProto.STRING, "a string", lambda a: a.s.decode(errors="replace")),
+    Ints: (AttributeProto.INTS, "a list of integers", lambda a: tuple(a.ints)),
+    Floats: (AttributeProto.FLOATS, "a list of floats", lambda a: tuple(a.floats)),
+    DType: (AttributeProto.INT, "an element type", lambda a: dtype_of(a.i) if a.i else None),
+    TensorProto: (AttributeProto.TENSOR, "a tensor", lambda a: a.t),
+}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    kind: Any  # its annotation, without `| None`
+    required: bool
+    default: Any
+
+    def from_attribute(self, attribute: AttributeProto) -> Any:
+        choices = get_args(self.kind) if get_origin(self.kind) is Literal else ()
+        code, expected, read = _READERS[type(choices[0]) if choices else self.kind]
+        if attribute.type != code:
+            raise NpusimError(f"its attribute {self.name!r} must be {expected}")
+        value = read(attribute)
+        if choices and value not in choices:
+            supported = ", ".join(map(repr, choices))
+            raise NpusimError(f"its attribute {self.name}={value!r} is not supported, only {supported}")
+        return value
+
+    def from_input(self, b: NodeBuilder, value: Value) -> Any:
+        if self.kind is Value:
+            return value
+        numbers = b.known(value, f"input {self.name!r}").ravel()
+        if self.kind is Floats:
+            return tuple(map(float, numbers))
+        require(not value.type.is_float, f"its input {self.name!r} must hold integers, not {value.dtype}")
+        if self.kind is Ints:
+            return tuple(map(int, numbers))
+        require(numbers.size == 1, f"its input {self.name!r} must be one number, not {value.type}")
+        return self.kind(numbers[0])
+
+
+def _parameter(declared: inspect.Parameter) -> Parameter:
+    kind, optional = declared.annotation, get_origin(declared.annotation) in (Union, UnionType)
+    if optional:
+        (kind,) = (option for option in get_args(kind) if option is not NoneType)
+    kind = next((alias for alias in (Ints, Floats) if alias == kind), kind)
+    has_default = declared.default is not declared.empty
+    return Parameter(
+        declared.name, kind, not (optional or has_default), declared.default if has_default else None
+    )
+
+
+@dataclass(frozen=True)
+class Converter:
+    function: Callable[..., Any]
+    ignores: frozenset[str]  # attributes that cannot change an inference result in the supported dtypes
+
+    @cached_property
+    def _declared(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.function).parameters.values())[1:]
+
+    @cached_property
+    def inputs(self) -> list[Parameter]:
+        return [
+            _parameter(p) for p in self._declared if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+        ]
+
+    @cached_property
+    def variadic(self) -> bool:
+        return any(p.kind is p.VAR_POSITIONAL for p in self._declared)
+
+    @cached_property
+    def attributes(self) -> dict[str, Parameter]:
+        keywords = [_parameter(p) for p in self._declared if p.kind is p.KEYWORD_ONLY]
+        return {p.name: p for p in (*self.inputs, *keywords) if p.kind is not Value}
+
+    def read(self, attributes: Mapping[str, AttributeProto]) -> dict[str, Any]:
+        for name in attributes:
+            if name not in self.attributes and name not in self.ignores:
+                raise NpusimError(f"its attribute {name!r} is not supported")
+        return {
+            name: self.attributes[name].from_attribute(attribute)
+            for name, attribute in attributes.items()
+            if name in self.attributes
+        }
+
+    def apply(
+        self, b: NodeBuilder, inputs: Sequence[Value | None], attributes: dict[str, Any]
+    ) -> Sequence[Value | None]:
+        """Adds a node's ops, given what `read` made of its attributes."""
+        arguments, rest = [], inputs[len(self.inputs) :]
+        for index, parameter in enumerate(self.inputs):
+            if index < len(inputs) and (value := inputs[index]) is not None:
+                require(parameter.name not in attributes, f"it has {parameter.name!r} twice")
+                arguments.append(parameter.from_input(b, value))
+            elif parameter.name in attributes and parameter.kind is not Value:
+                arguments.append(attributes.pop(parameter.name))
+            else:
+                require(not parameter.required, f"its input {index} ({parameter.name}) is missing")
+                arguments.append(parameter.default)
+        if self.variadic:
+            require(all(rest), "one of its inputs is missing")
+            arguments += rest
+        elif any(rest):
+            index = len(self.inputs) + next(at for at, value in enumerate(rest) if value)
+            raise NpusimError(f"its input {index} is not supported")
+        for parameter in self.attributes.values():
+            if parameter.required and attributes.get(parameter.name) is None and parameter not in self.inputs:
+                raise NpusimError(f"its attribute {parameter.name!r} is missing")
+        results = self.function(b, *arguments, **attributes)
+        return (results,) if isinstance(results, Value) else tuple(results)
+
+
+CONVERTERS: dict[tuple[str, str], Converter] = {}
+
+
+def converts(*ops: str, ignores: Sequence[str] = ()) -> Callable[[Function], Function]:
+    """Declares the converter of ops such as "Conv" or "com.microsoft.Gelu".
+
+    Its docstring, if it has one, is the op's note in the support table.
+    """
+
+    def declare(function: Function) -> Function:
+        for op in ops:
+            domain, _, name = op.rpartition(".")
+            CONVERTERS[domain, name] = Converter(function, frozenset(ignores))
+        return function
+
+    return declare

@@ -1,0 +1,101 @@
+"""ONNX tensors as lazy recipes."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from math import prod
+
+import numpy as np
+from onnx import TensorProto, numpy_helper
+
+from npusim.errors import NpusimError
+from npusim.frontends.onnx.files import ModelFiles
+from npusim.ir import Array, Box, DType, Held, Recipe, Source, TensorType
+from npusim.ir.graph import SMALL
+from npusim.ir.recipes import as_slices
+from npusim.quant import unpack
+
+DTYPES: dict[int, DType] = {
+    TensorProto.FLOAT: DType.F32,
+    TensorProto.FLOAT16: DType.F16,
+    TensorProto.BFLOAT16: DType.BF16,
+    TensorProto.INT4: DType.I4,
+    TensorProto.UINT4: DType.U4,
+    TensorProto.INT8: DType.I8,
+    TensorProto.UINT8: DType.U8,
+    TensorProto.INT16: DType.I16,
+    TensorProto.INT32: DType.I32,
+    TensorProto.INT64: DType.I64,
+    TensorProto.BOOL: DType.BOOL,
+}
+
+
+def dtype_of(code: int) -> DType:
+    if code in DTYPES:
+        return DTYPES[code]
+    name = {number: name for name, number in TensorProto.DataType.items()}.get(code, str(code))
+    raise NpusimError(f"the element type {name.lower()} is not supported; use one of {', '.join(DType)}")
+
+
+class Tensors:
+    """Makes the recipes of one model."""
+
+    def __init__(self, files: ModelFiles) -> None:
+        self._files = files
+        # Each access to a tensor inside a message copies it whole, and recipes are read in many blocks.
+        self._recent: Callable[[Callable[[], Array]], Array] = lru_cache(maxsize=4)(lambda decode: decode())
+
+    def recipe(self, tensor: TensorProto) -> Recipe:
+        type = TensorType(tuple(tensor.dims), dtype_of(tensor.data_type))
+        if tensor.data_location == TensorProto.EXTERNAL:
+            return self._external(tensor, type)
+        if type.size <= SMALL:
+            return Held(_decoded(tensor, type))
+
+        def decode() -> Array:
+            return _decoded(tensor, type)
+
+        return Source(type, lambda box: self._recent(decode)[as_slices(box)])
+
+    def _external(self, tensor: TensorProto, type: TensorType) -> Recipe:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location, numbers = entries.get("location"), (entries.get("offset", "0"), entries.get("length", "0"))
+        if not (isinstance(location, str) and location and all(map(_is_count, numbers))):
+            raise NpusimError("its external data needs a location, and whole numbers as offset and length")
+        offset, length = map(int, numbers)
+        if length not in (0, type.nbytes):
+            raise NpusimError(f"it has {length} bytes of data, but {type} takes {type.nbytes}")
+        size = self._files.size(location)
+        if size is not None and offset + type.nbytes > size:
+            raise NpusimError(f"its data lies past the end of {location!r}; copy or download that file again")
+
+        def fetch(box: Box) -> Array:
+            return _box(
+                np.frombuffer(self._files.contents(location), np.uint8, type.nbytes, offset), type, box
+            )
+
+        return Source(type, fetch)
+
+
+def _is_count(text: object) -> bool:
+    return isinstance(text, str) and text.isdecimal() and len(text) < 20
+
+
+def _decoded(tensor: TensorProto, type: TensorType) -> Array:
+    try:
+        return numpy_helper.to_array(tensor)
+    except (ValueError, TypeError, OverflowError):
+        raise NpusimError(f"the data of tensor {tensor.name!r} does not fit its type {type}") from None
+
+
+def _box(octets: Array, type: TensorType, box: Box) -> Array:
+    """Part of a tensor, from the bytes of all of it."""
+    shape, dtype = type.shape, type.dtype
+    if dtype.bits > 4:
+        # Nothing aligns a tensor inside a protobuf file.
+        return np.require(octets.view(dtype.numpy).reshape(shape)[(*as_slices(box), ...)], requirements="A")
+    if not shape or shape[-1] % 2:  # rows do not start on a byte
+        return unpack(octets, 4, False, prod(shape)).view(dtype.numpy).reshape(shape)[(*as_slices(box), ...)]
+    rows = octets.reshape(*shape[:-1], shape[-1] // 2)[as_slices(box[:-1])]
+    columns = np.array(box[-1], np.intp)
+    codes: Array = rows[..., columns >> 1] >> (columns % 2 * 4).astype(np.uint8) & 15
+    return codes.view(dtype.numpy)

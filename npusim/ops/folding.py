@@ -1,0 +1,118 @@
+"""Turns ops on constants into constants. Only exact and correctly rounded ops fold, so no bit changes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from npusim.ir import Array, Box, Builder, Data, Extent, Held, Op, Recipe, TensorType, Value
+from npusim.ir.builder import Operand
+from npusim.ir.graph import SMALL
+from npusim.ir.recipes import as_slices
+from npusim.ops.reference import evaluate_op, widen
+from npusim.ops.views import slice_box
+
+_ELEMENTWISE = {
+    "add", "sub", "mul", "div", "rem", "max", "min", "neg", "abs", "floor", "ceil", "round", "sqrt",
+    "eq", "lt", "le", "and", "or", "xor", "not", "select", "cast", "quantize_linear",
+}  # fmt: skip
+_MOVING = {"reshape", "transpose", "slice", "broadcast", "concat", "gather", "iota"}
+_EXACT_ON_INTEGERS = {"reduce", "cumsum", "scatter", "pow"}
+
+# A lazy recipe is evaluated as a tree, so a chain of them must not grow without bound.
+_MAX_STEPS = 64
+
+
+@dataclass(frozen=True)
+class Computed(Recipe):
+    """An exact op applied to other recipes."""
+
+    kind: str
+    attrs: tuple[tuple[str, Any], ...]
+    operands: tuple[Recipe, ...]
+    result: TensorType
+
+    @property
+    def type(self) -> TensorType:
+        return self.result
+
+    @cached_property
+    def steps(self) -> int:
+        return 1 + sum(map(_steps, self.operands))
+
+    def make(self, box: Box) -> Data:
+        if self.kind in _ELEMENTWISE:
+            return self._apply([np.asarray(x.make(_within(box, x.type))) for x in self.operands])
+        return self._apply([x.array() for x in self.operands])[(*as_slices(box), ...)]
+
+    def _apply(self, arrays: list[Array]) -> Array:
+        b = Builder()
+        return _evaluated(b.emit(self.kind, [b.constant(x) for x in arrays], dict(self.attrs)), arrays)
+
+
+def _within(box: Box, operand: TensorType) -> Box:
+    """The part of a broadcast operand that a box of the result reads."""
+    wanted = box[len(box) - operand.rank :]
+    return tuple(
+        range(1) if size == 1 and indices else indices for size, indices in zip(operand.shape, wanted)
+    )
+
+
+def _steps(recipe: Recipe) -> int:
+    count = 0
+    while source := getattr(recipe, "source", None):
+        recipe, count = source, count + 1
+    return count + (recipe.steps if isinstance(recipe, Computed) else 0)
+
+
+def _evaluated(op: Op, arrays: list[Array]) -> Array:
+    (result,) = evaluate_op(op, [widen(np.asarray(x)) for x in arrays], rounded=True)
+    return np.asarray(result).astype(op.result.dtype.numpy)
+
+
+def folded(op: Op) -> Recipe | None:
+    """The recipe for the result of an op on constants, or None if it has to run.
+
+    Small operands are read at once. Large ones are not read, and fold only if that takes no more memory.
+    """
+    recipes = [x.recipe for x in op.operands if x.recipe is not None and not x.type.quantised]
+    if len(recipes) < len(op.operands) or len(op.results) != 1:
+        return None
+    result = op.result.type
+    exact = op.kind in _ELEMENTWISE or op.kind in _MOVING
+    if not (exact or (op.kind in _EXACT_ON_INTEGERS and not result.is_float)):
+        return None
+    if any(isinstance(size, Extent) for value in (*op.operands, op.result) for size in value.shape):
+        return None
+    if result.size <= SMALL:
+        arrays = [array for x in op.operands if (array := x.small()) is not None]
+        if len(arrays) == len(recipes):
+            return Held(_evaluated(op, arrays))
+    return _lazy(op, recipes) if sum(map(_steps, recipes)) < _MAX_STEPS else None
+
+
+def _lazy(op: Op, recipes: list[Recipe]) -> Recipe | None:
+    result = op.result.type
+    if op.kind == "reshape":
+        return recipes[0].reshape(op.attrs["shape"])
+    if op.kind == "transpose":
+        return recipes[0].transpose(op.attrs["perm"])
+    if op.kind == "slice":
+        return recipes[0].crop(slice_box(op))
+    grows = result.rank > 1 and result.size > SMALL and result.nbytes > sum(x.type.nbytes for x in recipes)
+    if grows or not (op.kind in _ELEMENTWISE or op.kind == "concat"):
+        return None
+    return Computed(op.kind, tuple(op.attrs.items()), tuple(recipes), result)
+
+
+class FoldingBuilder(Builder):
+    """A builder that gives a constant in place of each op that folds."""
+
+    def op(self, kind: str, /, *operands: Operand, **attrs: Any) -> Value:
+        if all(x.recipe for x in operands if isinstance(x, Value)):
+            trial = Builder()
+            trial.op(kind, *operands, **attrs)
+            if recipe := folded(trial.ops[0]):
+                return self.constant(recipe)
+        return super().op(kind, *operands, **attrs)

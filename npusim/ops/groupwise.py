@@ -1,0 +1,51 @@
+"""Groupwise constants that are put together from separate codes, scales and zero points."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import cast
+
+import numpy as np
+
+from npusim.ir import Array, Box, Data, DType, Recipe, TensorType, require
+from npusim.ir.recipes import as_slices
+from npusim.quant import Format, Quantised
+from npusim.quant.format import ScaleType, ZeroKind
+
+
+def scale_type(dtype: DType) -> ScaleType:
+    require(dtype.is_float, f"expected float scales, not {dtype}")
+    return cast(ScaleType, dtype.value)
+
+
+@dataclass(frozen=True)
+class Grouped(Recipe):
+    """`(codes - zeros) * scales`, where scales and zeros have an entry for each group of the last axis."""
+
+    group: int | None
+    codes: Recipe
+    scales: Recipe
+    zeros: Recipe | None = None
+
+    @cached_property
+    def type(self) -> TensorType:
+        codes, scales = self.codes.type, self.scales.type
+        require(codes.rank and codes.dtype.is_integer, f"expected integer codes with an axis, not {codes}")
+        zero: ZeroKind = "none" if self.zeros is None else "point"
+        format = Format(
+            codes.dtype.bits, codes.dtype.range[0] < 0, self.group, scale_type(scales.dtype), zero
+        )
+        expected = codes.with_axis(-1, format.groups(codes.shape[-1]))
+        require(
+            scales.shape == expected.shape, f"expected scales of shape {list(expected.shape)}, not {scales}"
+        )
+        require(self.zeros is None or self.zeros.type == expected, f"expected zero points of type {expected}")
+        return codes.with_element(format)
+
+    def make(self, box: Box) -> Data:
+        def rows(part: Recipe) -> Array:
+            values = part.array(*as_slices(box[:-1]))
+            return values if part is self.scales else values.astype(np.int8, copy=False)
+
+        zeros = None if self.zeros is None else rows(self.zeros)
+        whole = Quantised.from_codes(self.type.format, rows(self.codes), rows(self.scales), zeros)
+        return whole[(*[slice(None)] * (len(box) - 1), as_slices(box)[-1])]
