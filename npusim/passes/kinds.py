@@ -1,0 +1,31 @@
+"""Questions about ops and values that several passes ask."""
+
+from npusim.ir import BOOL, F32, DType, Op, Value, decomposition, definition
+
+NORMS = ("layer_norm", "rms_norm")
+
+
+def is_elementwise(op: Op) -> bool:
+    """Whether an op works element by element, as a primitive or through its whole decomposition."""
+    op_def = definition(op.kind)
+    if op_def.composite and op.kind != "fused" and len(op.results) == 1:
+        return all(map(is_elementwise, decomposition(op).ops))
+    return op_def.family == "elementwise"
+
+
+def holds_all_of(wide: DType, narrow: DType) -> bool:
+    """Whether a cast from `narrow` to `wide` keeps every value."""
+    if narrow is wide or narrow is BOOL:
+        return True
+    if wide.is_float:
+        return wide is F32 and narrow.bits <= 16
+    return narrow.is_integer and wide.range[0] <= narrow.range[0] and narrow.range[1] <= wide.range[1]
+
+
+def before_widening(value: Value) -> Value:
+    """What a cast widened to this value, from float to float or integer to integer, or else the value."""
+    if value.producer is None or value.producer.kind != "cast":
+        return value
+    (source,) = value.producer.operands
+    alike = source.dtype.is_float == value.dtype.is_float and source.dtype is not BOOL
+    return source if alike and holds_all_of(value.dtype, source.dtype) else value

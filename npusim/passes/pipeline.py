@@ -1,0 +1,104 @@
+"""The order of the passes, and `lower`, which runs them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from npusim.errors import NpusimError, suggest
+from npusim.ir import Graph
+from npusim.ir.rewrite import SHARING, Stats
+from npusim.passes.base import Context, Pass
+from npusim.passes.options import Options
+from npusim.passes.plugins import Plugin, load_plugins
+from npusim.passes.quantise import QUANTISE
+from npusim.passes.simplify import SIMPLIFY
+from npusim.target import Target
+
+PIPELINE = (SIMPLIFY, QUANTISE)
+ON_REQUEST: tuple[Pass, ...] = ()
+
+_NEEDS = {"weights": "quantise", "activations": "quantise", "amp": "amp"}
+
+
+@dataclass(frozen=True)
+class Lowered:
+    graph: Graph
+    changes: tuple[str, ...]
+    """Each way in which the graph's precision or placement now differs from the model's."""
+    stats: Mapping[str, Stats]
+    """What the rules of each pass did."""
+
+
+class Stage:
+    """A pass as one call of `lower` ran it. Calling it runs the pass on another graph, in the same way."""
+
+    def __init__(self, ran: Pass, context: Context, plugin: Plugin) -> None:
+        self.name, self.lossy, self.fired = ran.name, ran.lossy, context.stats.fired
+        self._pass, self._context, self._plugin = ran, context, plugin
+
+    def __call__(self, graph: Graph) -> Graph:
+        with self._plugin.scope():
+            return self._pass.run(graph, Context(self._context.target, self._context.options))
+
+
+Observer = Callable[[Stage, Graph, Graph], None]
+
+
+def lower(
+    graph: Graph, target: Target, options: Options | None = None, observe: Observer | None = None
+) -> Lowered:
+    """Turns a graph into one that the target can run. `observe` sees each pass with its input and output."""
+    options = options or Options()
+    plugin = load_plugins(options.plugins)
+    record = Context(target, options)
+    stats: dict[str, Stats] = {}
+    for each in _chosen(options, plugin.passes):
+        context = Context(target, options, stats.setdefault(each.name, Stats()), record.changes)
+        with plugin.scope():
+            before, graph = graph, each.run(graph, context)
+        if observe:
+            observe(Stage(each, context, plugin), before, graph)
+    return Lowered(graph, tuple(_describe(change, ops) for change, ops in record.changes.items()), stats)
+
+
+def _describe(change: str, ops: Sequence[str]) -> str:
+    names = list(dict.fromkeys(ops))
+    others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+    return f"{change} ('{names[0]}'{others})" if names else change
+
+
+def _with_plugins(added: Sequence[Pass]) -> list[Pass]:
+    """The pipeline with each added pass in its place. Those with the same place keep their order."""
+    order = list(PIPELINE)
+    for each in added:
+        names = [known.name for known in order]
+        if each.name in (*names, *(known.name for known in ON_REQUEST)):
+            raise NpusimError(f"there are two passes named '{each.name}'; rename the plugin's pass or file")
+        if each.after not in names:
+            raise NpusimError(
+                f"'{each.name}' is to follow the unknown pass '{each.after}'; {suggest(each.after, names)}"
+            )
+        place = names.index(each.after) + 1
+        while place < len(order) and order[place] not in PIPELINE:
+            place += 1
+        order.insert(place, each)
+    return order
+
+
+def _chosen(options: Options, added: Sequence[Pass]) -> list[Pass]:
+    order = _with_plugins(added)
+    known = {each.name: each for each in (*order, *ON_REQUEST)}
+    switches = {SHARING, *known, *(rule.name for each in known.values() for rule in each.rules)}
+    for name in options.disable:
+        if name not in switches:
+            raise NpusimError(f"there is no rule or pass '{name}' to disable; {suggest(name, switches)}")
+    for name in options.passes or ():
+        if name not in known:
+            raise NpusimError(f"unknown pass '{name}'; {suggest(name, known)}")
+    names = [each.name for each in order] if options.passes is None else options.passes
+    names = [name for name in names if name not in options.disable]
+    for option, name in _NEEDS.items():
+        if getattr(options, option) and name not in names:
+            raise NpusimError(
+                f"--{option} takes effect in the pass '{name}'; run that pass, or drop the option"
+            )
+    return [known[name] for name in names]

@@ -1,0 +1,94 @@
+"""Passes, rules and composite ops from a user's Python file."""
+
+import runpy
+import traceback
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from npusim.errors import NpusimError
+from npusim.ir import Graph, OpDef, verify_graph
+from npusim.ir.rewrite import Rule
+from npusim.passes.base import Context, Pass, rule_pass
+
+_MODULE = "npusim_plugin"
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """Additions to one compile. They leave no trace in any other."""
+
+    passes: Sequence[Pass] = ()
+    ops: Mapping[str, OpDef] = field(default_factory=dict)
+
+    def scope(self) -> AbstractContextManager[None]:
+        """Inside it, builders and the text reader know the plugin's ops by name."""
+        return nullcontext()
+
+
+def load_plugins(plugins: Iterable[str | Path | Plugin]) -> Plugin:
+    """Runs each file, and joins what they all declare."""
+    passes: list[Pass] = []
+    ops: dict[str, OpDef] = {}
+    for plugin in plugins:
+        if isinstance(plugin, Plugin):
+            passes += [_guarded(each, None) for each in plugin.passes]
+            ops |= plugin.ops
+        else:
+            passes += _load(Path(plugin), ops)
+    return Plugin(passes, ops)
+
+
+def _load(path: Path, ops: dict[str, OpDef]) -> list[Pass]:
+    """The passes of a file, whose ops join `ops`. Rules that are in none form a pass named after the file."""
+    if not path.is_file():
+        raise NpusimError(f"there is no plugin file {path}")
+    known = dict(ops)
+    with _blaming(f"the plugin {path}", path):
+        declared = runpy.run_path(str(path), run_name=_MODULE).values()
+    passes = list(dict.fromkeys(each for each in declared if isinstance(each, Pass)))
+    taken = {rule for each in passes for rule in each.rules}
+    rules = [each for each in declared if isinstance(each, Rule) and each.replace.__module__ == _MODULE]
+    if loose := [rule for rule in dict.fromkeys(rules) if rule not in taken]:
+        passes.insert(0, rule_pass(path.stem, loose))
+    if not passes and ops == known:
+        raise NpusimError(
+            f"the plugin {path} declares nothing; decorate a function with @rule, @graph_pass or @composite"
+        )
+    return [_guarded(each, path) for each in passes]
+
+
+def _guarded(foreign: Pass, path: Path | None) -> Pass:
+    """The same pass, which answers for its own exceptions and for a malformed result."""
+
+    def run(graph: Graph, context: Context) -> Graph:
+        with _blaming(f"the pass '{foreign.name}'", path):
+            result = foreign.run(graph, context)
+            if not isinstance(result, Graph):
+                raise NpusimError(f"it must return a graph, not {result!r}")
+            if result is not graph:
+                verify_graph(result)
+            if _interface(result) != _interface(graph):
+                raise NpusimError(f"it must keep the inputs and outputs, but turns {graph!r} into {result!r}")
+        return result
+
+    return replace(foreign, run=run)
+
+
+def _interface(graph: Graph) -> object:
+    sides = [[(name, value.type) for name, value in side.items()] for side in (graph.inputs, graph.outputs)]
+    return sides, dict(graph.states)
+
+
+@contextmanager
+def _blaming(what: str, path: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        lines = [
+            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
+        ]
+        place = f" at {path}:{lines[-1]}" if lines else ""
+        problem = str(error) if isinstance(error, NpusimError) else f"{type(error).__name__}: {error}"
+        raise NpusimError(f"{what} fails{place}: {problem}") from error

@@ -1,0 +1,49 @@
+"""Fused regions: making one of some ops, and opening one that a model came with."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from npusim.ir import Builder, Graph, Op, Value, decomposition
+from npusim.ir.rewrite import Match, Rule, op, rewrite
+from npusim.passes.base import Context
+
+
+def outline(b: Builder, ops: Sequence[Op], name: str) -> Value:
+    """Adds one `fused` op that runs `ops` and gives the result of the last. Scalar constants stay inside."""
+    inside: dict[Value, Value] = {}
+    operands: list[Value] = []
+    inputs: dict[str, Value] = {}
+    body = []
+
+    def within(value: Value) -> Value:
+        if value not in inside and (value.recipe is None or value.type.size != 1):
+            inside[value] = inputs[f"in{len(operands)}"] = Value(value.type, f"in{len(operands)}")
+            operands.append(value)
+        return inside.get(value, value)
+
+    for outer in ops:
+        inner = Op(outer.kind, tuple(map(within, outer.operands)), (), outer.attrs, outer.name, outer.sources)
+        inside[outer.result] = Value(outer.result.type, outer.result.name, inner)
+        inner.results = (inside[outer.result],)
+        body.append(inner)
+    graph = Graph(inputs, tuple(body), {"out0": body[-1].result})
+    return b.emit("fused", operands, {"body": graph}, name=name).result
+
+
+def within_regions(op: Op) -> Iterator[Op]:
+    """The op itself, or for a fused one all that it holds."""
+    if op.kind == "fused":
+        for inner in decomposition(op).ops:
+            yield from within_regions(inner)
+    else:
+        yield op
+
+
+def open_regions(graph: Graph, context: Context, holding: Callable[[Op], object]) -> Graph:
+    """Inlines the fused ops that hold an op which a pass must change. `fuse` may join them again."""
+
+    def inline(b: Builder, m: Match) -> tuple[Value, ...]:
+        context.note("a fused op of the model is opened, because an op inside it changes", m.root)
+        return b.inline(decomposition(m.root), m.root.operands)
+
+    pattern = op("fused").where(lambda fused: any(map(holding, within_regions(fused))))
+    return rewrite(graph, [Rule("open_region", pattern, inline)], stats=context.stats)

@@ -1,0 +1,164 @@
+"""Exact clean-up: constants fold, views and casts merge, and ops that do nothing go."""
+
+from npusim.ir import F32, Builder, Op, Value, definitions
+from npusim.ir.rewrite import Match, either, number, op, rule
+from npusim.ops.folding import folded
+from npusim.ops.idioms import reshaped
+from npusim.ops.rules import broadcast_shapes
+from npusim.passes.base import rule_pass
+from npusim.passes.kinds import holds_all_of
+
+_ELEMENTWISE = [kind for kind, op_def in definitions().items() if op_def.family == "elementwise"]
+
+
+def _changes_nothing(op: Op) -> bool:
+    if op.operands[0].type != op.result.type:
+        return False
+    if op.kind == "transpose":
+        return list(op.attrs["perm"]) == sorted(op.attrs["perm"])
+    if op.kind == "slice":
+        return all(step == 1 for step in op.attrs["steps"])
+    return len(op.operands) == 1
+
+
+@rule(op(("reshape", "transpose", "slice", "broadcast", "cast", "concat")).where(_changes_nothing))
+def drop_identity(b: Builder, m: Match) -> Value:
+    """A view, cast or concat that gives back its operand."""
+    return m.root.operands[0]
+
+
+def _reads_only_constants(op: Op) -> bool:
+    return all(operand.recipe for operand in op.operands)
+
+
+def _as_constant(m: Match) -> Value | None:
+    """The root's result as a constant, under the name of its largest operand."""
+    x = max(m.root.operands, key=lambda operand: operand.type.size, default=m.root.results[0])
+    if x.recipe and x.type.is_float and m.root.kind == "cast" and m.root.attrs["to"] is F32:
+        return Value(
+            m.root.result.type, x.name, recipe=x.recipe.cast(F32)
+        )  # larger, but a matmul needs it so
+    recipe = folded(m.root)
+    return recipe and Value(recipe.type, x.name, recipe=recipe)
+
+
+@rule(op(None).where(_reads_only_constants).deriving("constant", _as_constant))
+def fold_constants(b: Builder, m: Match) -> Value:
+    """An exact or correctly rounded op on constants becomes a constant."""
+    return m["constant"]
+
+
+@rule(op("reshape", op("reshape", "x", shared=True)))
+def merge_reshapes(b: Builder, m: Match) -> Value:
+    """Two reshapes are one."""
+    return reshaped(b, m["x"], m.root.result.shape)
+
+
+@rule(op("transpose", op("transpose", "x", shared=True).named("inner")))
+def merge_transposes(b: Builder, m: Match) -> Value:
+    """Two transposes are one."""
+    inner = m.op("inner").attrs["perm"]
+    return b.transpose(m["x"], perm=[inner[axis] for axis in m.root.attrs["perm"]])
+
+
+@rule(op("slice", op("slice", "x", shared=True).named("inner")).where(lambda op: op.result.type.size))
+def merge_slices(b: Builder, m: Match) -> Value:
+    """Two slices are one."""
+    inner, outer = m.op("inner").attrs, m.root.attrs
+    starts = [
+        first + step * skipped
+        for first, step, skipped in zip(inner["starts"], inner["steps"], outer["starts"])
+    ]
+    steps = [one * other for one, other in zip(inner["steps"], outer["steps"])]
+    return b.slice(m["x"], starts=starts, sizes=outer["sizes"], steps=steps)
+
+
+def _is_lossless(cast: Op) -> bool:
+    return holds_all_of(cast.result.dtype, cast.operands[0].dtype)
+
+
+def _same_conversion(m: Match) -> str | None:
+    if m["wide"].type.is_float and not m["x"].type.is_float and m.root.result.dtype.is_integer:
+        return "a float saturates where an integer would wrap"
+    return None
+
+
+@rule(op("cast", op("cast", "x", shared=True).where(_is_lossless).named("wide")), _same_conversion)
+def merge_casts(b: Builder, m: Match) -> Value:
+    """A cast that keeps every value is redundant before another."""
+    return b.convert(m["x"], m.root.result.dtype)
+
+
+def _unbroadcast(op: Op) -> list[Value]:
+    return [
+        x.producer.operands[0] if x.producer and x.producer.kind == "broadcast" else x for x in op.operands
+    ]
+
+
+def _broadcasts_anyway(op: Op) -> bool:
+    operands = _unbroadcast(op)
+    return operands != list(op.operands) and broadcast_shapes(*(x.shape for x in operands)) == op.result.shape
+
+
+@rule(op(_ELEMENTWISE).where(_broadcasts_anyway))
+def drop_broadcast(b: Builder, m: Match) -> Value:
+    """An elementwise op broadcasts by itself."""
+    return b.emit(m.root.kind, _unbroadcast(m.root), m.root.attrs).result
+
+
+def _is_integer(op: Op) -> bool:
+    return op.result.dtype.is_integer
+
+
+def _has_scalar(op: Op) -> bool:
+    return any(number(operand) in (0, 1) for operand in op.operands)
+
+
+# A float `x + 0` is not here, because it turns -0 into +0.
+_NEUTRAL = either(op(("mul", "div", "pow"), "x", 1), op(("add", "sub"), "x", 0).where(_is_integer))
+
+
+@rule(_NEUTRAL.where(_has_scalar))
+def drop_neutral(b: Builder, m: Match) -> Value:
+    """Multiplying or dividing by 1, and adding an integer 0."""
+    return reshaped(b, m["x"], m.root.result.shape)
+
+
+@rule(op("mul", "x", 0).where(_is_integer))
+def multiply_by_zero(b: Builder, m: Match) -> Value:
+    """An integer times 0, as a symmetric zero point gives."""
+    return b.broadcast(b.scalar(0, m["x"].dtype), shape=m.root.result.shape)
+
+
+def _flattens_rows(outer: Op) -> bool:
+    """Whether a reshape restores the leading axes around a product of two matrices."""
+    inner = outer.operands[0]
+    return inner.rank == 2 < outer.result.rank and inner.shape[-1] == outer.result.shape[-1]
+
+
+_PRODUCT = op("matmul", "x", "w").named("product")
+
+
+def _bias_by_column(m: Match) -> str | None:
+    if m["x"].type.quantised:
+        return "quantised rows cannot be reshaped"
+    bias = m.get("bias")
+    if bias and (bias.shape[:-1] not in ((), (1,)) or m["product"].shape != m.root.operands[0].shape):
+        return "what is added is not one value for each column"
+    return None
+
+
+@rule(op("reshape", either(_PRODUCT, op("add", _PRODUCT, "bias"))).where(_flattens_rows), _bias_by_column)
+def unflatten_matmul(b: Builder, m: Match) -> Value:
+    """Moves the reshape after a `Gemm` in front of it, so that what follows can be its epilogue."""
+    rows = b.reshape(m["x"], shape=(*m.root.result.shape[:-1], m["x"].shape[-1]))
+    matmul = m.op("product")
+    product = b.emit("matmul", (rows, m["w"]), matmul.attrs, name=matmul.name).result
+    return b.add(product, m["bias"]) if "bias" in m else product
+
+
+# Other passes run these beside their own rules, to tidy what those make.
+TIDYING = (drop_identity, fold_constants, merge_reshapes, merge_transposes, merge_slices, merge_casts)
+ALGEBRA = (drop_broadcast, drop_neutral, multiply_by_zero)
+
+SIMPLIFY = rule_pass("simplify", (*TIDYING, *ALGEBRA, unflatten_matmul), share=True)
