@@ -26,6 +26,9 @@ class Step:
     cache: DType | Format = F32
     all_logits: bool = False  # if not, the head runs for the last token alone
 
+    def extents(self, tokens: int, context: int) -> dict[str, int]:
+        return {"tokens": tokens, "context": context} if self.tokens > 1 else {"context": context}
+
 
 def decoder_graph(config: Config, modules: Mapping[str, Module], step: Step) -> Graph:
     """From `input_ids` to `logits`, with each layer's keys and values as states."""

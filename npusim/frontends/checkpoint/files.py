@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import msgspec
 
 from npusim.errors import NpusimError, suggest
+from npusim.files import read_text
 from npusim.frontends.checkpoint.families import FAMILIES
 from npusim.ir import require
-from npusim.limits import MAX_TEXT_BYTES
 
 T = TypeVar("T")
 
@@ -50,23 +50,11 @@ def find_checkpoint(model: str, weights: bool) -> tuple[dict[str, Any], str, Pat
     return read_json(config, dict[str, Any]), str(config), config.parent
 
 
-def read_text(path: Path) -> str:
-    try:
-        require(
-            path.stat().st_size <= MAX_TEXT_BYTES, f"{path} is past the limit of {MAX_TEXT_BYTES:,} bytes"
-        )
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise NpusimError(f"{path} cannot be read: {error.strerror}") from None
-    except UnicodeError as error:
-        raise NpusimError(f"{path} is not UTF-8 ({error}); save it as UTF-8") from None
-
-
 def read_json(path: Path, type: type[T]) -> T:
     try:
         return msgspec.json.decode(read_text(path), type=type)
     except (RecursionError, msgspec.DecodeError) as error:
-        raise NpusimError(f"{path} is not the UTF-8 JSON that a checkpoint holds: {error}") from None
+        raise NpusimError(f"{path} is not the JSON that a checkpoint holds: {error}") from None
 
 
 def _described(model: str) -> dict[str, Any]:

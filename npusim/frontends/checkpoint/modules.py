@@ -1,21 +1,18 @@
 """The modules that a config calls for, with their weights from files or as mere shapes."""
 
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, cast
 
 import numpy as np
 
-from npusim.errors import NpusimError
+from npusim.errors import MissingWeights, NpusimError
 from npusim.frontends.checkpoint.config import Config
 from npusim.frontends.checkpoint.packed import read_packed
 from npusim.frontends.checkpoint.packings import Packing
 from npusim.frontends.checkpoint.stored import by_rows
 from npusim.frontends.checkpoint.tensors import Tensors
-from npusim.ir import F32, I32, Array, Data, Recipe, Shape, TensorType, require
-from npusim.ir.graph import SMALL
-from npusim.quant import quantise
+from npusim.ir import F32, I32, Array, Box, Data, Recipe, Shape, Source, TensorType, require
 from npusim.quant.format import ScaleType
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
@@ -97,16 +94,10 @@ def described_modules(config: Config, packings: Packings) -> dict[str, Module]:
 
 
 def _absent(name: str, type: TensorType) -> Recipe:
-    """Passes may look at a small constant, so it gets values in which they find nothing to simplify."""
+    def fetch(box: Box) -> Data:
+        raise MissingWeights(f"'{name}' has a shape but no values; name a checkpoint with weight files")
 
-    def make(rows: slice) -> Data:
-        require(
-            type.size <= SMALL, f"'{name}' has a shape but no values; name a checkpoint with weight files"
-        )
-        values = np.random.default_rng(zlib.crc32(name.encode())).uniform(0, type.shape[0], type.shape)[rows]
-        return quantise(values, type.format) if type.quantised else values.astype(type.dtype.numpy)
-
-    return by_rows(type, make)
+    return Source(type, fetch)
 
 
 def _read(slot: Slot, packings: Packings, tensors: Tensors) -> Module:

@@ -1,0 +1,196 @@
+"""Weight formats side by side: what each costs in quality, and what it gains in size and speed."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from npusim.errors import NpusimError
+from npusim.frontends.checkpoint import Checkpoint, Progress, open_checkpoint
+from npusim.ir import Array, require
+from npusim.llm.layers import Linears
+from npusim.llm.model import LLM
+from npusim.llm.programs import Programs
+from npusim.llm.workload import Estimate, Workload, require_count
+from npusim.quant import parse_scheme
+from npusim.target import Target, load_target
+
+FLOAT = "float"
+USUAL_FORMATS = ("int8", "int4:g32", "int4:g128", "int4")
+
+_PROBE_TOKENS = 128  # on which each linear's own error is measured
+_BLOCKS = 16  # stretches of the text that a confidence interval takes as independent
+
+
+class Interval(msgspec.Struct, frozen=True):
+    """A mean with its 95% confidence interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Row(msgspec.Struct, frozen=True, kw_only=True):
+    """One format on the target. Its quality is held against the float32 model on `generic`."""
+
+    weights: str
+    weight_bytes: int
+    perplexity: Interval
+    perplexity_ratio: Interval
+    """Over the reference's. Both read the same tokens, so this interval is far narrower than the other."""
+    kl_divergence: float
+    """In nats per token."""
+    top_token_agreement: float
+    first_token_seconds: float
+    tokens_per_second: float | None
+    fits: bool
+    layer_errors: dict[str, float]
+    """The relative error of each linear's result on the reference's inputs, greatest first."""
+
+
+class Comparison(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = 1
+    model: str
+    target: str
+    tokens: int
+    """How many were predicted."""
+    prompt_tokens: int
+    new_tokens: int
+    reference_perplexity: Interval
+    rows: list[Row]
+    refused: dict[str, str]
+    """Why the target cannot run a format."""
+
+    def to_dict(self) -> dict[str, Any]:
+        data: dict[str, Any] = msgspec.to_builtins(self)
+        return data
+
+
+def compare(
+    model: str | Path,
+    text: str | Sequence[int],
+    formats: Sequence[str] = USUAL_FORMATS,
+    target: str | Path | Target = "generic",
+    *,
+    tokens: int = 2048,
+    window: int = 512,
+    prompt_tokens: int = 128,
+    new_tokens: int = 64,
+    threads: int | None = None,
+    progress: Progress | None = None,
+    weights: Mapping[str, str] | None = None,
+    set: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Comparison:
+    """Reads the first `tokens` of a text, a `window` at a time, in float and in each format.
+
+    Speeds are for a request of `prompt_tokens` and `new_tokens`. `weights` sets layers apart in every format,
+    and the other options are those of `load`.
+    """
+    require_count("tokens", tokens, least=3)
+    require_count("window", window, least=2)
+    workload, chip = Workload(prompt_tokens, new_tokens), load_target(target, set)
+    choices = {FLOAT: {**options, "activations": None}}
+    choices |= {
+        str(parse_scheme(name)): {**options, "weights": {"*": name, **(weights or {})}} for name in formats
+    }
+    checkpoint = open_checkpoint(model)
+    reference = LLM(Programs(checkpoint))
+    ids = (reference.text.encode(text) if isinstance(text, str) else list(text))[:tokens]
+    require(len(ids) >= 3, f"the text has {len(ids)} tokens, which is too few; give a few thousand")
+    window = min(window, checkpoint.config.longest_context)
+
+    candidates, refused = _candidates(checkpoint, chip, choices, workload)
+    expected, scores = _read(
+        reference, [llm for llm, _ in candidates.values()], ids, window, threads, progress
+    )
+    linears = Linears(checkpoint, ids[: min(window, _PROBE_TOKENS)], threads)
+    return Comparison(
+        model=str(model),
+        target=chip.name,
+        tokens=len(expected),
+        prompt_tokens=prompt_tokens,
+        new_tokens=new_tokens,
+        reference_perplexity=_geometric_mean(expected),
+        rows=[
+            _row(name, cost, score, expected, linears.errors(llm.programs))
+            for (name, (llm, cost)), score in zip(candidates.items(), scores)
+        ],
+        refused=refused,
+    )
+
+
+def _candidates(
+    checkpoint: Checkpoint, target: Target, choices: dict[str, dict[str, Any]], workload: Workload
+) -> tuple[dict[str, tuple[LLM, Estimate]], dict[str, str]]:
+    candidates, refused = {}, {}
+    for name, options in choices.items():
+        try:
+            programs = Programs(checkpoint, target, **options)
+            candidates[name] = LLM(programs), programs.estimate(workload)
+        except NpusimError as error:
+            refused[name] = str(error)
+    if not candidates.keys() - {FLOAT} and refused:
+        raise NpusimError(refused.popitem()[1])
+    return candidates, refused
+
+
+def _read(
+    reference: LLM,
+    models: list[LLM],
+    ids: list[int],
+    window: int,
+    threads: int | None,
+    progress: Progress | None,
+) -> tuple[Array, list[Array]]:
+    """For each predicted token: the reference's surprise, and each model's surprise, divergence and agreement."""
+    expected: list[Array] = []
+    scores: list[list[Array]] = [[] for _ in models]
+    starts = range(0, len(ids) - 1, window)
+    for done, start in enumerate(starts):
+        piece = ids[start : start + window]
+        wanted = np.arange(len(piece) - 1), piece[1:]
+        truth = _log_probabilities(reference.logits(piece, threads)[:-1])
+        chances, favourites = np.exp(truth), truth.argmax(axis=1)
+        expected.append(-truth[wanted])
+        for index, llm in enumerate(models):
+            guess = _log_probabilities(llm.logits(piece, threads)[:-1])
+            divergence = (chances * (truth - guess)).sum(axis=1)
+            scores[index].append(np.stack([-guess[wanted], divergence, guess.argmax(axis=1) == favourites]))
+            if progress:
+                progress(done * len(models) + index + 1, len(starts) * len(models))
+    return np.concatenate(expected), [np.concatenate(parts, axis=1) for parts in scores]
+
+
+def _log_probabilities(logits: Array) -> Array:
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    return np.asarray(shifted)
+
+
+def _geometric_mean(logarithms: Array) -> Interval:
+    """Neighbouring tokens are alike, so the spread is taken between stretches of the text (batch means)."""
+    from scipy.special import stdtrit
+
+    wide = logarithms.astype(np.float64)
+    means = [block.mean() for block in np.array_split(wide, min(_BLOCKS, len(wide)))]
+    margin = stdtrit(len(means) - 1, 0.975) * np.std(means, ddof=1) / np.sqrt(len(means))
+    return Interval(*np.exp(wide.mean() + np.array([0, -margin, margin])).tolist())
+
+
+def _row(name: str, cost: Estimate, scores: Array, expected: Array, errors: dict[str, float]) -> Row:
+    surprise, divergence, agreement = scores
+    return Row(
+        weights=name,
+        weight_bytes=cost.prefill.weight_bytes,
+        perplexity=_geometric_mean(surprise),
+        perplexity_ratio=_geometric_mean(surprise - expected),
+        kl_divergence=float(divergence.mean()),
+        top_token_agreement=float(agreement.mean()),
+        first_token_seconds=cost.prefill.seconds,
+        tokens_per_second=cost.tokens_per_second,
+        fits=cost.fits,
+        layer_errors=dict(sorted(errors.items(), key=lambda item: -item[1])),
+    )

@@ -1,0 +1,36 @@
+"""The programs of one checkpoint on one target, each compiled when it is first needed."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from npusim.frontends.checkpoint import Checkpoint, Step
+from npusim.llm.workload import Estimate, Workload, cache_element
+from npusim.program import Program, compile
+from npusim.target import Target, load_target
+from npusim.timing import time_runs
+
+
+class Programs(dict[Step, Program]):
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        target: str | Path | Target = "generic",
+        set: Mapping[str, Any] | None = None,
+        kv_cache: str | None = None,
+        **options: Any,
+    ) -> None:
+        self.checkpoint, self.target, self.options = checkpoint, load_target(target, set), options
+        self.cache = cache_element(kv_cache, self.target, options.get("amp"))
+
+    def __missing__(self, step: Step) -> Program:
+        return self.setdefault(step, compile(self.checkpoint.graph(step), self.target, **self.options))
+
+    def estimate(self, workload: Workload) -> Estimate:
+        reports = {}
+        for name, (step, runs) in workload.phases(self.target, self.cache).items():
+            report = time_runs(self[step].tiles, runs)
+            reports[name] = msgspec.structs.replace(report, changes=list(self[step].lowered.changes))
+        return Estimate(workload, **reports)

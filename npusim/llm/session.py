@@ -1,0 +1,55 @@
+"""One sequence on its way through a model: the tokens so far, and their keys and values."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from npusim.frontends.checkpoint import Step
+from npusim.ir import Array, Data, Graph, TensorType, require
+from npusim.llm.programs import Programs
+from npusim.quant import Quantised
+
+_LEAST_CAPACITY = 512
+
+
+def roomy(count: int) -> int:
+    """A capacity that serves many requests. Capacities change no value, and each costs a compilation."""
+    return max(_LEAST_CAPACITY, 1 << (count - 1).bit_length())
+
+
+class Session:
+    def __init__(self, programs: Programs, context: int, threads: int | None) -> None:
+        self._programs, self._context, self._threads = programs, context, threads
+        self._switch = programs.checkpoint.config.rope_parameters.switch
+        self._caches: dict[str, Data] = {}
+        self.token_ids: list[int] = []
+
+    def feed(self, ids: Sequence[int], all_logits: bool = False) -> Array:
+        """Appends tokens, and gives the logits of the last one, or of each, as `[tokens, vocabulary]`."""
+        before, count = len(self.token_ids), len(ids)
+        require(before + count <= self._context, f"the session has room for only {self._context} tokens")
+        self.token_ids += ids
+        if self._switch and 0 < before <= self._switch < before + count:
+            ids = self.token_ids  # the keys in the cache were turned by the other frequencies
+        capacity = 1 if len(ids) == 1 else min(roomy(len(ids)), self._context)
+        step = Step(capacity, self._context, cache=self._programs.cache, all_logits=all_logits)
+        program = self._programs[step]
+        if not self._caches:
+            self._caches = empty_caches(program.graph)
+        padded = np.zeros((1, capacity), np.int32)
+        padded[0, : len(ids)] = ids
+        extents = step.extents(len(ids), len(self.token_ids))
+        outputs = program.executable.run({"input_ids": padded, **self._caches}, self._threads, extents)
+        logits: Array = outputs["logits"][0]
+        return logits[len(ids) - count : len(ids)] if all_logits else logits
+
+
+def empty_caches(graph: Graph) -> dict[str, Data]:
+    return {name: _zeros(graph.inputs[name].type) for name in graph.states}
+
+
+def _zeros(type: TensorType) -> Data:
+    if not type.quantised:
+        return np.zeros(type.capacity, type.dtype.numpy)
+    *rows, length = type.capacity
+    return Quantised(type.format, length, np.zeros(type.capacity, np.uint8), np.zeros((*rows, 1), np.float32))

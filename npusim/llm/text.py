@@ -1,0 +1,152 @@
+"""A checkpoint's way with text: its tokenizer, its chat template and the tokens that end a reply."""
+
+import json
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import msgspec
+
+from npusim.errors import NpusimError
+from npusim.files import read_text
+from npusim.frontends.checkpoint import Checkpoint
+from npusim.frontends.checkpoint.config import Tokens
+from npusim.frontends.checkpoint.files import read_json
+from npusim.llm.vocabularies import SentencePiece, TokenizerJson, Vocabulary
+
+T = TypeVar("T")
+
+
+class _Token(msgspec.Struct):
+    content: str
+
+    def __str__(self) -> str:
+        return self.content
+
+
+class _Template(msgspec.Struct):
+    name: str
+    template: str
+
+
+class _TokenizerConfig(msgspec.Struct):
+    chat_template: str | list[_Template] | None = None
+    bos_token: str | _Token | None = None
+    eos_token: str | _Token | None = None
+    pad_token: str | _Token | None = None
+    unk_token: str | _Token | None = None
+    add_bos_token: bool | None = None
+    add_eos_token: bool | None = None
+    added_tokens_decoder: dict[int, _Token] = {}
+
+
+class _GenerationConfig(msgspec.Struct):
+    eos_token_id: Tokens = None
+    user_token_id: int | None = None  # Baichuan's chat models have these two in place of a template
+    assistant_token_id: int | None = None
+
+
+class Text:
+    """Each file is read when it is first needed, so token ids need none of them."""
+
+    def __init__(self, checkpoint: Checkpoint, folder: Path) -> None:
+        self._config, self._folder = checkpoint.config, folder
+
+    @cached_property
+    def end_tokens(self) -> list[int]:
+        given = (self._generation.eos_token_id, self._config.eos_token_id)
+        ends = next((ids for ids in given if ids is not None), [])
+        return [
+            end for end in ([ends] if isinstance(ends, int) else ends) if 0 <= end < self._config.vocab_size
+        ]
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary | None:
+        if (path := self._folder / "tokenizer.json").exists():
+            return TokenizerJson(path)
+        if (path := self._folder / "tokenizer.model").exists():
+            settings = self._settings
+            added = {token.content: index for index, token in settings.added_tokens_decoder.items()}
+            usual = self._config.model_type != "baichuan"
+            add_start = usual if settings.add_bos_token is None else settings.add_bos_token
+            return SentencePiece(path, added, add_start, bool(settings.add_eos_token))
+        return None
+
+    def encode(self, text: str, chat: bool = False) -> list[int]:
+        """With `chat`, the text is a user's message to a model that is about to answer, if it knows how."""
+        if self.vocabulary is None:
+            raise NpusimError(f"{self._folder} has no tokenizer.json or tokenizer.model; give token ids")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise NpusimError(f"character {error.start + 1} of the text is not valid Unicode") from None
+        if chat and self._template:
+            return self.vocabulary.encode(self._render(self._template, text), framed=False)
+        user, assistant = self._generation.user_token_id, self._generation.assistant_token_id
+        if chat and user is not None and assistant is not None:
+            return [user, *self.vocabulary.encode(text, framed=False), assistant]
+        return self.vocabulary.encode(text, framed=True)
+
+    @cached_property
+    def _settings(self) -> _TokenizerConfig:
+        return self._optional("tokenizer_config.json", _TokenizerConfig)
+
+    @cached_property
+    def _generation(self) -> _GenerationConfig:
+        return self._optional("generation_config.json", _GenerationConfig)
+
+    @cached_property
+    def _template(self) -> str | None:
+        if (path := self._folder / "chat_template.jinja").exists():
+            return read_text(path)
+        given = self._settings.chat_template
+        return {x.name: x.template for x in given}.get("default") if isinstance(given, list) else given
+
+    def _optional(self, name: str, type: type[T]) -> T:
+        return read_json(self._folder / name, type) if (self._folder / name).exists() else type()
+
+    def _render(self, template: str, message: str) -> str:
+        """Templates come from strangers, so they run in a sandbox, with what transformers offers them."""
+        from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+        def refuse(reason: str) -> NoReturn:
+            raise ValueError(reason)
+
+        jinja = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        jinja.filters["tojson"] = lambda value, **style: json.dumps(value, **{"ensure_ascii": False, **style})
+        names: dict[str, Any] = {
+            name: str(token)
+            for name in ("bos_token", "eos_token", "pad_token", "unk_token")
+            if (token := getattr(self._settings, name))
+        }
+        try:
+            return jinja.from_string(template).render(
+                names,
+                messages=[{"role": "user", "content": message}],
+                add_generation_prompt=True,
+                tools=None,
+                documents=None,
+                raise_exception=refuse,
+                strftime_now=lambda style: datetime.now().strftime(style),
+            )
+        except Exception as error:  # a template can fail in any way that Python can
+            raise NpusimError(f"{self._folder}: the chat template fails: {error}; --raw skips it") from None
+
+
+class Stream:
+    """Passes on a reply's text as its tokens come, holding back a character until all its bytes are there."""
+
+    def __init__(self, vocabulary: Vocabulary, write: Callable[[str], object]) -> None:
+        self._decode, self._write = vocabulary.decode, write
+        self._start = self._sent = 0
+
+    def update(self, ids: Sequence[int], final: bool = False) -> None:
+        # How a token is spelled depends on the one before it, so the last piece is decoded again.
+        before, text = self._decode(ids[self._start : self._sent]), self._decode(ids[self._start :])
+        if len(text) > len(before) and (final or not text.endswith("\N{REPLACEMENT CHARACTER}")):
+            self._write(text[len(before) :])
+            self._start, self._sent = self._sent, len(ids)
