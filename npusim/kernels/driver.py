@@ -16,7 +16,8 @@ ADD, SUBTRACT, MULTIPLY, DIVIDE, MINIMUM, MAXIMUM, LOAD = range(7)
 STEP_WORDS = 4
 
 # The words of a run's status. A kernel stops the run by setting FAULT, and may say more in DETAIL.
-STEP, CHUNK, FAULT, DETAIL = range(4)
+# SETTLED counts the leading formulas that need not be worked out again.
+STEP, CHUNK, FAULT, DETAIL, SETTLED = STATUS = range(5)
 
 # A team is a row of seats, one for each thread, each on cache lines of its own. A seat holds the
 # chunks left (first << 32 | end) and the job that they belong to.
@@ -87,6 +88,7 @@ def drive(
     words: int,
     formulas: int,
     formula_count: int,
+    fixed_formulas: int,
     steps: int,
     step_count: int,
     status: int,
@@ -99,7 +101,8 @@ def drive(
     state = as_i64(status)
     index, first = state[STEP], state[CHUNK]
     if index == 0 and first == 0:
-        _evaluate(words, formulas, formula_count)
+        _evaluate(words, formulas + 32 * state[SETTLED], formula_count - state[SETTLED])
+        state[SETTLED] = fixed_formulas
     if threads > 1 and not replace(team + _IN_USE, 0, threads):
         threads = 1  # Another Python thread has the workers.
     start = last = now(clock)

@@ -59,7 +59,7 @@ def reduce_columns(kind: str, acc: str) -> Kernel:
     """Over any other axis. The nest walks the input, the values to start from, and the result.
 
     Entries of the axis lie `stride` bytes apart in the input, and `out_stride` in the result. If that is not
-    0, every running value is stored.
+    0, every running value is stored. If `initial` is not 0, all columns start from the value at that address.
     """
     element, combine = _arithmetic(kind, acc)
 
@@ -74,15 +74,21 @@ def reduce_columns(kind: str, acc: str) -> Kernel:
         length: Val,
         stride: Val,
         out_stride: Val,
+        initial: Val,
     ) -> None:
         across = columns.total.ceil_div(columns.each)
         left, right = columns.of(chunk % across)
         for x, start, out in nest.walk(e, 3, *rows.of(chunk // across)):
 
             def sweep(column: Val, lanes: int, count: Val | None, x: Val, start: Val, out: Val) -> None:
-                total = e.var((e.pointer(start, element) + column).load(lanes, count))
+                total = e.var(e.const(0, element, lanes))
+                for fresh in e.either(initial.ne(0)):
+                    resumed = e.pointer(start, element) + column
+                    total.set(e.pointer(initial, element)[0] if fresh else resumed.load(lanes, count))
                 for i in e.range(length):
-                    total.set(combine(total, (e.pointer(x + i * stride, element) + column).load(lanes, count)))
+                    total.set(
+                        combine(total, (e.pointer(x + i * stride, element) + column).load(lanes, count))
+                    )
                     with e.when(out_stride.ne(0)):
                         (e.pointer(out + i * out_stride, element) + column).store(total, count)
                 with e.when(out_stride.eq(0)):

@@ -40,7 +40,7 @@ class Expression:
         raise TypeError("the value of an expression is not known while planning")
 
 
-Word: TypeAlias = "int | Expression"
+Word: TypeAlias = int | Expression
 
 
 class Formula(Expression):
@@ -50,14 +50,20 @@ class Formula(Expression):
         self.operation, self.left, self.right = operation, left, right
         self.buffers = buffers_of((left, right))
 
+    def __add__(self, other: Word) -> Word:
+        if self.operation == driver.ADD and isinstance(self.right, int) and isinstance(other, int):
+            return self.left + (self.right + other)  # A long chain of slices stays one sum.
+        return super().__add__(other)
+
 
 class Slot(Expression):
-    """A word that Python fills in."""
+    """A word that Python fills in: for each call, or else once by setting `value` before linking."""
 
-    __slots__ = ()
+    __slots__ = ("value",)
 
     def __init__(self) -> None:
         self.buffers = ()
+        self.value: int | None = None
 
 
 class Buffer(Expression):

@@ -1,0 +1,172 @@
+"""A graph made ready to run on this host."""
+
+from collections.abc import Mapping
+from numbers import Integral
+from threading import Lock
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from npusim.errors import NpusimError, suggest
+from npusim.ir import Array, Data, Extent, Graph, resolve_extents
+from npusim.kernels import host
+from npusim.runtime.flatten import flatten
+from npusim.runtime.image import Image, Workspace
+from npusim.runtime.planner import make_plan
+from npusim.runtime.ports import Port
+from npusim.runtime.team import MAX_THREADS
+from npusim.runtime.weights import Progress, make_weights
+
+Extents = Mapping[str, int] | None
+
+
+class StepTime(NamedTuple):
+    op: str
+    kernel: str
+    seconds: float
+
+
+class Executable:
+    """Runs any verified graph. Several threads may call it at once.
+
+    An input with an extent may have any size from that extent to its capacity, and an output holds just its
+    valid entries. A state is updated in place and returned whole; it is copied first only if it is read-only,
+    strided, or not of its full type.
+    """
+
+    def __init__(self, graph: Graph, *, fold: bool = True) -> None:
+        """`fold` works out once whatever depends on constants alone."""
+        self.graph, self._fold = graph, fold
+        self._image: Image | None = None
+        self._preparing = Lock()
+        self._idle: list[Workspace] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Executable, (self.graph,)
+
+    def prepare(self, threads: int | None = None, progress: Progress | None = None) -> Image:
+        """Plans the graph, loads its kernels and makes its weights. The first run does this if need be."""
+        with self._preparing:
+            self._image = self._image or self._link(_checked_threads(threads), progress)
+        return self._image
+
+    def run(
+        self, inputs: Mapping[str, Any], threads: int | None = None, extents: Extents = None
+    ) -> dict[str, Any]:
+        """The outputs, by name and in the graph's order. They share no memory with any other run."""
+        image = self._image or self.prepare(threads)
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = Workspace(image)
+        outputs = self._run(workspace, inputs, threads, extents)
+        self._idle.append(workspace)  # One that was stopped midway is never used again.
+        return outputs
+
+    def profile(
+        self, inputs: Mapping[str, Any], threads: int | None = None, extents: Extents = None, runs: int = 5
+    ) -> list[StepTime]:
+        """The host's time in each step: the least over several runs."""
+        image = self.prepare(threads)
+        workspace, totals = Workspace(image, timed=True), [[0] * len(image.names)]
+        for _ in range(runs):
+            self._run(workspace, inputs, threads, extents)
+            totals.append(workspace.times())
+        least = np.diff(totals, axis=0).min(axis=0)
+        return [StepTime(*names, time * 1e-9) for names, time in zip(image.names, least.tolist())]
+
+    def _link(self, threads: int, progress: Progress | None) -> Image:
+        graph = self.graph
+        updates = set(graph.states.values())
+        inputs = [Port(name, value.type, name in graph.states) for name, value in graph.inputs.items()]
+        outputs = [Port(name, value.type) for name, value in graph.outputs.items() if name not in updates]
+        plan = make_plan(flatten(graph, _evaluate if self._fold else None), inputs, outputs)
+        for slot, address in zip(plan.weights.values(), make_weights(list(plan.weights), threads, progress)):
+            slot.value = address
+        image = Image(
+            plan, [*plan.extents.values(), *(slot for port in inputs + outputs for slot in port.slots)]
+        )
+        self._weights, self._ordered = list(plan.weights), plan.ordered
+        self._extents = [(name, image.slots[slot]) for name, slot in plan.extents.items()]
+        self._inputs, self._outputs = (
+            [(port, port.name, *port.layouts[0], [image.slots[slot] for slot in port.slots]) for port in side]
+            for side in (inputs, outputs)
+        )
+        return image
+
+    def _run(
+        self, workspace: Workspace, inputs: Mapping[str, Any], threads: int | None, extents: Extents
+    ) -> dict[str, Any]:
+        # A small graph runs in a microsecond, so the common cases here make no calls that they can avoid.
+        cells, graph = workspace.cells, self.graph
+        if type(threads) is not int or not 1 <= threads <= MAX_THREADS:
+            threads = _checked_threads(threads)
+        sizes = self._bind_extents(cells, extents) if extents or self._extents else {}
+        if inputs.keys() != graph.inputs.keys():
+            raise NpusimError(_misnamed(inputs, graph))
+        held: list[Any] = []  # Keeps converted inputs alive.
+        outputs: dict[str, Any] = dict.fromkeys(graph.outputs)
+        for port, name, shape, dtype, places in self._inputs:
+            given = inputs[name]
+            fits = (
+                type(given) is np.ndarray
+                and given.dtype is dtype
+                and given.shape == shape
+                and len(places) == 1
+            )
+            if fits and (given.flags.carray if port.is_state else given.flags.c_contiguous):
+                cells[places[0]] = id(given)
+            else:
+                arrays = port.accept(given, sizes)
+                _point(cells, places, arrays)
+                held.append(arrays)
+                given = port.present(arrays, sizes) if port.is_state else None
+            if port.is_state:
+                outputs[graph.states[name]] = given
+        for port, name, shape, dtype, places in self._outputs:
+            if port.is_simple:
+                outputs[name] = array = np.empty(shape, dtype)
+                cells[places[0]] = id(array)
+            else:
+                arrays = [np.empty(*layout) for layout in port.layouts]
+                _point(cells, places, arrays)
+                held.append(arrays)
+                outputs[name] = port.present(arrays, sizes)
+        workspace.run(threads)
+        return outputs
+
+    def _bind_extents(self, cells: memoryview, given: Extents) -> dict[str, int]:
+        sizes = resolve_extents(self.graph, given)
+        for name, cell in self._extents:
+            cells[cell] = sizes[name]
+        for (new, cache), op in self._ordered.items():
+            new, cache = (sizes[size.name] if isinstance(size, Extent) else size for size in (new, cache))
+            if new > cache:
+                raise NpusimError(f"{op}: {new} new entries do not fit a cache of {cache} valid ones")
+        return sizes
+
+
+def _point(cells: memoryview, places: list[int], arrays: list[Array]) -> None:
+    for place, array in zip(places, arrays):
+        cells[place] = id(array)
+
+
+def _evaluate(constant: Graph) -> Data:
+    (data,) = Executable(constant, fold=False).run({}, threads=1).values()
+    return data  # type: ignore[no-any-return]
+
+
+def _checked_threads(threads: int | None) -> int:
+    if threads is None:
+        return min(host.cores(), MAX_THREADS)
+    if not isinstance(threads, Integral) or not 1 <= threads <= MAX_THREADS:
+        raise NpusimError(f"threads is {threads!r}, but must be a whole number from 1 to {MAX_THREADS}")
+    return int(threads)
+
+
+def _misnamed(inputs: Mapping[str, Any], graph: Graph) -> str:
+    for name in inputs:
+        if name not in graph.inputs:
+            return f"the graph has no input '{name}'; {suggest(str(name), graph.inputs)}"
+    missing = [f"'{name}' ({value.type})" for name, value in graph.inputs.items() if name not in inputs]
+    return f"no values were given for the inputs {', '.join(missing)}"

@@ -1,0 +1,105 @@
+"""From any graph to one of ops that have a lowering, with its constant parts set aside."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+
+from npusim.ir import Data, Extent, Graph, Op, Recipe, Value, decomposition, definition
+from npusim.ops.views import slice_box
+from npusim.runtime import lower_norms
+from npusim.runtime.plan import LOWERINGS
+from npusim.runtime.weights import Computed
+
+# Their results would be far larger than their operands, so they are never stored as constants.
+_EXPANDING = ("broadcast", "dequantize")
+
+
+def flatten(graph: Graph, evaluate: Callable[[Graph], Data] | None) -> Graph:
+    """Inlines composites, and computes each thing once.
+
+    With `evaluate`, a result that depends on constants alone becomes a constant, which it works out on demand.
+    """
+    flattener = _Flattener(evaluate)
+    results = flattener.inline(graph, list(graph.inputs.values()))
+    for value in results:
+        flattener.settle(value)
+    return Graph(
+        graph.inputs, _needed(flattener.ops, results), dict(zip(graph.outputs, results)), graph.states
+    )
+
+
+class _Flattener:
+    def __init__(self, evaluate: Callable[[Graph], Data] | None) -> None:
+        self.ops: list[Op] = []
+        self._evaluate = evaluate
+        self._seen: dict[Hashable, tuple[Value, ...]] = {}
+        self._constant_ops: dict[Op | None, int] = {}  # With their places in order.
+
+    def inline(self, graph: Graph, operands: Sequence[Value], outer: Op | None = None) -> list[Value]:
+        values = dict(zip(graph.inputs.values(), operands))
+        for op in graph.ops:
+            inner = tuple(values.get(operand, operand) for operand in op.operands)
+            values.update(zip(op.results, self._add(op, inner, outer or op)))
+        return [values.get(output, output) for output in graph.outputs.values()]
+
+    def _add(self, op: Op, operands: tuple[Value, ...], outer: Op) -> Sequence[Value]:
+        if op.kind not in LOWERINGS and definition(op.kind).composite:
+            form = lower_norms.host_form(op) if op.kind in lower_norms.KINDS else None
+            return self.inline(form or decomposition(op), operands, outer)
+        if len(operands) == 1 and operands[0].recipe and (recipe := _viewed(op, operands[0].recipe)):
+            return [Value(op.result.type, op.result.name, recipe=recipe)]
+        key = (op.kind, operands, *op.attrs.items())
+        if key not in self._seen:
+            new = Op(op.kind, operands, (), op.attrs, outer.name, outer.sources)
+            new.results = self._seen[key] = tuple(Value(old.type, old.name, new) for old in op.results)
+            if self._evaluate and self._is_constant(new):
+                self._constant_ops[new] = len(self._constant_ops)
+            else:
+                for operand in operands:
+                    self.settle(operand)
+                self.ops.append(new)
+        return self._seen[key]
+
+    def _is_constant(self, op: Op) -> bool:
+        return (
+            all(x.recipe or x.producer in self._constant_ops for x in op.operands)
+            and op.kind not in (*_EXPANDING, "extent")
+            and not any(_has_extent(value) for value in (*op.operands, *op.results))
+        )
+
+    def settle(self, value: Value) -> None:
+        """Makes a constant of a result that depends on constants alone."""
+        if value.recipe or value.producer not in self._constant_ops:
+            return
+        found, pending = set(), [value]
+        while pending:
+            op = pending.pop().producer
+            if op and op in self._constant_ops and op not in found:
+                found.add(op)
+                pending += op.operands
+        assert self._evaluate
+        graph = Graph({}, tuple(sorted(found, key=self._constant_ops.__getitem__)), {"value": value})
+        value.recipe = Computed(value.type, partial(self._evaluate, graph))
+
+
+def _has_extent(value: Value) -> bool:
+    return any(isinstance(size, Extent) for size in value.shape)
+
+
+def _viewed(op: Op, recipe: Recipe) -> Recipe | None:
+    """A view of a constant, as a constant."""
+    if isinstance(recipe, Computed) or _has_extent(op.operands[0]) or _has_extent(op.results[0]):
+        return None
+    if op.kind == "reshape":
+        return recipe.reshape(op.result.shape)
+    if op.kind == "transpose":
+        return recipe.transpose(op.attrs["perm"])
+    return recipe.crop(slice_box(op)) if op.kind == "slice" else None
+
+
+def _needed(ops: list[Op], outputs: list[Value]) -> tuple[Op, ...]:
+    needed, kept = set(outputs), []
+    for op in reversed(ops):
+        if not needed.isdisjoint(op.results):
+            needed.update(op.operands)
+            kept.append(op)
+    return tuple(reversed(kept))

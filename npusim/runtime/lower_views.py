@@ -1,0 +1,50 @@
+"""Views, which only change strides, and the two ops that have no operand."""
+
+import numpy as np
+
+from npusim.ir import Op, Source, Value
+from npusim.runtime.plan import Plan, lowers
+from npusim.runtime.views import View
+
+
+@lowers("reshape")
+def reshape(plan: Plan, op: Op) -> None:
+    shape, sizes = op.result.type.capacity, plan.sizes(op.result.shape)
+    view = plan.view(op.operands[0]).reshape(shape, sizes) or plan.dense(op.operands[0]).reshape(shape, sizes)
+    assert view
+    plan.bind(op.result, view)
+
+
+@lowers("transpose")
+def transpose(plan: Plan, op: Op) -> None:
+    plan.bind(op.result, plan.view(op.operands[0]).transpose(op.attrs["perm"]))
+
+
+@lowers("slice")
+def slice_(plan: Plan, op: Op) -> None:
+    x = plan.view(op.operands[0])
+    offset = sum(start * stride for start, stride in zip(op.attrs["starts"], x.strides)) * x.itemsize
+    strides = tuple(step * stride for step, stride in zip(op.attrs["steps"], x.strides))
+    type = op.result.type
+    plan.bind(op.result, View(x.address + offset, x.dtype, type.capacity, strides, plan.sizes(type.shape)))
+
+
+@lowers("broadcast")
+def broadcast(plan: Plan, op: Op) -> None:
+    type = op.result.type
+    plan.bind(op.result, plan.view(op.operands[0]).broadcast(type.capacity, plan.sizes(type.shape)))
+
+
+@lowers("iota")
+def iota(plan: Plan, op: Op) -> None:
+    type = op.result.type
+    numbers = Source(
+        type, lambda box: np.arange(box[0].start, box[0].stop, box[0].step).astype(type.dtype.numpy)
+    )
+    plan.bind(op.result, plan.view(Value(type, op.name, recipe=numbers)))
+
+
+@lowers("extent")
+def extent(plan: Plan, op: Op) -> None:
+    # The low half of a word comes first on every host that LLVM's JIT and Numba support.
+    plan.bind(op.result, plan.at(plan.table([plan.size(op.attrs["of"])]), op.result.type))

@@ -1,0 +1,194 @@
+"""Builds the program that the region kernel runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from npusim.ir import BOOL, F32, I32, DType
+from npusim.kernels import instructions, regions
+from npusim.kernels.jit import Kernel
+from npusim.runtime.steps import CHUNK_ELEMENTS, Share, Steps
+from npusim.runtime.views import Axis, View, axes_of, merged
+from npusim.runtime.words import Table, Word, product
+
+_BLOCK = 1024  # Elements. A few registers and operands of this size fit the first-level cache.
+_TILE = 32  # The columns of a block that is read transposed.
+_FEW_COLUMNS = 8  # Below this, strided loops along another axis beat partial vectors.
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """A value in a region: in memory if it has a view, and computed if it has a kernel.
+
+    With neither, it is the block that a kernel hands to its epilogue.
+    """
+
+    dtype: DType
+    view: View | None = None
+    kernel: Kernel | None = None
+    operands: Sequence["Node"] = ()
+    moves: bool = False  # Whether the kernel is a copy, which takes any strides.
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.numpy.itemsize
+
+
+def _copy_of(node: Node, view: View | None = None) -> Node:
+    return Node(node.dtype, view, instructions.copy(node.itemsize), (node,), moves=True)
+
+
+class Region:
+    """Elementwise work on views of one shape, in the order in which it is added."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[Node, View] = {}
+        self._program: list[Node] = []
+
+    def load(self, view: View) -> Node:
+        node = Node(view.dtype, view)
+        self._tensors[node] = view
+        return node
+
+    def store(self, node: Node, view: View) -> None:
+        node = self.cast(node, view.dtype)
+        if node.view or not node.kernel:
+            self._program.append(node := _copy_of(node))
+        node.view = self._tensors[node] = view
+
+    def cast(self, node: Node, to: DType) -> Node:
+        if node.dtype is to:
+            return node
+        if instructions.has_cast(node.dtype.value, to.value):
+            return self._compute(to, instructions.cast(node.dtype.value, to.value), [node])
+        return self.cast(self.cast(node, F32 if to.is_float or node.dtype.is_float else I32), to)
+
+    def apply(self, kind: str, operands: Sequence[Node], gives: DType) -> Node:
+        """Any elementwise primitive."""
+        dtype = operands[0].dtype
+        if kind == "cast":
+            return self.cast(operands[0], gives)
+        if kind == "select":
+            return self._compute(gives, instructions.select(gives.numpy.itemsize), operands)
+        if instructions.has_arithmetic(kind, dtype.value):
+            return self._compute(gives, instructions.arithmetic(kind, dtype.value), operands)
+        wide = F32 if dtype.is_float else I32
+        result = self.apply(kind, [self.cast(x, wide) for x in operands], BOOL if gives is BOOL else wide)
+        return self.cast(result, gives)
+
+    def _compute(self, dtype: DType, kernel: Kernel, operands: Sequence[Node]) -> Node:
+        self._program.append(Node(dtype, None, kernel, operands))
+        return self._program[-1]
+
+    def run(self, steps: Steps, order: Sequence[int]) -> None:
+        """Adds the region as a step of its own, with its loops nested as in `order`."""
+        axes = self._axes(order)
+        if any(axis.capacity == 0 for axis in axes):
+            return
+        *rows, columns = merged(axes) or [self._unit_axis()]
+        if rows and columns.capacity < _FEW_COLUMNS <= rows[-1].capacity:
+            rows[-1], columns = columns, rows[-1]
+        transposed = self._transposed_axis(rows, columns)
+        if transposed is not None:
+            rows.append(rows.pop(transposed))
+        width = _BLOCK if transposed is None or rows[-1].capacity < _FEW_COLUMNS else _TILE
+        height = _BLOCK // width
+        across = Share(columns.size, min(columns.capacity, CHUNK_ELEMENTS // height))
+        down = Share(product(axis.size for axis in rows), CHUNK_ELEMENTS // across.each // height * height)
+        table = self._encode(steps, rows, columns, width)
+        steps.call(regions.elementwise, down.chunks * across.chunks, region=table, rows=down, columns=across)
+
+    def epilogue(self, steps: Steps, order: Sequence[int], split: int) -> Word | None:
+        """The table for `regions.finish`, or None if the axes from `split` on do not merge into columns."""
+        axes = [axis._replace(size=axis.capacity) for axis in self._axes(order)]
+        columns = merged(axes[split:]) or [self._unit_axis()]
+        if len(columns) > 1 and all(axis.capacity for axis in axes):
+            return None
+        return self._encode(steps, merged(axes[:split]), columns[-1], _BLOCK)
+
+    def _axes(self, order: Sequence[int]) -> list[Axis]:
+        axes = axes_of(list(self._tensors.values()))
+        return [axes[axis] for axis in order]
+
+    def _unit_axis(self) -> Axis:
+        return Axis(1, 1, tuple(node.itemsize for node in self._tensors))
+
+    def _transposed_axis(self, rows: list[Axis], columns: Axis) -> int | None:
+        """The axis of the rows along which a tensor lies, if it does not lie along the columns."""
+        for index, node in enumerate(self._tensors):
+            if columns.strides[index] not in (0, node.itemsize):
+                for place, axis in enumerate(rows):
+                    if axis.strides[index] == node.itemsize:
+                        return place
+        return None
+
+    def _encode(self, steps: Steps, rows: list[Axis], columns: Axis, width: int) -> Table:
+        rows = rows[::-1] or [self._unit_axis()]
+        tensors = [
+            word
+            for index, view in enumerate(self._tensors.values())
+            for word in (view.address, columns.strides[index], *(axis.strides[index] for axis in rows))
+        ]
+        encoder = _Encoder(list(self._tensors), columns.strides)
+        code = encoder.encode(self._program)
+        frame = 8 * instructions.FRAME_HEADER_WORDS + 24 * (1 + len(self._tensors) + len(encoder.registers))
+        frame += -frame % 64
+        registers = []
+        for itemsize in encoder.registers:
+            registers += [frame, itemsize]
+            frame += _BLOCK * itemsize + 192  # The gap keeps registers from sharing cache sets.
+        steps.frame_bytes = max(steps.frame_bytes, frame)
+        region = (
+            *(len(rows), Table(axis.size for axis in rows)),
+            *(len(self._tensors), Table(tensors)),
+            *(len(encoder.registers), Table(registers)),
+            *(len(code) // regions.INSTRUCTION_WORDS, Table(code)),
+            *(_BLOCK, width, frame),
+        )
+        return Table([regions.run_region.address, *regions.run_region.words({"region": region})])
+
+
+class _Encoder:
+    """Gives each node a place in the frame. A tensor whose columns are strided goes through a register."""
+
+    def __init__(self, tensors: list[Node], steps: Sequence[int]) -> None:
+        self._places = {node: place for place, node in enumerate(tensors, 1)}
+        self._strided = {node for node, step in zip(tensors, steps) if step not in (0, node.itemsize)}
+        self._first_register = 1 + len(tensors)
+        self.registers: list[int] = []  # The size of each one's elements.
+
+    def encode(self, program: list[Node]) -> list[int]:
+        program = self._staged(program)
+        last_reader = {operand: node for node in program for operand in node.operands}
+        free: dict[int, list[int]] = {size: [] for size in instructions.SIZES}
+        code = []
+        for node in program:
+            operands = [self._places.get(operand, 0) for operand in node.operands]
+            for operand, place in dict(zip(node.operands, operands)).items():
+                if place >= self._first_register and last_reader[operand] is node:
+                    free[operand.itemsize].append(place)
+            if node not in self._places:
+                if not free[node.itemsize]:
+                    free[node.itemsize].append(self._first_register + len(self.registers))
+                    self.registers.append(node.itemsize)
+                self._places[node] = free[node.itemsize].pop()
+            assert node.kernel
+            code += [node.kernel.address, self._places[node], *operands, *[0] * (3 - len(operands))]
+        return code
+
+    def _staged(self, program: list[Node]) -> list[Node]:
+        if not self._strided:
+            return program
+        result: list[Node] = []
+        staged: dict[Node, Node] = {}
+        for node in program:
+            for operand in node.operands:
+                if operand in self._strided and operand not in staged and not node.moves:
+                    staged[operand] = _copy_of(operand)
+                    result.append(staged[operand])
+            node.operands = [staged.get(operand, operand) for operand in node.operands]
+            if node in self._strided and not node.moves:
+                staged[node] = Node(node.dtype, None, node.kernel, node.operands)
+                result.append(staged[node])
+                node.kernel, node.operands = instructions.copy(node.itemsize), [staged[node]]
+            result.append(node)
+        return result

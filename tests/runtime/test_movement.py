@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from npusim.errors import NpusimError
+from npusim.ir import F16, F32, I8, I32, I64, Builder, Extent
+from npusim.ops.idioms import sliced
+from npusim.quant import Format, Quantised
+from npusim.runtime import Executable
+
+SIZES = st.sampled_from([1, 2, 3, 20, Extent(6, "n")])
+DTYPES = st.sampled_from([F32, F16, I8, I64])
+PAST, NEW = Extent(8, "past"), Extent(3, "new")
+
+
+@given(st.lists(SIZES, min_size=1, max_size=3), st.lists(SIZES | st.just(0), max_size=2), DTYPES, st.data())
+def test_gather(agrees, shape, index_shape, dtype, data):
+    b, axis = Builder(), data.draw(st.integers(0, len(shape) - 1))
+    x = b.transpose(b.input("x", shape, dtype), perm=data.draw(st.permutations(range(len(shape)))))
+    index = b.input("i", index_shape, data.draw(st.sampled_from([I32, I64])))
+    size = 4 if isinstance(x.shape[axis], Extent) else x.shape[axis]
+    indices = np.random.default_rng(0).integers(-size, size, index.type.capacity, index.dtype.numpy)
+    graph = b.build({"y": b.gather(x, index, axis=axis)})
+    agrees(graph, {"i": np.asarray(indices)}, dict.fromkeys(graph.extents, 4))
+
+
+@given(st.sampled_from([(), (3,), (2, 700)]), DTYPES, st.sampled_from(["set", "add", "mul", "max", "min"]))
+def test_scatter_takes_repeated_rows_in_order(agrees, row, dtype, mode):
+    b, indices = Builder(), np.array([4, 0, -1, 2, 4])
+    y = b.scatter(
+        b.input("x", (5, *row), dtype), b.input("i", (5,), I64), b.input("r", (5, *row), dtype), mode=mode
+    )
+    agrees(b.build({"y": y}), {"i": indices}, tolerance=1e-3 if dtype is F16 else 1e-6)
+
+
+@pytest.mark.parametrize("index", [5, -6, 1 << 40])
+def test_an_index_out_of_range_is_reported_and_the_next_run_works(index):
+    b = Builder()
+    with b.at("lookup"):
+        y = b.gather(b.constant(np.arange(5, dtype=np.float32)), b.input("i", (2,), I64))
+    executable = Executable(b.build({"y": y}))
+    with pytest.raises(NpusimError, match=f"lookup.*index {index} is outside an axis of 5"):
+        executable.run({"i": [0, index]})
+    assert executable.run({"i": [4, -5]})["y"].tolist() == [4, 0]
+
+
+def cache_graph(read_old):
+    b = Builder()
+    cache, new = b.input("cache", (2, PAST, 4)), b.input("new", (2, NEW, 4))
+    updated = b.update(cache, new, axis=1)
+    total = b.reduce(b.add(cache, updated) if read_old else updated, kind="sum", axis=1)
+    return b.build({"total": total, "cache.out": updated}, {"cache": "cache.out"})
+
+
+@pytest.mark.parametrize("read_old", [False, True])
+def test_a_state_is_updated_in_the_callers_array(read_old):
+    cache = np.ones((2, 8, 4), np.float32)
+    inputs = {"cache": cache, "new": np.full((2, 2, 4), 10, np.float32)}
+    outputs = Executable(cache_graph(read_old)).run(inputs, extents={"past": 5, "new": 2})
+    assert outputs["cache.out"] is cache
+    assert cache[1, :, 3].tolist() == [1, 1, 1, 10, 10, 1, 1, 1]
+    assert (outputs["total"] == 23 + 5 * read_old).all()
+
+
+def test_new_entries_must_fit_the_valid_cache():
+    inputs = {"cache": np.zeros((2, 8, 4), np.float32), "new": np.zeros((2, 3, 4), np.float32)}
+    with pytest.raises(NpusimError, match="3 new entries do not fit a cache of 2"):
+        Executable(cache_graph(False)).run(inputs, extents={"past": 2, "new": 3})
+
+
+def test_an_update_leaves_a_plain_input_alone():
+    b, cache = Builder(), np.zeros(4, np.float32)
+    graph = b.build({"y": b.update(b.input("cache", (4,)), b.input("new", (1,)), axis=0)})
+    assert Executable(graph).run({"cache": cache, "new": [7]})["y"].tolist() == [0, 0, 0, 7]
+    assert not cache.any()
+
+
+def test_states_may_swap_and_reverse():
+    b, inputs = Builder(), {"p": np.array([1, 2, 3]), "q": np.array([4, 5, 6])}
+    p, q = b.input("p", (3,), I64), b.input("q", (3,), I64)
+    graph = b.build({"p2": sliced(b, q, 0, 2, 3, -1), "q2": p, "old": q}, {"p": "p2", "q": "q2"})
+    outputs = Executable(graph).run(inputs)
+    assert [x.tolist() for x in (*inputs.values(), outputs["old"])] == [[6, 5, 4], [1, 2, 3], [4, 5, 6]]
+
+
+def test_a_quantised_state():
+    b, format = Builder(), Format(8, scale="f32")
+    updated = b.update(b.input("cache", (PAST, 2), format), b.input("new", (1, 2), format), axis=0)
+    cache = Quantised.from_codes(format, np.ones((8, 2), np.int8), np.ones((8, 1)))
+    new = Quantised.from_codes(format, np.array([[-3, 4]], np.int8), np.array([[0.5]]))
+    Executable(b.build({"out": updated}, {"cache": "out"})).run(
+        {"cache": cache, "new": new}, extents={"past": 3}
+    )
+    assert cache.dequantise()[1:4].tolist() == [[1, 1], [-1.5, 2], [1, 1]]
+
+
+def test_iota_and_extent(agrees):
+    b = Builder()
+    outputs = agrees(b.build({"y": b.sub(b.extent(of=PAST), b.iota(size=PAST))}), extents={"past": 3})
+    assert outputs["y"].tolist() == [3, 2, 1]
