@@ -16,6 +16,7 @@ from npusim.timing.engines import operand_type
 
 _MAX_TILINGS = 2500
 _MAX_IN_FAMILY = 160
+_FEW_BLOCKS = 8
 _EVERY_COUNT_UP_TO = 12  # pieces of a dimension; above that the counts that are tried thin out
 
 
@@ -109,18 +110,18 @@ def _families(cuts: Cuts) -> list[list[str]]:
 
 def _ladder(dim: Dim, grain: int, target: Target, fine: bool) -> list[int]:
     """Steps, rising. Each is the smallest that makes its number of pieces, so pieces are even."""
-    size = int(dim.size)
-    grain = lcm(grain, dim.shared)
+    size, grain = int(dim.size), lcm(grain, dim.shared)
     blocks = -(-size // grain)
     counts = {*range(1, _EVERY_COUNT_UP_TO + 1), blocks}
     counts |= {base << power for base in (2, 3) for power in range(blocks.bit_length())}
     counts |= {count * target.cores for count in counts if count & (count - 1) == 0 or count == 3}
     steps = {min(size, -(-blocks // count) * grain) for count in counts}
+    if blocks <= _FEW_BLOCKS:  # here the first and the last piece decide, and need not fill the array
+        steps |= set(range(grain, size, grain))
+        steps |= {-(-size // (count * dim.unit)) * dim.unit for count in range(2, _FEW_BLOCKS + 1)}
     if fine or dim.shared > 1 or blocks < target.cores:
-        steps |= {
-            dim.unit << power for power in range(grain.bit_length()) if dim.unit << power < min(size, grain)
-        }
-    return sorted(filter(dim.allows, steps))
+        steps |= {dim.unit << power for power in range(grain.bit_length()) if dim.unit << power < grain}
+    return sorted({min(step, size) for step in steps if dim.allows(step)})
 
 
 def _staircase(ladders: Sequence[Sequence[int]]) -> Iterator[tuple[int, ...]]:

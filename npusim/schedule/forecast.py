@@ -1,24 +1,27 @@
 """A quick forecast of every candidate's cycles, from timing's own prices.
 
-It is the first piece's way through the pipeline, plus the slowest resource's work on all the
-others. It only ranks candidates: no report holds a forecast.
+Each resource needs the time until its first instruction can start, then all its work, then the
+time from its last instruction to the end. The slowest one decides. This leaves some waits out,
+so it tends to be low. It only ranks candidates: no report holds a forecast.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache, reduce
-from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
-from npusim.ir import Array, Value
-from npusim.ops.cuts import SUMMED
+from npusim.ir import Array, Op, Value
+from npusim.ops.cuts import SUMMED, visible_keys
 from npusim.schedule.candidates import Candidates, grains
 from npusim.schedule.routines import commands, memory_of, slot_bytes
-from npusim.timing.counts import Count, larger, tile_shape
-from npusim.timing.prices import Prices
+from npusim.timing.counts import Count, larger, smaller, tile_shape
+from npusim.timing.prices import Price, Prices
+
+_SAMPLES = (np.arange(8)[:, None] + 0.5) / 8
 
 
 class Variant(NamedTuple):
@@ -31,107 +34,161 @@ class Variant(NamedTuple):
     """Bytes, by memory."""
 
 
-class Forecast:
-    """Every count here is for the busiest core, and has one entry for each candidate."""
+@dataclass(eq=False)
+class _Node:
+    """A command. Every count is for the busiest core, and has one entry for each candidate."""
 
+    queue: str
+    resource: str
+    """Its queue, or the port to DRAM, which the DMA queues share."""
+    dims: frozenset[str]
+    price: Price
+    sources: list["_Node"] = field(default_factory=list)
+    head: Count = 0
+    """When its work on the first piece can begin."""
+    tail: Count = 0
+    """What is left to do after its work on the last piece."""
+
+
+class Forecast:
     def __init__(self, prices: Prices, table: Candidates) -> None:
-        self.task, self.target, self.pipeline = prices.task, prices.target, prices.pipeline
+        self.target, self.pipeline = prices.target, prices.pipeline
         cuts, steps = self.pipeline.cuts, table.steps
         self.rows = len(next(iter(steps.values()), [0]))
-
-        @cache
-        def shape_of(value: Value) -> list[Count]:
-            return tile_shape(cuts, value, steps)
-
-        cores = prod(table.cores.values())
-        self.priced = [(command, prices.price(command, shape_of, cores)) for command in commands(self.task)]
         self.slots = {
             x: slot_bytes(self.pipeline, x, steps, self.target) for x in self.pipeline.values.values()
         }
         self.trips: dict[str, Count] = {}
-        self.full_trips: dict[str, Count] = {}
-        """The trips, with a ragged last one counted as the fraction that it is."""
+        self.last: dict[bool, dict[str, Count]] = {False: {}, True: {}}
+        """The last piece as a share of the others: by size, and by passes through the array."""
         for name, grain in grains(cuts, self.target).items():
             size, step = int(cuts.dims[name].size), steps[name]
-            pieces = np.ceil(size / step)
-            self.trips[name] = np.ceil(pieces / table.cores[name])
-            has_last = (self.trips[name] - 1) * table.cores[name] == pieces - 1
-            last = np.ceil((size - (pieces - 1) * step) / grain) / np.ceil(step / grain)
-            self.full_trips[name] = self.trips[name] - has_last * (1 - last)
-        if cuts.banded:
-            self._skip_hidden_keys(steps[cuts.banded], steps[SUMMED])
+            before = np.ceil(np.ceil(size / step) / table.cores[name]) - 1
+            last = np.minimum(size - before * table.cores[name] * step, step)
+            self.trips[name], self.last[False][name] = before + 1, last / step
+            self.last[True][name] = (
+                np.ceil(last / grain) / np.ceil(step / grain) if grain > 1 else last / step
+            )
+        self.loops = {name: trips > 1 for name, trips in self.trips.items()}
+        if cuts.band:
+            self._skip_hidden_keys(cuts.band, steps)
+        self.nodes = self._nodes(prices, table)
+        self._heads_and_tails()
 
     def variants(self, order: tuple[str, ...], buffers: Sequence[int]) -> Iterator[Variant]:
         @cache
-        def repeats(dims: frozenset[str]) -> Count:
-            return self._repeats(dims, order)
+        def repeats(dims: frozenset[str], on_array: bool) -> Count:
+            return self._repeats(dims, order, self.last[on_array])
 
-        rest = [repeats(command.dims(self.pipeline)) - 1 for command, _ in self.priced]
-        first, busiest, in_turn = self._first(), self._busiest(rest), self._in_turn(rest)
+        times = {node: repeats(node.dims, node.queue == "matrix") for node in self.nodes}
+        work = {node: times[node] * node.price.work for node in self.nodes}
+        busiest, turns = reduce(larger, self._resources(times, work)), list(self._turns(times, work))
         once: dict[str, Count] = defaultdict(int)
         again: dict[str, Count] = defaultdict(int)
         for value, size in self.slots.items():
             memory = memory_of(self.pipeline, value, self.target)
             once[memory] = once[memory] + size
-            again[memory] = again[memory] + size * (repeats(self.pipeline.filled_by(value)) > 1)
+            again[memory] = again[memory] + size * (repeats(self.pipeline.filled_by(value), False) > 1)
         for count in buffers:
-            cycles = np.full(self.rows, first + larger(busiest, in_turn / count), float)
-            yield Variant(
-                order, count, cycles, {name: once[name] + (count - 1) * again[name] for name in once}
+            cycles = reduce(larger, (ends + rest / count for ends, rest in turns), busiest)
+            needs = {memory: once[memory] + (count - 1) * again[memory] for memory in once}
+            yield Variant(order, count, np.full(self.rows, cycles + self.target.launch_cycles, float), needs)
+
+    def _nodes(self, prices: Prices, table: Candidates) -> list[_Node]:
+        @cache
+        def shape_of(value: Value) -> list[Count]:
+            return tile_shape(self.pipeline.cuts, value, table.steps)
+
+        cores, nodes = prod(table.cores.values()), []
+        writers: dict[str, _Node] = {}
+        for command in commands(prices.task):
+            queue, (reads, writes) = command.queue(self.pipeline), command.buffers(self.pipeline)
+            off_chip = command.verb != "run" and not prices.task.storage[command.subject].on_chip
+            price = prices.price(command, shape_of, cores)
+            nodes.append(_Node(queue, "port" if off_chip else queue, command.dims(self.pipeline), price))
+            nodes[-1].sources = list(dict.fromkeys(writers[name] for name in reads))
+            writers |= dict.fromkeys(writes, nodes[-1])
+        return nodes
+
+    def _heads_and_tails(self) -> None:
+        free: dict[str, Count] = {}
+        for node in self.nodes:
+            ready = reduce(larger, (source.head + source.price.work for source in node.sources), 0)
+            node.head = larger(ready + node.price.latency, free.get(node.resource, 0))
+            free[node.resource] = node.head + node.price.work
+        for node in reversed(self.nodes):
+            last = self.last[node.queue == "matrix"]
+            after = (
+                node.price.latency + prod((last[dim] for dim in node.dims), start=node.price.work) + node.tail
             )
+            for source in node.sources:
+                source.tail = larger(source.tail, after)
 
-    def _skip_hidden_keys(self, rows: Array, keys: Array) -> None:
-        cuts = self.pipeline.cuts
-        assert cuts.anchor and cuts.banded
-        queries, length = (int(cuts.dims[dim].size) for dim in (cuts.banded, SUMMED))
-        seen = length - (queries - rows) / 2 * cuts.anchor.attrs["causal"]
-        if window := cuts.anchor.attrs["window"]:
-            seen = np.minimum(seen, window + rows)
-        # A piece of keys that is only partly visible is still computed in full.
-        trips = (seen + np.maximum(keys - rows, 0) / 2) / keys
-        self.full_trips[SUMMED] = np.clip(trips, 1 + (keys < length) / 100, self.full_trips[SUMMED])
-        self.trips[SUMMED] = self.full_trips[SUMMED]
+    def _resources(self, times: Mapping[_Node, Count], work: Mapping[_Node, Count]) -> Iterator[Count]:
+        """For each resource, the time from the start to the end if it never waits in between."""
+        users = defaultdict(list)
+        for node in self.nodes:
+            for resource in {node.queue, node.resource}:
+                users[resource].append(node)
+        for resource, nodes in users.items():
+            total = sum(work[node] for node in nodes)
+            if resource == "vector":
+                total += sum((times[x] - 1) * x.price.vector for x in users.get("matrix", ()))
+                total += self._blocked(nodes, times)
+            elif resource not in ("port", "matrix"):
+                total += sum(larger(times[node] - 1, 0) * node.price.gap for node in nodes)
+            yield nodes[0].head + total + nodes[-1].tail
+            if resource == "port" and (loads := [node for node in nodes if node.queue != "store"]):
+                # All stores but the last one come before the last load.
+                stored = sum(node.price.work for node in nodes if node.queue == "store")
+                yield nodes[0].head + total - stored + reduce(larger, (node.tail for node in loads))
 
-    def _repeats(self, dims: frozenset[str], order: Sequence[str]) -> Count:
-        """How often something that depends on `dims` is done, when it is hoisted as far as it can be."""
+    def _blocked(self, vector: Sequence[_Node], times: Mapping[_Node, Count]) -> Count:
+        """How long the vector queue sits in an epilogue's wait, with the next prologue behind it."""
+        between = self.nodes[self.nodes.index(vector[0]) : self.nodes.index(vector[-1])]
+        rounds = smaller(reduce(larger, (times[node] for node in vector[:-1]), 0), times[vector[-1]])
+        return sum(rounds * (x.price.work - x.price.vector) for x in between if x.queue == "matrix")
+
+    def _turns(
+        self, times: Mapping[_Node, Count], work: Mapping[_Node, Count]
+    ) -> Iterator[tuple[Count, Count]]:
+        """A command and those that feed it take turns at a slot. For each command, the time of one
+        piece from start to end, and that of the others, which more slots divide."""
+        for node in self.nodes:
+            feeding: dict[str, Count] = defaultdict(int)
+            latency: Count = 0
+            for source in node.sources:
+                if source.queue != node.queue:
+                    feeding[source.resource] = feeding[source.resource] + work[source] - source.price.work
+                    latency = larger(latency, (times[source] - 1) * source.price.latency)
+            if feeding:
+                own = (times[node] - 1) * (node.price.latency + node.price.work)
+                yield (
+                    node.head + node.price.work + node.tail,
+                    reduce(larger, feeding.values()) + latency + own,
+                )
+
+    def _skip_hidden_keys(self, band: Op, steps: Mapping[str, Array]) -> None:
+        """Average the pieces of keys over a few evenly spread pieces of queries."""
+        queries, length = (int(operand.shape[2]) for operand in band.operands[:2])
+        rows = steps.get(self.pipeline.cuts.band_dim or "", np.full(self.rows, queries))
+        starts, keys = np.floor(_SAMPLES * np.ceil(queries / rows)) * rows, steps[SUMMED]
+        first, stop = visible_keys(band, starts, np.minimum(starts + rows, queries), self.pipeline.capacities)
+        covered = np.minimum(np.ceil(stop / keys), length / keys) - np.floor(first / keys)
+        self.trips[SUMMED] = np.mean(covered, axis=0)
+        for last in self.last.values():
+            last[SUMMED] = 1
+
+    def _repeats(self, dims: frozenset[str], order: Sequence[str], last: Mapping[str, Count]) -> Count:
+        """How often something that depends on `dims` is done, when it is hoisted as far as it can be.
+
+        A ragged last piece counts as the fraction that it is.
+        """
         times: Count = 1
         inside: Count = False
         for dim in reversed(order):
             if dim in dims:
-                times, inside = times * self.full_trips[dim], inside | (self.trips[dim] > 1)
+                times, inside = times * (self.trips[dim] - 1 + last[dim]), inside | self.loops[dim]
             elif inside is not False:
                 times = times * np.where(inside, self.trips[dim], 1)
         return times
-
-    def _first(self) -> Count:
-        return self.target.launch_cycles + sum(self._phases([1] * len(self.priced)))
-
-    def _in_turn(self, rest: Sequence[Count]) -> Count:
-        """With one slot between them, two neighbouring phases cannot overlap."""
-        return reduce(larger, (one + other for one, other in pairwise(self._phases(rest))))
-
-    def _phases(self, counts: Sequence[Count]) -> list[Count]:
-        """The time of all loads, of each stage, and of all stores, when each runs so many times."""
-        latency: Count = 0
-        loads: dict[bool, Count] = {False: 0, True: 0}  # copies on chip run beside those from DRAM
-        stages, stores = [], 0
-        for (command, price), times in zip(self.priced, counts):
-            if command.verb == "run":
-                stages.append(times * price.work)
-            elif command.verb == "store":
-                stores = stores + times * (price.latency + price.work)
-            else:
-                on_chip = self.task.storage[command.subject].on_chip
-                loads[on_chip] = loads[on_chip] + times * price.work
-                latency = larger(latency, times * price.latency)
-        return [latency + larger(*loads.values()), *stages, stores]
-
-    def _busiest(self, rest: Sequence[Count]) -> Count:
-        busy: dict[str, Count] = defaultdict(int)
-        for (command, price), times in zip(self.priced, rest):
-            queue = command.queue(self.pipeline)
-            busy[queue] = busy[queue] + times * (price.gap + price.work)
-            if queue != "vector":
-                shared, cycles = ("vector", price.vector) if queue == "matrix" else ("port", price.port)
-                busy[shared] = busy[shared] + times * cycles
-        return reduce(larger, busy.values())

@@ -70,14 +70,14 @@ def parse_pins(texts: Iterable[str]) -> dict[str, Pin]:
     return pins
 
 
-def match_pins(pins: Pins, ops: Iterable[Op]) -> dict[Op, Pin]:
-    """The pin of each op that has one."""
+def match_pins(pins: Pins, ops: Iterable[Op], strict: bool = True) -> dict[Op, Pin]:
+    """The pin of each op that has one. If `strict`, every pin must match."""
     matched: dict[Op, Pin] = {}
     names = {op: (op.name, *op.sources) for op in ops} if pins else {}
     for pattern, pin in pins.items():
         pin = _checked(pattern, pin)
         found = [op for op in names if any(x == pattern or fnmatchcase(x, pattern) for x in names[op])]
-        if not found:
+        if strict and not found:
             known = [op.name for op in names]
             raise NpusimError(f"the pin '{pattern}' matches no op; {suggest(pattern, known[:1000])}")
         matched = dict.fromkeys(found, pin) | matched

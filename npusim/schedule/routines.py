@@ -83,12 +83,7 @@ class _Nest:
             item.depth = max(item.depth, *(self.fill_depth(name) for name in item.reads), 0)
 
     def _item(self, command: Command) -> _Item:
-        item = _Item(command, command.queue(self.pipeline))
-        if command.verb == "run":
-            stage = self.pipeline.stages[command.subject]
-            item.reads, item.writes = ([x.name for x in side] for side in (stage.inputs, stage.outputs))
-        else:
-            (item.reads if command.verb == "store" else item.writes).append(command.subject)
+        item = _Item(command, command.queue(self.pipeline), *command.buffers(self.pipeline))
         dims = command.dims(self.pipeline)
         item.depth = max(
             (depth for depth, cut in enumerate(self.plan.loops, 1) if cut.dim in dims), default=0

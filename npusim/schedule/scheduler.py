@@ -1,21 +1,22 @@
 """From a lowered graph to a tile program."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
 from npusim.errors import NpusimError
-from npusim.ir import Graph, Op, definition
+from npusim.ir import Builder, Graph, Op, definition
 from npusim.ir.graph import SMALL
 from npusim.schedule.candidates import check_pin
 from npusim.schedule.memory import Buffers, place_tensors
 from npusim.schedule.plans import FREE, Pin, Pins, match_pins
 from npusim.schedule.routines import STREAM, needs
-from npusim.schedule.search import Choice, Search
+from npusim.schedule.search import Choice, Search, cramped
 from npusim.target import Target
-from npusim.tiles import Step, TileProgram
+from npusim.tiles import Routine, Step, TileProgram
 from npusim.tiles.stages import Pipeline
 from npusim.tiles.tasks import Task, Tasks, split_ops
 from npusim.tiles.tensors import Tensors
+from npusim.timing import time_program
 from npusim.timing.prices import Prices
 
 _INDEXING = ("gather", "scatter", "update")  # they touch little of a tensor that may be huge
@@ -24,55 +25,79 @@ _ROOM_STEPS = 16
 
 def schedule(graph: Graph, target: Target, pins: Pins | None = None) -> TileProgram:
     """Choose tiles, loop orders, buffers, cores and addresses for every op. It is deterministic."""
-    return _Scheduler(graph, target, pins or {}).program()
+    scheduler = _Scheduler(target)
+    return scheduler.program(graph, scheduler.splits, pins or {})
 
 
 class _Scheduler:
-    def __init__(self, graph: Graph, target: Target, pins: Pins) -> None:
-        self.source, self.target, self.tasks = graph, target, Tasks()
+    """Remembers what it has worked out for each distinct op."""
+
+    def __init__(self, target: Target) -> None:
+        self.target, self.tasks = target, Tasks()
         self.searches: dict[Hashable, Search] = {}
         self.choices: dict[Hashable, Choice | None] = {}
         self.least: dict[Hashable, int | None] = {}
-        self.tensors = Tensors(graph)
-        self.split = split_ops(graph, self._must_split)
-        if self.split.names:
-            self.tensors = Tensors(self.split.graph)
-        self.pins = match_pins(pins, self.tensors.working)
+        self.split: dict[Pipeline, bool] = {}
 
-    def program(self) -> TileProgram:
-        ops, target = self.tensors.working, self.target
-        least = [self._least_room(op, self.pins.get(op, FREE)) for op in ops]
-        homes, rooms = place_tensors(self.tensors, [room or 0 for room in least], self.pins, target)
+    def program(self, graph: Graph, splits: Callable[[Op], bool], pins: Pins) -> TileProgram:
+        whole = match_pins(pins, graph.ops, strict=False)  # a pinned op is run as it is
+        split = split_ops(graph, lambda op: not (op in whole and whole[op].tile) and splits(op))
+        tensors, target = Tensors(split.graph), self.target
+        pinned = match_pins(pins, tensors.working)
+        least = [self._least_room(op, pinned.get(op, FREE)) for op in tensors.working]
+        homes, rooms = place_tensors(tensors, [room or 0 for room in least], pinned, target)
         buffers, steps = Buffers(), []
-        for op, needed, room in zip(ops, least, rooms):
-            task, pin = self.tasks.task(op, self.tensors, homes), self.pins.get(op, FREE)
-            if needed is None:
-                self._check_streams(op, task, pin)
-                routine = STREAM
-            else:
-                # Layers whose room differs a little share a routine.
-                grain = max(1, target.scratchpad.bytes // _ROOM_STEPS)
-                spare = (target.scratchpad.bytes - room + grain - 1) // grain * grain
-                choice = self._best(task, pin, max(needed, target.scratchpad.bytes - spare))
-                assert choice
-                routine = choice.routine
+        for op, needed, room in zip(tensors.working, least, rooms):
+            task, pin = self.tasks.task(op, tensors, homes), pinned.get(op, FREE)
+            routine = self._routine(op, task, pin, needed, room)
             weights = [
-                name for name in routine.buffers if name in task.storage and task.storage[name].constant
+                name for name, storage in task.storage.items() if storage.constant and name in routine.buffers
             ]
             addresses, free = buffers.place(routine, weights, room)
             prefetch = free and target.dma.prefetch and pin.prefetch is not False
             steps.append(Step(op, task, routine, addresses, prefetch))
-        return TileProgram(self.source, target, self.split, self.tensors, tuple(steps), homes)
+        return TileProgram(graph, target, split, tensors, tuple(steps), homes)
 
-    def _search(self, task: Task, pin: Pin) -> Search:
-        if (task, id(pin)) not in self.searches:
-            self.searches[task, id(pin)] = Search(Prices(task, self.target), pin)
-        return self.searches[task, id(pin)]
+    def splits(self, op: Op) -> bool:
+        """Whether a composite must run as its parts, or is quicker that way for lack of room."""
+        pipeline = self.tasks.pipeline(op)
+        if pipeline not in self.split:
+            graph = pipeline.cuts.graph
+            hidden = any(constant.type.size > SMALL for constant in graph.constants)
+            indexes = any(inner.kind in _INDEXING for inner in graph.ops)
+            must = hidden or indexes or self._least_room(op, FREE) is None
+            self.split[pipeline] = must or (cramped(pipeline, self.target) and self._quicker_in_parts(op))
+        return self.split[pipeline]
 
-    def _best(self, task: Task, pin: Pin, room: int) -> Choice | None:
-        if (key := (task, id(pin), room)) not in self.choices:
-            self.choices[key] = self._search(task, pin).best(room)
-        return self.choices[key]
+    def _quicker_in_parts(self, op: Op) -> bool:
+        b = Builder()
+        operands = [
+            x if x.recipe else b.input(f"in{i}", x.shape, x.type.element) for i, x in enumerate(op.operands)
+        ]
+        alone = b.emit(op.kind, operands, op.attrs)
+        graph = b.build({result.name: result for result in alone.results})
+        whole = self.program(graph, lambda _: False, {})
+        try:
+            parts = self.program(graph, lambda part: part is alone or self.splits(part), {})
+        except NpusimError:  # a part needs wider buffers than the whole does
+            return False
+        return time_program(parts).cycles < 0.99 * time_program(whole).cycles
+
+    def _routine(self, op: Op, task: Task, pin: Pin, needed: int | None, room: int) -> Routine:
+        if needed is None:
+            self._check_streams(op, task, pin)
+            return STREAM
+        # Rounding lets layers whose room differs a little share a routine.
+        size = self.target.scratchpad.bytes
+        grain = max(1, size // _ROOM_STEPS)
+        room = max(needed, size + (room - size) // grain * grain)
+        if (key := (task, id(pin))) not in self.searches:
+            self.searches[key] = Search(Prices(task, self.target), pin)
+        if (key, room) not in self.choices:
+            self.choices[key, room] = self.searches[key].best(room)
+        choice = self.choices[key, room]
+        assert choice, "the smallest pieces fit, and they are a candidate"
+        return choice.routine
 
     def _least_room(self, op: Op, pin: Pin) -> int | None:
         """The scratchpad that an op's smallest pieces need. None if it is not to be cut into tiles."""
@@ -95,11 +120,6 @@ class _Scheduler:
         return {
             memory: need * (pin.buffers or 1) for memory, need in needs(pipeline, steps, self.target).items()
         }
-
-    def _must_split(self, op: Op) -> bool:
-        graph = self.tasks.pipeline(op).cuts.graph
-        hidden = any(constant.type.size > SMALL for constant in graph.constants)
-        return hidden or any(x.kind in _INDEXING for x in graph.ops) or self._least_room(op, FREE) is None
 
     def _check_streams(self, op: Op, task: Task, pin: Pin) -> None:
         """Only an op whose rows cannot be cut may go without tiles for lack of room."""

@@ -10,12 +10,18 @@ from npusim.schedule.candidates import candidates, grains, orders
 from npusim.schedule.forecast import Forecast, Variant
 from npusim.schedule.plans import Cut, Pin, Plan
 from npusim.schedule.routines import build_routine, needs
+from npusim.target import Target
 from npusim.tiles import Routine
+from npusim.tiles.stages import Pipeline
 from npusim.timing.events import Timer
 from npusim.timing.prices import Prices
 
-_MAX_TIMED = 12
 _GOOD_ENOUGH = 0.99  # stop timing when no forecast is below this share of the best time
+_MAX_TIMED = 8
+# A small product has few pieces, whose ragged ends the forecast misses. More of its plans are timed.
+_SMALL_BYTES = 1 << 18
+_SMALL_MAX_TIMED = 48
+_SMALL_ERROR = 0.15
 _PIECE_TAX = 0.0006  # for each doubling of the pieces: of two equal plans, take the shorter program
 _ROOMY = 8  # a memory that holds so many array-sized pieces has no use for smaller ones
 
@@ -25,6 +31,16 @@ class Choice(NamedTuple):
     cycles: int
 
 
+def cramped(pipeline: Pipeline, target: Target) -> bool:
+    """Whether memory may force pieces that are too small to keep the engines busy."""
+    dims = pipeline.cuts.dims
+    array_sized = {
+        name: min(size, int(dims[name].size)) for name, size in grains(pipeline.cuts, target).items()
+    }
+    least = needs(pipeline, array_sized, target)
+    return any(_ROOMY * need > getattr(target, memory).bytes for memory, need in least.items())
+
+
 class Search:
     """The plans for one task. It can be asked for the best one within any room."""
 
@@ -32,11 +48,7 @@ class Search:
         self.prices, self.target = prices, prices.target
         cuts = prices.pipeline.cuts
         self.sizes = {name: int(dim.size) for name, dim in cuts.dims.items()}
-        self.extents = {name: int(extent) for name, extent in cuts.graph.extents.items()}
-        array_sized = {dim: min(size, self.sizes[dim]) for dim, size in grains(cuts, self.target).items()}
-        least = needs(prices.pipeline, array_sized, self.target)
-        fine = any(_ROOMY * need > getattr(self.target, memory).bytes for memory, need in least.items())
-        self.table = candidates(cuts, pin, self.target, fine)
+        self.table = candidates(cuts, pin, self.target, cramped(prices.pipeline, self.target))
         forecast, buffers = Forecast(prices, self.table), [pin.buffers] if pin.buffers else [2, 1]
         self.variants = [
             variant for order in orders(cuts, pin) for variant in forecast.variants(order, buffers)
@@ -44,13 +56,20 @@ class Search:
         self.tax = 1 + _PIECE_TAX * sum(
             np.log2(size / self.table.steps[dim]) for dim, size in self.sizes.items()
         )
+        small = (
+            cuts.matrix_ops and sum(x.type.nbytes for x in prices.pipeline.values.values()) <= _SMALL_BYTES
+        )
+        self.max_timed, self.error = (_SMALL_MAX_TIMED, _SMALL_ERROR) if small else (_MAX_TIMED, 0)
+        dma = self.target.dma
+        self.overhead = self.target.launch_cycles + dma.load_latency_cycles + dma.store_latency_cycles
         self.timed: dict[Plan, Choice] = {}
 
     def best(self, room: int) -> Choice | None:
         """None if nothing fits `room` bytes of scratchpad."""
         best = None
         for count, (forecast, plan) in enumerate(self._ranked(room)):
-            if best and (forecast >= _GOOD_ENOUGH * best.cycles or count >= _MAX_TIMED):
+            hoped = forecast - self.error * (forecast - self.overhead)
+            if best and (hoped >= _GOOD_ENOUGH * best.cycles or count >= self.max_timed):
                 break
             choice = self.time(plan)
             if not best or choice.cycles < best.cycles:
@@ -60,7 +79,9 @@ class Search:
     def time(self, plan: Plan) -> Choice:
         if plan not in self.timed:
             routine = build_routine(self.prices.task, plan, self.target)
-            self.timed[plan] = Choice(routine, Timer(self.prices, routine, self.extents).outcome().cycles)
+            self.timed[plan] = Choice(
+                routine, Timer(self.prices, routine, self.prices.pipeline.capacities).outcome().cycles
+            )
         return self.timed[plan]
 
     def _ranked(self, room: int) -> Iterator[tuple[float, Plan]]:

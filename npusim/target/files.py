@@ -48,17 +48,24 @@ def load_target(
 
 
 def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
-    """Overrides from `key=value` texts. A value is TOML, or else a bare word."""
+    """Overrides from `key=value` texts."""
     overrides = {}
     for setting in settings:
         key, equals, text = setting.partition("=")
         if not equals:
             raise NpusimError(f"--set {setting}: expected key=value, such as cores=4")
-        try:
-            overrides[key.strip()] = tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError:
-            overrides[key.strip()] = text.strip()
+        overrides[key.strip()] = parse_value(text)
     return overrides
+
+
+def parse_value(value: Any) -> Any:
+    """Text as a TOML value, a quantity such as `2MiB`, or else a bare word. Numbers pass through."""
+    if isinstance(value, str):
+        try:
+            value = tomllib.loads(f"value = {value}")["value"]
+        except (RecursionError, ValueError):
+            value = value.strip()
+    return _number(value)
 
 
 def _find(name: str, folder: Path) -> Path:
@@ -96,7 +103,7 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
 def _apply(values: dict[str, Any], changes: Mapping[str, Any], where: str) -> None:
     """Lay `changes` over `values`. A changed number loses the source that vouched for the old one."""
     for name, value in changes.items():
-        _check_name(name, where)
+        check_key(name, where)
         value = _number(value) if name not in ("name", "description") else value
         if values.get(name, value) != value and not name.startswith("sources."):
             marks = [mark for mark in values if f"sources.{name}.".startswith(mark + ".")]
@@ -105,7 +112,8 @@ def _apply(values: dict[str, Any], changes: Mapping[str, Any], where: str) -> No
         values[name] = value
 
 
-def _check_name(name: str, where: str) -> None:
+def check_key(name: str, where: str) -> None:
+    """Refuse a dotted key that no target has, and name the nearest one."""
     keys = target_keys()
     described = name.removeprefix("sources.")
     if described != name and any(key.startswith(described + ".") for key in keys):

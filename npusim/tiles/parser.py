@@ -255,12 +255,9 @@ def _check_command(command: Command, routine: Routine, task: Task, outer: tuple[
         "store": ([value.name for value in pipeline.results], "a result"),
     }[verb]
     _require(subject, choices, f"{what} of {task.op!r}")
-    if verb == "run":
-        stage = pipeline.stages[subject]
-        for value in (*stage.inputs, *stage.outputs):
-            _require(value.name, routine.buffers, "a declared buffer")
-    elif verb != "sync":
-        _require(subject, routine.buffers, "a declared buffer")
+    for names in command.buffers(pipeline):
+        for name in names:
+            _require(name, routine.buffers, "a declared buffer")
 
 
 def _require(name: str, choices: Collection[str], what: str) -> None:

@@ -42,6 +42,13 @@ class Command(NamedTuple):
             return pipeline.stages[self.subject].engine
         return {"sync": self.subject, "stream": "load"}.get(self.verb, self.verb)
 
+    def buffers(self, pipeline: Pipeline) -> tuple[list[str], list[str]]:
+        """The buffers that it reads, and those that it writes."""
+        if self.verb == "run":
+            stage = pipeline.stages[self.subject]
+            return [x.name for x in stage.inputs], [x.name for x in stage.outputs]
+        return [self.subject] * (self.verb == "store"), [self.subject] * (self.verb in ("fetch", "load"))
+
     def dims(self, pipeline: Pipeline) -> frozenset[str]:
         """The dimensions whose pieces it works on."""
         if self.verb == "run":

@@ -30,6 +30,7 @@ class Pipeline:
         self.cuts = Cuts(op)
         graph = self.cuts.graph
         self.operands, self.results = tuple(graph.inputs.values()), tuple(graph.outputs.values())
+        self.capacities = {name: int(extent) for name, extent in graph.extents.items()}
         self.stages: dict[str, Stage] = {}
         for ops in self._groups():
             self._add_stage(ops)

@@ -81,7 +81,7 @@ class Timer:
             for dim in self.cuts.dims
         }
         loops = [item for item in routine.walk() if isinstance(item, Loop)]
-        self._banded = self.cuts.banded if any(loop.dim == SUMMED for loop in loops) else None
+        self._banded = self.cuts.band_dim if any(loop.dim == SUMMED for loop in loops) else None
         self.cores = list(self._distinct_cores())
 
     def clock(self, lead: int) -> Clock:

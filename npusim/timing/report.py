@@ -1,5 +1,6 @@
 """What a run costs: the report, and its stored form."""
 
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
@@ -80,6 +81,10 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     def fits(self) -> bool:
         """Whether every memory is large enough."""
         return all(self.peak_bytes.get(memory, 0) <= size for memory, size in self.capacity_bytes.items())
+
+    def _repr_html_(self) -> str:
+        # By name, because pages are a layer above timing.
+        return str(import_module("npusim.report.notebook").report_html(self))
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain data, as `--json` prints it."""

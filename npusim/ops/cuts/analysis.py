@@ -3,6 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import lcm
+from typing import Any
+
+import numpy as np
 
 from npusim.errors import NpusimError
 from npusim.ir import Box, Builder, Extent, Graph, Op, Value, decomposition, definition
@@ -17,6 +20,18 @@ Ranges = Mapping[str, range]
 
 def valid_size(size: int, extents: Mapping[str, int]) -> int:
     return extents[size.name] if isinstance(size, Extent) else size
+
+
+def visible_keys(attention: Op, start: Any, stop: Any, extents: Mapping[str, int]) -> tuple[Any, Any]:
+    """The first key that the queries from `start` to `stop` see, and the end of them. Arrays work too.
+
+    At least one key counts as visible, since a piece must run even to write zeros.
+    """
+    queries, keys = (valid_size(operand.shape[2], extents) for operand in attention.operands[:2])
+    attrs = attention.attrs
+    place = keys - queries + attrs["shift"]
+    first = np.minimum(np.maximum(start + place - attrs["window"] + 1, 0), keys - 1) if attrs["window"] else 0
+    return first, np.maximum(first + 1, np.minimum(stop + place, keys)) if attrs["causal"] else keys
 
 
 @dataclass(frozen=True)
@@ -78,24 +93,24 @@ class Cuts:
         return tuple(box)
 
     @property
-    def banded(self) -> str | None:
-        """The dimension of the queries, if which keys they see depends on their position."""
-        if not (self.anchor and self.anchor.kind == "attention" and SUMMED in self.dims):
-            return None
-        rows = self.axes[self.anchor.result][2]
-        return rows.dim if rows and (self.anchor.attrs["causal"] or self.anchor.attrs["window"]) else None
+    def band(self) -> Op | None:
+        """The anchor, if it is an attention whose keys are cut and whose queries see only some."""
+        if self.anchor and self.anchor.kind == "attention" and SUMMED in self.dims:
+            return self.anchor if self.anchor.attrs["causal"] or self.anchor.attrs["window"] else None
+        return None
+
+    @property
+    def band_dim(self) -> str | None:
+        """The dimension of that attention's queries."""
+        rows = self.axes[self.band.result][2] if self.band else None
+        return rows.dim if rows else None
 
     def needed(self, dim: str, ranges: Ranges, extents: Mapping[str, int]) -> range:
         """The part of a dimension that matters to a piece: all of it, but for keys that it cannot see."""
-        size = valid_size(self.dims[dim].size, extents)
-        if dim != SUMMED or not self.anchor or self.anchor.kind != "attention":
-            return range(size)
-        attrs, queries = self.anchor.attrs, self.anchor.result
-        rows = self.box(queries, ranges, extents)[2]
-        place = size - valid_size(queries.shape[2], extents) + attrs["shift"]
-        first = rows.start + place - attrs["window"] + 1 if attrs["window"] else 0
-        first = min(max(first, 0), size - 1)  # one piece must run even then, to write the zeros
-        return range(first, max(first + 1, min(rows.stop + place, size)) if attrs["causal"] else size)
+        if dim != SUMMED or not (band := self.band):
+            return range(valid_size(self.dims[dim].size, extents))
+        rows = self.box(band.result, ranges, extents)[2]
+        return range(*visible_keys(band, rows.start, rows.stop, extents))
 
     def _flatten(self, op: Op) -> Graph:
         b = Builder()
