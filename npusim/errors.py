@@ -12,6 +12,10 @@ class MissingWeights(NpusimError):
     """A constant's values were needed, but its file is absent. Estimates never raise it."""
 
 
+class HazardError(NpusimError):
+    """A strict run found that a tile program is unsafe. The message names the instructions."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of an error message: the nearest known name, or else all of them."""
     names = sorted(known)

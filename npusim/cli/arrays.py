@@ -1,7 +1,9 @@
 """Tensors on the command line: `.npy` and `.npz` files in, `.npz` files out."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 from zipfile import BadZipFile, ZipFile
 
 import numpy as np
@@ -44,6 +46,22 @@ def read_inputs(texts: list[str] | None) -> dict[str, Array]:
             raise NpusimError(f"{path} holds {', '.join(arrays)}, but no array named '{name}'")
         inputs[name] = arrays[name]
     return inputs
+
+
+def read_constants(texts: list[str] | None) -> dict[str, Any]:
+    """The values of `--constant name=[1,2]` and `--constant name=file.npy`."""
+    constants: dict[str, Any] = {}
+    for name, text in pairs(texts, "--constant", "use_cache=false"):
+        if text.lower().endswith(".npy"):
+            constants |= read_arrays(text, name)
+            continue
+        try:
+            constants[name] = np.array(json.loads(text.lower()))
+        except (RecursionError, ValueError):
+            raise NpusimError(
+                f"--constant {name}: expected a number, a list, true, false or an .npy file"
+            ) from None
+    return constants
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:

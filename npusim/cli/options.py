@@ -1,10 +1,9 @@
 """The options that every command on a model shares."""
 
 import inspect
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import wraps
+from functools import cached_property, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,6 +13,7 @@ from npusim.errors import NpusimError
 
 if TYPE_CHECKING:
     from npusim.ir import Graph
+    from npusim.passes import Plugin
     from npusim.program import Program
 
 Model = Annotated[
@@ -59,6 +59,12 @@ class ModelOptions:
         Texts,
         Option(metavar="NAME=SIZES", help="Bind an input (ids=1x128) or a dimension (sequence_length=128)."),
     ] = None
+    constant: Annotated[
+        Texts, Option(metavar="NAME=VALUE", help="Fix an ONNX input at a JSON value or an .npy file.")
+    ] = None
+    fuse_functions: Annotated[
+        bool, Option("--fuse-functions", help="Keep each of an ONNX model's local functions as one fused op.")
+    ] = False
     passes: Annotated[
         str | None, Option(metavar="A,B|none", help="The passes to run. `none` takes the model as written.")
     ] = None
@@ -71,13 +77,16 @@ class ModelOptions:
     ] = False
 
     def shapes(self) -> dict[str, int | tuple[int, ...]]:
-        shapes: dict[str, int | tuple[int, ...]] = {}
-        for name, text in pairs(self.shape, "--shape", "input_ids=1x128 or sequence_length=128"):
-            if not re.fullmatch(r"\d{1,18}([x,]\d{1,18})*", text, re.IGNORECASE):
-                raise NpusimError(f"--shape {name}={text}: expected sizes such as 1x128")
-            sizes = tuple(map(int, re.findall(r"\d+", text)))
-            shapes[name] = sizes if len(sizes) > 1 else sizes[0]
-        return shapes
+        from npusim.frontends import parse_sizes
+
+        bound = pairs(self.shape, "--shape", "input_ids=1x128 or sequence_length=128")
+        return {name: parse_sizes(text) for name, text in bound}
+
+    @cached_property
+    def plugins(self) -> "Plugin":
+        from npusim.passes import load_plugins
+
+        return load_plugins(self.plugin or ())
 
     def arguments(self) -> dict[str, Any]:
         """The same options as keyword arguments of `npusim.compile`."""
@@ -99,14 +108,17 @@ class ModelOptions:
         }
 
     def load(self, model: str) -> "Graph":
+        from npusim.cli.arrays import read_constants
         from npusim.frontends import load
 
-        return load(model, self.shapes())
+        constants = read_constants(self.constant)
+        with self.plugins.scope():
+            return load(model, self.shapes(), constants=constants, fuse_functions=self.fuse_functions)
 
     def compile(self, graph: "Graph", **more: Any) -> "Program":
         from npusim.program import compile
 
-        return compile(graph, **self.arguments(), **more)
+        return compile(graph, **self.arguments() | {"plugins": [self.plugins]} | more)
 
 
 def pairs(texts: Iterable[str] | None, option: str, example: str) -> list[tuple[str, str]]:

@@ -1,12 +1,13 @@
 """Other formats to graphs."""
 
+import re
 from collections.abc import Mapping, Sequence
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal
 
 from npusim.errors import NpusimError
-from npusim.ir import Graph
+from npusim.ir import Graph, require
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -14,18 +15,48 @@ if TYPE_CHECKING:
 Shapes = Mapping[str, int | Sequence[int]]
 
 
-def load(model: "str | PathLike[str] | ModelProto", shapes: Shapes | None = None) -> Graph:
-    """Reads an ONNX model (a path or a `ModelProto`) or IR text (`.mlir`) without reading its weights.
+def load(
+    model: "str | PathLike[str] | ModelProto",
+    shapes: Shapes | None = None,
+    *,
+    constants: Mapping[str, Any] | None = None,
+    fuse_functions: bool = False,
+) -> Graph:
+    """Reads an ONNX model (a path or a `ModelProto`), IR text or a decoder checkpoint, but not its weights.
 
     `shapes` binds what the model leaves open, by input (`{"input_ids": (1, 128)}`) or by the name of a
-    dimension (`{"sequence_length": 128}`).
+    dimension (`{"sequence_length": 128}`). For ONNX, `constants` fixes the values of inputs, and
+    `fuse_functions` keeps each call of a model-local function as one fused op.
     """
-    if isinstance(model, str | PathLike) and Path(model).suffix.lower() == ".mlir":
-        from npusim.ir.text import load_text
+    if not isinstance(model, str | PathLike) or (kind := model_kind(model)) == "onnx":
+        from npusim.frontends.onnx import load_onnx
 
-        if shapes:
-            raise NpusimError(f"{model} states all its shapes; leave out --shape")
-        return load_text(Path(model))
-    from npusim.frontends.onnx import load_onnx
+        return load_onnx(model, shapes, constants=constants, fuse_functions=fuse_functions)
+    require(
+        not (constants or fuse_functions), f"{model} is not ONNX; leave out --constant and --fuse-functions"
+    )
+    if kind == "checkpoint":
+        from npusim.frontends.checkpoint import load_graph
 
-    return load_onnx(model, shapes)
+        return load_graph(fspath(model), shapes)
+    from npusim.ir.text import load_text
+
+    require(not shapes, f"{model} states all its shapes; leave out --shape")
+    return load_text(Path(model))
+
+
+def model_kind(model: str | PathLike[str]) -> Literal["onnx", "ir", "checkpoint"]:
+    suffix = Path(model).suffix.lower()
+    if suffix in (".onnx", ".mlir") and not Path(model).is_dir():
+        return "onnx" if suffix == ".onnx" else "ir"
+    from npusim.frontends.checkpoint import is_checkpoint
+
+    return "checkpoint" if is_checkpoint(fspath(model)) else "onnx"
+
+
+def parse_sizes(text: str) -> int | tuple[int, ...]:
+    """A size such as `128`, or a shape such as `1x128`."""
+    if not re.fullmatch(r"\d{1,18}( *[x,] *\d{1,18})*", text.strip(), re.IGNORECASE):
+        raise NpusimError(f"'{text}' is not a size or a shape; write 128 or 1x128")
+    sizes = tuple(map(int, re.findall(r"\d+", text)))
+    return sizes if len(sizes) > 1 else sizes[0]

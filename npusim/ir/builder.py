@@ -82,7 +82,7 @@ class Builder:
             result_types = _infer(op_def, types, tuple(attrs.items()))
         except NpusimError as error:
             raise NpusimError(f"{kind}({', '.join(map(str, types))}): {error}") from None
-        op = Op(kind, tuple(operands), (), attrs, name, tuple(sources), host)
+        op = Op(op_def.kind, tuple(operands), (), attrs, name, tuple(sources), host)
         op.results = tuple(
             Value(type, f"{name}.{index}" if index else name, op) for index, type in enumerate(result_types)
         )

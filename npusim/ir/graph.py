@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from importlib import import_module
 from typing import Any
 
 from npusim.errors import MissingWeights
@@ -95,6 +96,13 @@ class Graph:
         from npusim.ir.text import to_text
 
         return to_text(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        # By name, because pages lie above the IR and only notebooks ask for this.
+        return str(import_module("npusim.report.notebook").graph_html(self))
 
     @cached_property
     def users(self) -> Mapping[Value, list[Op]]:

@@ -1,8 +1,10 @@
 """What the IR knows of each kind of op. The ops themselves are declared in `npusim.ops` and in plugins."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import import_module
 from typing import Any, Literal
@@ -75,19 +77,46 @@ class OpDef:
         return attrs
 
 
+class _ScopedKind(str):
+    """The kind of a plugin's op. It carries its definition, so that graphs outlive the plugin's scope."""
+
+    definition: OpDef
+
+
 _DEFINITIONS: dict[str, OpDef] = {}
+_SCOPE: ContextVar[dict[str, OpDef] | None] = ContextVar("plugin ops", default=None)
+
+
+@contextmanager
+def op_scope(ops: dict[str, OpDef]) -> Iterator[None]:
+    """Inside, the kinds in `ops` are known by name, and newly declared ones join them and nothing else."""
+    definitions()
+    token = _SCOPE.set(ops)
+    try:
+        yield
+    finally:
+        _SCOPE.reset(token)
 
 
 def register(op: OpDef) -> None:
-    _DEFINITIONS[op.kind] = op
+    scope = _SCOPE.get()
+    if scope is None or op.rule.__module__.startswith("npusim."):
+        _DEFINITIONS[op.kind] = op
+        return
+    if op.kind in _DEFINITIONS:
+        raise NpusimError(f"'{op.kind}' is a built-in op; give yours another name")
+    kind = _ScopedKind(op.kind)
+    scope[op.kind] = kind.definition = replace(op, kind=kind)
 
 
 def definitions() -> Mapping[str, OpDef]:
     import_module("npusim.ops")  # so that a program which imports only the IR finds the built-in ops
-    return _DEFINITIONS
+    return _DEFINITIONS | (_SCOPE.get() or {})
 
 
 def definition(kind: str) -> OpDef:
+    if isinstance(kind, _ScopedKind):
+        return kind.definition
     if found := _DEFINITIONS.get(kind) or definitions().get(kind):
         return found
-    raise NpusimError(f"unknown op '{kind}'; {suggest(kind, _DEFINITIONS)}")
+    raise NpusimError(f"unknown op '{kind}'; {suggest(kind, definitions())}")

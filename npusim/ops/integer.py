@@ -1,5 +1,6 @@
 """Composites for models that carry their scales and zero points as separate tensors."""
 
+from functools import reduce
 from math import prod
 
 from npusim.ir import F32, I8, I32, U8, Builder, DType, Shape, Value, require
@@ -28,9 +29,10 @@ def dequantize_linear(b: Builder, x: Value, scale: Value, zero: Value | None = N
 
 
 @composite
-def dynamic_quantize_linear(b: Builder, x: Value) -> tuple[Value, Value, Value]:
+def dynamic_quantize_linear(b: Builder, x: Value, *, to: DType = U8) -> tuple[Value, Value, Value]:
     """Spreads the range of the whole tensor, with 0 included, over u8. Gives the codes, the f32 scale and
-    the zero point. A tensor of zeros gets the scale 1."""
+    the zero point. A tensor of zeros gets the scale 1. With `to = i8`, codes and zero point are 128 lower."""
+    require(to in (U8, I8), "to must be u8 or i8")
     wide = widened(b, x)
     least, greatest = (
         b.op(kind, reshaped(b, reduced(b, wide, kind, range(x.rank)), ()), 0) for kind in ("min", "max")
@@ -38,7 +40,22 @@ def dynamic_quantize_linear(b: Builder, x: Value) -> tuple[Value, Value, Value]:
     step = b.div(b.sub(greatest, least), 255)
     scale = b.select(b.eq(step, 0), 1, step)
     zero = b.cast(b.round(b.div(b.neg(least), scale)), to=U8)
+    if to is I8:
+        zero = _shifted(b, zero)
     return b.quantize_linear(wide, scale, zero), scale, zero
+
+
+@composite
+def rescale(b: Builder, x: Value, *scales: Value, to: DType = F32) -> Value:
+    """Integer sums times the product of float scales, all in f32."""
+    require(
+        scales and x.dtype.is_integer and to.is_float, "expected integers, at least one scale and a float to"
+    )
+    return b.convert(b.mul(b.cast(x, to=F32), reduce(b.mul, [widened(b, scale) for scale in scales])), to)
+
+
+def _shifted(b: Builder, x: Value) -> Value:
+    return b.cast(b.sub(b.cast(x, to=I32), 128), to=I8)
 
 
 def as_signed(b: Builder, x: Value, zero: Value) -> tuple[Value, Value]:
@@ -49,7 +66,7 @@ def as_signed(b: Builder, x: Value, zero: Value) -> tuple[Value, Value]:
     wide = b.cast(zero, to=I32)
     if x.dtype is I8:
         return x, wide
-    return b.cast(b.sub(b.cast(x, to=I32), 128), to=I8), b.sub(wide, 128)
+    return _shifted(b, x), b.sub(wide, 128)
 
 
 def _sums(b: Builder, x: Value, axis: int) -> Value:

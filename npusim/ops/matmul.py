@@ -55,7 +55,8 @@ def product_types(a: TensorType, b: TensorType, acc: DType, to: DType | None) ->
         )
         return (F32 if group else I32), to or F32
     require(a.is_float, "expected float, i8, u8 or quantised operands")
-    require(b.quantised or b.element is a.element, "expected operands of one dtype; add a cast")
+    widens = a.element is F32 and b.is_float  # exact, so weights can stay as narrow as they are stored
+    require(b.quantised or b.element is a.element or widens, "expected operands of one dtype; add a cast")
     return F32, to or a.dtype
 
 
@@ -78,9 +79,7 @@ def _matmul_type(
     resume: bool = False,
 ) -> TensorType:
     require(a.rank >= 2 and b.rank >= 2, "expected operands with at least two axes")
-    require(
-        not b.quantised or (transpose_b and b.rank == 2), "quantised weights are [N, K], with transpose_b"
-    )
+    require(not b.quantised or transpose_b, "quantised weights are [..., N, K], with transpose_b")
     k, n = b.shape[:-3:-1] if transpose_b else b.shape[-2:]
     require(a.shape[-1] == k, f"the rows of a have {a.shape[-1]!r} elements, but b expects {k!r}")
     shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], n)
@@ -94,8 +93,8 @@ def _matmul_type(
 @primitive("matmul", "matrix", _matmul_type)
 def _matmul(op: Op, a: Data, b: Data, start: Array | None = None) -> Any:
     """`a @ b` over broadcast batch axes, with `b` as `[N, K]` if `transpose_b`. Floats are summed in order of
-    k by fused multiply-adds that round to `acc`. Any mix of i8 and u8 gives i32. `b` may be quantised, and then
-    `a` may be too. The result has the dtype `to`, by default that of `a`, or f32 if `a` is quantised."""
+    k by fused multiply-adds that round to `acc`. Any mix of i8 and u8 gives i32. `b` may be a half type beside an f32
+    `a`. It may also be quantised, and then `a` may be too. The result has the dtype `to`, by default that of `a`, or f32 if `a` is quantised."""
     if isinstance(a, Quantised) and isinstance(b, Quantised) and b.format.group is None:
         return _per_channel(op, a, b, start)
     left, right = (x.dequantise() if isinstance(x, Quantised) else x for x in (a, b))
@@ -108,10 +107,10 @@ def _per_channel(op: Op, a: Quantised, b: Quantised, start: Array | None) -> Any
     codes, weights, zeros = a.unpacked_codes(), b.unpacked_codes().astype(np.int16), b.unpacked_zeros()
     if zeros is not None and b.format.zero == "point":
         weights = weights - zeros
-    dots = exact_product(codes, weights.T) + (0 if start is None else start)
+    dots = exact_product(codes, weights.mT) + (0 if start is None else start)
     if op.attrs["raw"]:
         return dots
-    scaled = dots * b.scales.astype(np.float64).T
+    scaled = dots * b.scales.astype(np.float64).mT
     if zeros is not None and b.format.zero == "offset":
-        scaled = scaled + codes.sum(axis=-1, keepdims=True) * zeros.astype(np.float64).T
+        scaled = scaled + codes.sum(axis=-1, keepdims=True) * zeros.astype(np.float64).mT
     return scaled * a.scales
