@@ -1,0 +1,317 @@
+"""Attention with an online softmax. A chunk takes some tokens of all the heads that share one key head.
+
+Each score is a chain of multiply-adds along the head, and each output a chain along the keys. A key's
+weight is summed in the lane of its place in its key block. Hidden keys add exact zeros, so one token
+decoded alone gets the bits that it gets within a prompt.
+"""
+
+import math
+import operator
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from npusim.kernels.blocks import LINE, Tile, row_ranges, tile_width
+from npusim.kernels.elementary import exp, tanh
+from npusim.kernels.jit import Float, Kernel, emitted, variants
+from npusim.kernels.matmul_float import HEIGHTS, add_products
+from npusim.kernels.nest import Nest
+from npusim.kernels.panels import STRIP, each_group, round_up
+from npusim.kernels.regions import finish
+from npusim.kernels.simd import Emitter, Index, Ptr
+from npusim.kernels.transpose import transpose
+from npusim.kernels.vector import F32, I8, I32, KINDS, U8, Kind, Val
+
+LANES = 16  # of the sum of weights, on any host
+_KEYS = 64  # staged at a time
+_COLUMNS = 32  # Values are padded to a multiple of this.
+
+
+class Cache(NamedTuple):
+    """The keys or the values of one head. Strides are in bytes."""
+
+    size: Val
+    stride: Val
+    group: Val  # for int8: the whole size, or a multiple of 16
+    scales_stride: Val
+
+
+class Strides(NamedTuple):
+    """Bytes from head to head, and from token to token."""
+
+    head: Val
+    token: Val
+
+
+class Sight(NamedTuple):
+    """Token `t` sees the keys from `t + behind` up to `t + ahead`, as far as they exist."""
+
+    behind: Val
+    ahead: Val
+    keys: Val
+
+    def first(self, token: Val) -> Val:
+        return (token + self.behind).max(0).min(self.keys)
+
+    def end(self, token: Val) -> Val:
+        return (token + self.ahead).max(0).min(self.keys)
+
+
+class Workspace(NamedTuple):
+    """Where the parts of the scratch start, and the lengths of their rows, all in floats."""
+
+    sums: Val
+    peaks: Val
+    totals: Val
+    staged: Val
+    scores: Val
+    sums_stride: Val
+    scores_stride: Val
+
+
+def plan_workspace(rows: int, key_size: int, value_size: int, key_block: int) -> tuple[tuple[int, ...], int]:
+    """A `Workspace`, and its size in bytes. The queries come first, and the results reuse the scores."""
+    sums_stride = round_up(value_size, _COLUMNS)
+    scores_stride = (
+        round_up(max(key_block, value_size + 2), _KEYS) + LANES
+    )  # odd in lines, for the cache's sake
+    staged = _KEYS * max(round_up(key_size, LANES), sums_stride)
+    ends = [0]
+    for size in (rows * key_size, rows * sums_stride, rows, rows, staged, rows * scores_stride):
+        ends.append(ends[-1] + round_up(size, LANES))
+    return (*ends[1:-1], sums_stride, scores_stride), 4 * ends[-1]
+
+
+class Attention(NamedTuple):
+    heads: Nest  # q, k and its scales, v and its scales, mask, start, then the result's row and column
+    sharing: Val  # query heads for each key head
+    tokens: Val
+    chunk_tokens: Val
+    queries: Strides
+    keys: Cache
+    values: Cache
+    masked: Val
+    mask: Strides
+    resume: Val
+    start: Strides
+    sight: Sight
+    key_block: Val
+    scale: Float
+    softcap: Float
+    raw: Val
+    workspace: Workspace
+    epilogue: Val
+
+
+@variants(cache=("f32", "f16", "bf16", "i8"))
+def attention(cache: str) -> Kernel:
+    @emitted
+    def attend(e: Emitter, chunk: Val, scratch: Val, job: Attention) -> None:
+        pieces = job.tokens.ceil_div(job.chunk_tokens)
+        head = chunk // pieces
+        for q, k, k_scales, v, v_scales, mask, start, row, column in job.heads.walk(e, 9, head, head + 1):
+            keys = _Head(e, job.keys, KINDS[cache], k, k_scales)
+            values = _Head(e, job.values, KINDS[cache], v, v_scales)
+            work = _Chunk(e, job, scratch, chunk % pieces * job.chunk_tokens)
+            work.begin(q, start)
+            for first, end in work.key_blocks():
+                work.score(keys, values, first, end)
+                work.weigh(mask, first, end)
+                work.add_values(values, first, end)
+            work.end(row, column)
+
+    return attend
+
+
+class _Head(NamedTuple):
+    e: Emitter
+    cache: Cache
+    kind: Kind
+    codes: Val
+    scales: Val
+
+    def row(self, key: Val) -> Ptr:
+        return self.e.pointer(self.codes + key * self.cache.stride, self.kind)
+
+    def load(self, key: Val, at: Val, ragged: bool) -> Val:
+        values = (self.row(key) + at).load(self.e.lanes, self.cache.size - at if ragged else None).to(F32)
+        if self.kind != I8:
+            return values
+        group = at.min(self.cache.size - 1) // self.cache.group
+        return values * self.e.pointer(self.scales + key * self.cache.scales_stride, F32)[group]
+
+    def vectors(self, padded: Val) -> Iterator[tuple[Val, bool]]:
+        """Loops over a row, with whether each vector reaches past its end."""
+        e, whole = self.e, self.cache.size & -self.e.lanes
+        for ragged, first, end in ((False, e.index(0), whole), (True, whole, padded)):
+            for at in e.range(first, end, e.lanes):
+                yield at, ragged
+
+    def prefetch(self, first: Val, count: int) -> None:
+        for key in self.e.range(first, first + count):
+            for at in self.e.range(0, self.cache.size * (self.kind.bits // 8), LINE):
+                (self.row(key).cast(U8) + at).prefetch()
+
+
+class _Chunk:
+    """The rows of a chunk are its tokens' heads, with the head counting fastest."""
+
+    def __init__(self, e: Emitter, job: Attention, scratch: Val, first_token: Val) -> None:
+        self.e, self.job, self.scratch, self.first_token = e, job, scratch, first_token
+        self.tokens = job.chunk_tokens.min(job.tokens - first_token)
+        self.rows = self.tokens * job.sharing
+        self.queries = e.pointer(scratch, F32)
+        self.sums, self.peaks, self.totals, self.staged, self.scores = (
+            self.queries + offset for offset in job.workspace[:5]
+        )
+        self.sums_stride, self.scores_stride = job.workspace[5:]
+
+    def _each_row(self) -> Iterator[tuple[Val, Val, Val]]:
+        """A loop that gives each row with its token and its head."""
+        for token in self.e.range(self.tokens):
+            for head in self.e.range(self.job.sharing):
+                yield token * self.job.sharing + head, self.first_token + token, head
+
+    def _at(self, base: Val, strides: Strides, token: Val, head: Val) -> Ptr:
+        return self.e.pointer(base + token * strides.token + head * strides.head, F32)
+
+    def _seen(self, row: Index, count: Index) -> tuple[Val, Val]:
+        """The range of keys that any of these rows sees."""
+        first, last = (self.first_token + self.e.index(r) // self.job.sharing for r in (row, count + row - 1))
+        return self.job.sight.first(first), self.job.sight.end(last)
+
+    def begin(self, q: Val, start: Val) -> None:
+        e, job, size = self.e, self.job, self.job.values.size
+        for row, token, head in self._each_row():
+            query, earlier = self._at(q, job.queries, token, head), self._at(start, job.start, token, head)
+            for at in e.range(0, job.keys.size, e.lanes):
+                count = job.keys.size - at
+                (self.queries + (row * job.keys.size + at)).store((query + at).load(e.lanes, count), count)
+            for resume in e.either(job.resume.ne(0)):
+                for at in e.range(0, self.sums_stride, e.lanes):
+                    sums = (earlier + at).load(e.lanes, size - at) if resume else e.const(0, F32, e.lanes)
+                    (self.sums + (row * self.sums_stride + at)).store(sums)
+                self.peaks[row] = earlier[size] if resume else -math.inf
+                self.totals[row] = earlier[size + 1] if resume else 0
+
+    def key_blocks(self) -> Iterator[tuple[Val, Val]]:
+        """A loop over the part of each key block that is in sight. Parts start on lane 0."""
+        first, end = self._seen(0, self.rows)
+        size = self.job.key_block
+        for block in self.e.range(first // size * size, end, size):
+            yield block + ((first - block).max(0) & -LANES), end.min(block + size)
+
+    def score(self, keys: _Head, values: _Head, first: Val, end: Val) -> None:
+        e, size, width = self.e, self.job.keys.size, STRIP * self.e.lanes
+        for strip in e.range(first, end, width):
+            for key in e.range(strip, end.min(strip + width), e.lanes):
+                with e.when(self.tokens.eq(1)):  # Decoding reads the cache once, from far away.
+                    keys.prefetch(key + width, e.lanes)
+                    values.prefetch(key, e.lanes)
+                for at, ragged in keys.vectors(size):
+                    square = [keys.load((key + i).min(end - 1), at, ragged) for i in range(e.lanes)]
+                    for i, line in enumerate(transpose(square)):
+                        (self.staged + ((at + i) * width + key - strip)).store(line)
+            for height, top, bottom in row_ranges(e, self.rows, HEIGHTS):
+                vectors = tile_width(e.isa, height)
+                for row in e.range(top, bottom, height):
+                    stop = self._seen(row, height)[1].min(end).min(strip + width)
+                    for key in e.range(strip, stop, vectors * e.lanes):
+                        sums = [
+                            [e.var(e.const(0, F32, e.lanes)) for _ in range(vectors)] for _ in range(height)
+                        ]
+                        for at in e.range(size):
+                            line = self.staged + (at * width + key - strip)
+                            left = (self.queries[(row + r) * size + at] for r in range(height))
+                            add_products(
+                                sums, left, [(line + v * e.lanes).load(e.lanes) for v in range(vectors)]
+                            )
+                        corner = self.scores + (row * self.scores_stride + key - first)
+                        Tile(e, corner, self.scores_stride, height, vectors).store(sums)
+
+    def weigh(self, mask: Val, first: Val, end: Val) -> None:
+        """Turns scores into weights, and scales down what earlier blocks left if the peak has risen."""
+        e, job = self.e, self.job
+        for row, token, head in self._each_row():
+            scores = self.scores + (row * self.scores_stride - first)
+            seen = job.sight.first(token), job.sight.end(token).min(end)
+            peak = self._logits(scores, self._at(mask, job.mask, token, head), first, *seen).max(
+                self.peaks[row]
+            )
+            level = peak.eq(-math.inf).select(0, peak)
+            total, done = e.var(e.const(0, F32, LANES)), e.var(first)
+            for key in e.range(first, seen[1], LANES):
+                weights = exp((scores + key).load(LANES) - level)
+                (scores + key).store(weights)
+                total.set(total + weights)
+                done.set(key + LANES)
+            for key in e.range(done.get(), end, LANES):
+                (scores + key).store(e.const(0, F32, LANES))
+            with e.when(self.totals[row].ne(0)):
+                decay = exp(self.peaks[row] - level)
+                self.totals[row] = self.totals[row] * decay
+                for at in e.range(0, self.sums_stride, e.lanes):
+                    sums = self.sums + (row * self.sums_stride + at)
+                    sums.store(sums.load(e.lanes) * decay)
+            self.peaks[row], self.totals[row] = peak, self.totals[row] + total.reduce(operator.add)
+
+    def _logits(self, scores: Ptr, mask: Ptr, first: Val, low: Val, high: Val) -> Val:
+        """Scales and masks one row in place, and gives its maximum. A NaN gets through by way of the sum."""
+        e, job = self.e, self.job
+        peak = e.var(e.const(-math.inf, F32, LANES))
+        for key in e.range(first, high, LANES):
+            logits = e.var((scores + key).load(LANES) * job.scale)
+            with e.when(job.softcap > 0):
+                logits.set(tanh(logits / job.softcap) * job.softcap)
+            with e.when(job.masked.ne(0)):
+                logits.set(logits + (mask + key).load(LANES, high - key))
+            with e.when((key < low) | (key + LANES > high)):
+                keys = e.iota(LANES) + key.to(I32)
+                logits.set(((keys >= low.to(I32)) & (keys < high.to(I32))).select(logits, -math.inf))
+            (scores + key).store(logits)
+            peak.set(logits.max(peak))
+        return peak.reduce(Val.max)
+
+    def add_values(self, values: _Head, first: Val, end: Val) -> None:
+        e, stride = self.e, self.sums_stride
+        in_place = (self.rows <= 8) & stride.eq(values.cache.size) & e.index(values.kind == F32).ne(0)
+        for _, done, length in each_group(e, end - first, e.index(_KEYS)):
+            base = first + done
+            with e.when(~in_place):
+                for at, ragged in values.vectors(stride):
+                    for key in e.range(length):
+                        (self.staged + (key * stride + at)).store(values.load(base + key, at, ragged))
+            lines = e.pointer(in_place.select(values.row(base).address, self.staged.address), F32)
+            step = in_place.select(values.cache.stride >> 2, stride)
+            for height, top, bottom in row_ranges(e, self.rows, HEIGHTS):
+                vectors = min(2 if height > 2 else STRIP, _COLUMNS // e.lanes)
+                for row in e.range(top, bottom, height):
+                    stop = (self._seen(row, height)[1] - base).min(length)
+                    weights = [self.scores + ((row + r) * self.scores_stride + done) for r in range(height)]
+                    for at in e.range(0, stride, vectors * e.lanes):
+                        tile = Tile(e, self.sums + (row * stride + at), stride, height, vectors)
+                        sums = tile.load()
+                        for key in e.range(stop):
+                            line = [
+                                (lines + (key * step + at + v * e.lanes)).load(e.lanes)
+                                for v in range(vectors)
+                            ]
+                            add_products(sums, (weight[key] for weight in weights), line)
+                        tile.store(sums)
+
+    def end(self, first_row: Val, first_column: Val) -> None:
+        """Hands over a row for each token, with its heads side by side."""
+        e, job, size = self.e, self.job, self.job.values.size
+        raw = job.raw.ne(0)
+        width = raw.select(size + 2, size)
+        for row in e.range(self.rows):
+            result, total = self.scores + row * width, self.totals[row]
+            divisor = (raw | total.eq(0)).select(1, total)
+            for at in e.range(0, size, e.lanes):
+                sums = (self.sums + (row * self.sums_stride + at)).load(e.lanes)
+                (result + at).store((sums + 0) / divisor)  # The sign of a zero would depend on hidden keys.
+            result[size], result[size + 1] = self.peaks[row], total
+        columns = width * job.sharing
+        row = first_row + self.first_token
+        finish(
+            e, job.epilogue, self.scratch, self.scores, columns * 4, row, self.tokens, first_column, columns
+        )

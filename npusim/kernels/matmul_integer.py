@@ -1,0 +1,137 @@
+"""Products of 8-bit activations with integer or quantised weights."""
+
+from npusim.kernels.blocks import Block, Product, Tile, open_block
+from npusim.kernels.dots import Dot
+from npusim.kernels.jit import Kernel, emitted, variants
+from npusim.kernels.panels import ROW_HEADER, RUNS, ZEROS, Groups, Record, each_group, panel_width
+from npusim.kernels.simd import Emitter, Ptr, Var
+from npusim.kernels.vector import F32, I32, U32, Val
+
+
+def heights(dot: Dot) -> tuple[int, ...]:
+    """The rows of the tiles. Unpacking weights takes registers that whole bytes leave to the sums."""
+    return (6, 4, 2, 1) if dot.steps == 1 and dot.isa.registers > 16 else (4, 2, 1)
+
+
+@variants(signed=(True, False))
+def integer_matmul(signed: bool) -> Kernel:
+    @emitted
+    def multiply(
+        e: Emitter, chunk: Val, scratch: Val, product: Product, lines: Val, places: Val, bias: Val
+    ) -> None:
+        """`places` holds, as int32, where each four values of k lie in a row.
+
+        `bias` was added to the activations, to give them the signedness that the weights lack.
+        """
+        dot, width = Dot(e.isa, 8, signed), panel_width(e.isa)
+        with open_block(e, chunk, scratch, product, I32) as block:
+            for strip in block.strips():
+                for tile, rows, column in block.tiles(strip, heights(dot)):
+                    right = [panel.cast(I32) + at for panel, at in block.vectors(column, tile.width)]
+                    excess = [totals.load(e.lanes) * bias.to(I32) for totals in right]
+                    sums = tile.load()
+                    for row in sums:
+                        for total, extra in zip(row, excess):
+                            total.set(total - extra)
+                    for line in e.range(lines):
+                        place = e.pointer(places, I32)[line]
+                        left = [row.cast(dot.activation) + place for row in rows]
+                        dot.accumulate(sums, left, [[vector + (line + 1) * width for vector in right]])
+                    tile.store(sums)
+
+    return multiply
+
+
+@variants(bits=(4, 8), zero=ZEROS, run=RUNS, group=("run", "runs", "row"))
+def quantised_matmul(bits: int, zero: str, run: int, group: str) -> Kernel:
+    """Each group's exact dot product is scaled by the product of its two scales, in one multiply-add.
+
+    A `group` of just one run needs no inner loop, and its sums stay in registers. If it is the whole
+    row, the accumulator is the integer, which is left unscaled if `raw`.
+    """
+    per_channel = group == "row"
+
+    @emitted
+    def multiply(e: Emitter, chunk: Val, scratch: Val, product: Product, groups: Groups, raw: Val) -> None:
+        dot = Dot(e.isa, bits)
+        with open_block(e, chunk, scratch, product, I32 if per_channel else F32) as block:
+            for strip in block.strips():
+                for tile, rows, column in block.tiles(strip, heights(dot)):
+                    for number, _, length in each_group(e, groups.depth, groups.size):
+                        step = _Group(block, groups, dot, zero, tile, rows, column, number)
+                        sums = step.dot_products(None if group == "run" else length, run)
+                        if per_channel:
+                            step.finish_channel(sums, raw)
+                        else:
+                            step.add_scaled(sums)
+
+    return multiply
+
+
+class _Group:
+    """One group of one tile."""
+
+    def __init__(
+        self,
+        block: Block,
+        groups: Groups,
+        dot: Dot,
+        zero: str,
+        tile: Tile,
+        rows: list[Ptr],
+        column: Val,
+        number: Val,
+    ) -> None:
+        self.e, self.dot, self.zero, self.tile = block.e, dot, zero, tile
+        stride = groups.padded * (dot.activation.bits // 8) + ROW_HEADER
+        self.rows = [row + number * stride for row in rows]
+        self.records = [
+            Record(self.e, groups, panel + number * groups.record, at, self.e.lanes)
+            for panel, at in block.vectors(column, tile.width)
+        ]
+
+    def dot_products(self, length: Val | None, run: int) -> list[list[Var]]:
+        e, dot = self.e, self.dot
+        sums = [[e.var(e.const(0, I32, e.lanes)) for _ in self.records] for _ in self.rows]
+        # As a starting value the zero point is free, unless int16 sums need the registers meanwhile.
+        late = dot.narrow and length is None
+        if not late:
+            self._remove_points(sums)
+        for k in [e.index(0)] if length is None else e.range(0, length, run):
+            first = (k.to(U32) // dot.depth).to(k.kind)
+            for part in range(0, run // dot.depth, 4):
+                left = [(row + ROW_HEADER).cast(dot.activation) + (k + part * dot.depth) for row in self.rows]
+                lines = range(part, min(part + 4, run // dot.depth))
+                dot.accumulate(
+                    sums, left, [[record.line(first + i) for record in self.records] for i in lines]
+                )
+        if late:
+            self._remove_points(sums)
+        return sums
+
+    def _remove_points(self, sums: list[list[Var]]) -> None:
+        """The row's header has minus its sum of codes, already times the zero point if that is fixed."""
+        points = [record.points() if self.zero == "point" else 1 for record in self.records]
+        for row, totals in zip(self.rows, sums):
+            for point, total in zip(points, totals):
+                total.set(total + row.cast(I32)[1] * point)
+
+    def add_scaled(self, sums: list[list[Var]], fresh: bool = False) -> None:
+        scales = [record.scales() for record in self.records]
+        offsets = [record.offsets() for record in self.records if self.zero == "offset"]
+        for r, row in enumerate(self.rows):
+            scale, total = row.cast(F32)[0], row.cast(F32)[2]
+            for v, dots in enumerate(sums[r]):
+                cell = self.tile.cell(r, v).cast(F32)
+                result = dots.to(F32).fma(scales[v] * scale, 0 if fresh else cell.load(dots.lanes))
+                cell.store(offsets[v].fma(total, result) if offsets else result)
+
+    def finish_channel(self, sums: list[list[Var]], raw: Val) -> None:
+        for row, earlier in zip(sums, self.tile.load()):
+            for total, start in zip(row, earlier):
+                total.set(total + start)
+        for unscaled in self.e.either(raw.ne(0)):
+            if unscaled:
+                self.tile.store(sums)
+            else:
+                self.add_scaled(sums, fresh=True)

@@ -1,0 +1,174 @@
+"""Copies the right-hand matrix of a product into panels. A chunk is one panel of one matrix."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from npusim.kernels.dots import Dot
+from npusim.kernels.jit import Kernel, emitted, variants
+from npusim.kernels.nest import Nest
+from npusim.kernels.panels import ZEROS, Groups, Record, each_group, panel_width
+from npusim.kernels.simd import Emitter, Ptr
+from npusim.kernels.transpose import transpose
+from npusim.kernels.vector import FLOATS, I8, I32, I64, U8, U16, U32, Val
+
+
+class Packing(NamedTuple):
+    matrices: Nest  # the parts of the source, then the target
+    columns: Val
+    panels: Val  # of one matrix
+    panel_bytes: Val
+
+    def locate(self, e: Emitter, chunk: Val, sources: int = 1) -> Iterator[tuple[list[Ptr], Ptr, Val]]:
+        """A chunk's source matrix, its panel and its first column."""
+        matrix, panel = chunk // self.panels, chunk % self.panels
+        for addresses in self.matrices.walk(e, sources + 1, matrix, matrix + 1):
+            *parts, target = (e.pointer(address, U8) for address in addresses)
+            yield parts, target + panel * self.panel_bytes, panel * panel_width(e.isa)
+
+
+class Plain(NamedTuple):
+    """A matrix of plain elements. Strides are in elements, and one of them is 1."""
+
+    depth: Val
+    column_stride: Val
+    depth_stride: Val
+
+
+@variants(bits=(32, 16))
+def pack_floats(bits: int) -> Kernel:
+    kind = U32 if bits == 32 else U16
+
+    @emitted
+    def pack(e: Emitter, chunk: Val, scratch: Val, job: Packing, plain: Plain) -> None:
+        for (matrix,), panel, first in job.locate(e, chunk):
+            source, target, width = matrix.cast(kind), panel.cast(kind), panel_width(e.isa)
+            for by_rows in e.either(plain.column_stride.eq(1)):
+                if by_rows:
+                    for k in e.range(plain.depth):
+                        for at in e.range(0, width, e.lanes):
+                            row = source + (k * plain.depth_stride + first + at)
+                            (target + (k * width + at)).store(
+                                row.load(e.lanes, count=job.columns - first - at)
+                            )
+                    continue
+                for at in e.range(0, width, e.lanes):
+                    # Columns past the end repeat the last one. Their results are never read.
+                    starts = [
+                        (first + at + i).min(job.columns - 1) * plain.column_stride for i in range(e.lanes)
+                    ]
+                    for k in e.range(0, plain.depth, e.lanes):
+                        square = [
+                            (source + (start + k)).load(e.lanes, count=plain.depth - k) for start in starts
+                        ]
+                        for i, row in enumerate(transpose([column.to(U32) for column in square])):
+                            with e.when(k + i < plain.depth):
+                                (target + ((k + i) * width + at)).store(row.to(kind))
+
+    return pack
+
+
+@variants(signed=(True, False))
+def pack_integers(signed: bool) -> Kernel:
+    @emitted
+    def pack(e: Emitter, chunk: Val, scratch: Val, job: Packing, plain: Plain) -> None:
+        for (matrix,), panel, first in job.locate(e, chunk):
+            dot, width, lanes = Dot(e.isa, 8, signed), panel_width(e.isa), e.lanes
+            for at in e.range(0, width, lanes):
+                column, lines = first + at, panel.cast(U32) + at
+                total = e.var(e.const(0, I32, lanes))
+                for k in e.range(0, plain.depth, dot.depth):
+                    line = e.var(e.const(0, U32, lanes))
+                    for by_rows in e.either(plain.column_stride.eq(1)):
+                        if by_rows:
+                            for i in range(dot.depth):
+                                count = (k + i < plain.depth).select(job.columns - column, 0)
+                                row = (matrix + ((k + i) * plain.depth_stride + column)).load(
+                                    lanes, count=count
+                                )
+                                line.set(line | row.to(U32) << 8 * i)
+                        else:
+                            starts = _starts(e, column, job.columns, plain.column_stride)
+                            line.set(_words(matrix + k, starts, plain.depth - k))
+                    for i in range(dot.depth):
+                        total.set(total + (line >> 8 * i).to(I8 if signed else U8).to(I32))
+                    (lines + (k // dot.depth + 1) * width).store(_arrange(dot, line))
+                lines.store(total.bitcast(U32))
+
+    return pack
+
+
+class RowBytes(NamedTuple):
+    """The strides of a quantised matrix in the portable form."""
+
+    codes: Val
+    scales: Val
+    zeros: Val
+
+
+def portable_point(zeros: Ptr, group: Val, bits: int, bias: Val) -> Val:
+    """A group's zero point, made unsigned as its codes are."""
+    stored = zeros[group] if bits == 8 else (zeros[group >> 1] >> ((group & 1) * 4).to(U8)) & 15
+    return stored ^ bias.to(U8)
+
+
+@variants(bits=(4, 8), zero=ZEROS)
+def pack_codes(bits: int, zero: str) -> Kernel:
+    @emitted
+    def pack(e: Emitter, chunk: Val, scratch: Val, job: Packing, strides: RowBytes, groups: Groups) -> None:
+        dot, lanes = Dot(e.isa, bits), e.lanes
+        flip = groups.bias.to(U32) * (0x11111111 if bits == 4 else 0x01010101)
+        for (codes, scales, zeros), panel, first in job.locate(e, chunk, sources=3):
+            for at in e.range(0, panel_width(e.isa), lanes):
+                starts = _starts(e, first + at, job.columns, strides.codes)
+                for group, k, length in each_group(e, groups.depth, groups.size):
+                    record = Record(e, groups, panel + group * groups.record, at, lanes)
+                    source, valid = codes + k * bits // 8, (length * bits).ceil_div(8)
+                    for line in e.range(length.ceil_div(dot.depth)):
+                        words = _words(source + line * 4, starts, valid - line * 4)
+                        record.line(line).store(_arrange(dot, words ^ flip))
+                    for i in e.range(at, at + lanes):
+                        row = (first + i).min(job.columns - 1)
+                        sources = scales + row * strides.scales, zeros + row * strides.zeros
+                        _pack_header(record._replace(column=i), *sources, group, bits, zero)
+
+    return pack
+
+
+def _pack_header(record: Record, scales: Ptr, zeros: Ptr, group: Val, bits: int, zero: str) -> None:
+    e = record.e
+    for kind in e.choose(record.groups.scale, FLOATS):
+        header = record.start.cast(kind) + record.column
+        header[0] = scales.cast(kind)[group]
+        if zero == "offset":
+            header[panel_width(e.isa)] = zeros.cast(kind)[group]
+    if zero == "point":
+        record.points_address()[0] = portable_point(zeros, group, bits, record.groups.bias)
+
+
+def _starts(e: Emitter, first: Val, columns: Val, stride: Val) -> Ptr:
+    """Where each of a vector's columns begins. Those past the end repeat the last one."""
+    starts = e.stack(I64, e.lanes)
+    starts.store((e.iota(e.lanes, I64) + first).min(columns - 1) * stride)
+    return starts
+
+
+def _words(source: Ptr, starts: Ptr, valid: Val) -> Val:
+    """Four bytes from each of `starts`, of which those past `valid` are taken as zero."""
+    e = source.emitter
+    words = e.var(e.const(0, U32, e.lanes))
+    for whole in e.either(valid >= 4):
+        if whole:
+            for i in range(e.lanes):
+                words.set(words.with_lane(i, (source + starts[i]).cast(U32)[0]))
+        else:
+            for i in e.range(e.lanes):
+                words.set(words.with_lane(i, (source + starts[i]).load(4, count=valid).bitcast(U32)))
+    return words.get()
+
+
+def _arrange(dot: Dot, words: Val) -> Val:
+    """Moves codes from their natural order to where `dot` expects them."""
+    line = words.like(0)
+    for index in range(dot.depth):
+        line |= ((words >> index * dot.bits) & (1 << dot.bits) - 1) << dot.shift(index)
+    return line

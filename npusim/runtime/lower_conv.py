@@ -1,0 +1,140 @@
+"""Convolution as a matrix product whose rows are windows of the input, found through two tables.
+
+No window is ever copied. The input is padded once with its channels last, and the result is left that
+way too, so a chain of convolutions transposes only at its ends.
+"""
+
+from collections.abc import Iterable
+from math import prod
+
+import numpy as np
+
+from npusim.ir import F32, I16, I32, Array, DType, Op, Shape, TensorType, Value
+from npusim.kernels.depthwise import depthwise
+from npusim.kernels.panels import round_up
+from npusim.ops.rules import split_start
+from npusim.runtime.panels import Form, Panels, pack_each_run, pack_once
+from npusim.runtime.plan import Plan, lowers
+from npusim.runtime.products import Bytes, Multiplier, Rows, copy_biased, float_multiplier, lookup, multiply
+from npusim.runtime.views import Axis, View, dense_strides, host_bytes, merged
+
+_SLACK = 256  # Bytes after the padded input, since kernels read channels in whole vectors.
+
+
+@lowers("conv")
+def conv(plan: Plan, op: Op) -> None:
+    x, w = op.operands[:2]
+    groups, (filters, channels, *window) = op.attrs["groups"], w.type.capacity
+    if channels == 1 and groups > 1:
+        pixels = _padded(plan, op, F32 if x.type.is_float else I16, repeats=filters // groups)
+        taps = _offsets(window, _tap_strides(op, pixels))
+        kernel = depthwise(op.attrs["acc"].value if x.type.is_float else "i32")
+        arguments = {"depth": len(taps), "places": lookup(plan, taps.astype(np.int32))}
+        multiplier, groups = Multiplier(kernel, arguments, 2, 4 * filters), 1
+        panels = _filters(plan, w, 1, F32 if x.type.is_float else I32)
+    elif x.type.is_float:
+        pixels = _padded(plan, op, F32)
+        places = _offsets((channels, *window), (pixels.strides[1], *_tap_strides(op, pixels)))
+        multiplier, panels = (
+            float_multiplier(plan, op, len(places), places),
+            _filters(plan, w, groups, w.dtype),
+        )
+    else:
+        held = Bytes.of(x.dtype, w.dtype)
+        pixels = _padded(plan, op, held.dtype, held.bias)
+        places = _offsets((*window, -(-channels // 4)), (*_tap_strides(op, pixels), 4))
+        multiplier, panels = held.multiplier(plan, len(places), places), _filters(plan, w, groups, w.dtype)
+
+    group_bytes = channels * pixels.strides[1] * pixels.itemsize
+    batch = Axis(groups, groups, (group_bytes, panels.matrices.strides[0], 0, filters // groups))
+    order = (0, *range(2, x.rank), 1)
+    multiply(plan, op, multiplier, [batch], _windows(plan, op, pixels), panels, filters // groups, order)
+
+
+def _offsets(shape: Iterable[int], strides: Iterable[int]) -> Array:
+    """The offset of each index of `shape`, in row-major order."""
+    offsets = np.zeros(1, np.int64)
+    for size, stride in zip(shape, strides, strict=True):
+        offsets = np.add.outer(offsets, np.arange(size) * stride).ravel()
+    return offsets
+
+
+def _tap_strides(op: Op, pixels: View) -> list[int]:
+    return [stride * gap for stride, gap in zip(pixels.strides[2:], op.attrs["dilations"])]
+
+
+def _windows(plan: Plan, op: Op, pixels: View) -> Rows:
+    images, _, *positions = op.result.type.capacity
+    steps = [pixels.strides[0], *(a * b for a, b in zip(pixels.strides[2:], op.attrs["strides"]))]
+    axes = merged(Axis(n, n, (step * pixels.itemsize,)) for n, step in zip((images, *positions), steps))
+    rows = Rows(pixels.address, images * prod(positions), pixels.sizes[0] * prod(positions), 0)
+    if len(axes) == 1:
+        return rows._replace(stride=axes[0].strides[0])
+    table = _offsets((axis.capacity for axis in axes), (axis.strides[0] for axis in axes))
+    return rows._replace(table=lookup(plan, table))
+
+
+def _padded(plan: Plan, op: Op, dtype: DType, bias: int = 0, repeats: int = 1) -> View:
+    """The input with its padding, `bias` added, and each channel there `repeats` times in a row."""
+    x, pads, count = plan.view(op.operands[0]), op.attrs["pads"], op.result.rank - 2
+    group = op.operands[1].shape[1]
+    if not any(pads) and x.dtype is dtype and x.strides[1] == 1 and group % 4 == 0:
+        return x
+    space = tuple(size + before + after for size, before, after in zip(x.shape[2:], pads, pads[count:]))
+    shape, sizes = (x.shape[0], x.shape[1] * repeats, *space), (x.sizes[0], x.shape[1] * repeats, *space)
+    # Floats may lie in any order, so the few planes of an image stay planes.
+    planar = dtype is F32 and x.strides[1] != 1 and x.shape[1] == group < 8
+    pitch = shape[1] + (16 if host_bytes(shape[1:2], dtype) % 512 == 0 else 0)  # to spread over the cache
+    room = (shape[0], pitch, *space)
+    strides = dense_strides(room, None if planar else (0, *range(2, count + 2), 1))
+    inside = padded = View(plan.buffer(host_bytes(room, dtype) + _SLACK), dtype, shape, strides, sizes)
+
+    fill, _ = split_start(op.operands[2:], op.attrs["resume"])
+    border = plan.view(fill) if fill else _zero(plan, x.dtype)
+    for axis, (before, after) in enumerate(zip(pads, pads[count:]), 2):
+        for start, size in ((0, before), (before + x.shape[axis], after)):
+            strip = _cropped(inside, axis, start, size)
+            copy_biased(plan, border.broadcast(strip.shape, strip.sizes), strip, bias)
+        inside = _cropped(inside, axis, before, x.shape[axis])
+    for copy in range(repeats):
+        target = inside.part(1, copy, x)
+        copy_biased(plan, x, target._replace(strides=(strides[0], strides[1] * repeats, *strides[2:])), bias)
+    return padded
+
+
+def _zero(plan: Plan, dtype: DType) -> View:
+    return View(plan.literal(np.zeros((), dtype.numpy)), dtype, (), (), ())
+
+
+def _cropped(view: View, axis: int, start: int, size: int) -> View:
+    shape, sizes = ((*old[:axis], size, *old[axis + 1 :]) for old in (view.shape, view.sizes))
+    return view.part(axis, start, view._replace(shape=shape, sizes=sizes))
+
+
+def _filters(plan: Plan, w: Value, groups: int, dtype: DType) -> Panels:
+    """A matrix for each group.
+
+    Floats keep the order of `w`, which is the order of their sum. Bytes go tap by tap, with the channels
+    of each filled up with zeros to a multiple of four.
+    """
+    filters, channels, *window = w.type.capacity
+    by_taps = dtype.bits == 8
+    order = (0, *range(2, w.rank), 1) if by_taps else tuple(range(w.rank))
+    row = (*window, round_up(channels, 4)) if by_taps else (channels, *window)
+    type = TensorType((groups, filters // groups, prod(row)), dtype)
+    if recipe := w.recipe:
+
+        def read(batch: Shape, columns: slice) -> Array:
+            wanted = range(batch[0] * type.shape[1], (batch[0] + 1) * type.shape[1])[columns]
+            block = recipe.array(slice(wanted.start, wanted.stop)).transpose(order)
+            rows = np.zeros((len(block), *row), dtype.numpy)
+            rows[..., : block.shape[-1]] = block
+            return rows.reshape(len(block), prod(row))
+
+        return pack_once(plan, w, ("filters", groups, dtype), type, read)
+    source = plan.view(w).transpose(order)
+    rows = plan.at(plan.buffer(type.nbytes), TensorType((filters, *row), dtype))
+    if rows.shape != source.shape:
+        plan.copy(_zero(plan, dtype).broadcast(rows.shape, rows.sizes), rows)
+    plan.copy(source, rows.part(0, 0, source))
+    return pack_each_run(plan, Form(dtype, prod(row)), [plan.at(rows.address, type)])

@@ -1,0 +1,137 @@
+"""What matmul and convolution share: their kernels, and how a product is cut into chunks."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from npusim.ir import I8, I16, I32, U8, Array, DType, Held, Op, Value
+from npusim.kernels import matmul_float, matmul_integer
+from npusim.kernels.dots import Dot
+from npusim.kernels.isa import current_isa
+from npusim.kernels.jit import Kernel
+from npusim.kernels.panels import STRIP
+from npusim.runtime.panels import Panels
+from npusim.runtime.plan import Plan, memory_order
+from npusim.runtime.region import Region
+from npusim.runtime.steps import nest_of
+from npusim.runtime.views import Axis, View
+from npusim.runtime.words import Word, ceil_div, maximum, minimum
+
+_LEFT_BYTES = 192 << 10  # of a block's rows, which every panel reads again from the second-level cache
+_SUMS = 24 << 10  # accumulators in a block
+_MOST_ROWS = 144
+_LEAST_BYTES = 24 << 10  # Rows times bytes of weights: a chunk with less is not worth a thread's while.
+
+
+class Multiplier(NamedTuple):
+    """A matrix kernel, with the arguments that are its own."""
+
+    kernel: Kernel
+    arguments: dict[str, Any]
+    height: int  # of its tallest tile
+    row_bytes: int  # how much of each row it goes over at a time
+    scratch: int = 0
+
+
+class Rows(NamedTuple):
+    """The left matrix. Row `i` lies `i * stride` bytes from `address`, or else as far as `table` says."""
+
+    address: Word
+    capacity: int
+    count: Word
+    stride: int
+    table: Word = 0
+
+
+def multiply(
+    plan: Plan,
+    op: Op,
+    multiplier: Multiplier,
+    batch: Sequence[Axis],
+    rows: Rows,
+    panels: Panels,
+    columns: Word,
+    order: Sequence[int],
+) -> None:
+    """Adds the step. `batch` has strides in both matrices, then in the result's rows and columns.
+
+    The kernel sees the result, and any start, transposed by `order`.
+    """
+    start = plan.arranged(plan.view(op.operands[-1]).transpose(order)).address if op.attrs["resume"] else 0
+    epilogue = plan.epilogue(op.result, order=order)
+    loops, matrices = nest_of(batch, [rows.address, panels.matrices.address, 0, 0])
+    height, strip = multiplier.height, STRIP * current_isa().lanes
+
+    most_rows = min(_MOST_ROWS, rows.capacity, max(4 * height, _LEFT_BYTES // max(1, multiplier.row_bytes)))
+    most_rows = max(1, -(-most_rows // height)) * height
+    count = maximum(rows.count, 1)
+    block_rows = ceil_div(count, ceil_div(count, most_rows) * height) * height
+    down = matrices * ceil_div(rows.count, block_rows)
+
+    # Cut the columns finely enough to keep all threads busy to the end, if there is work enough.
+    strips = ceil_div(columns, strip)
+    balanced = strips * down // maximum(plan.threads * 12 - 12, 1)
+    least = ceil_div(_LEAST_BYTES, minimum(count, block_rows) * max(1, panels.panel_bytes))
+    widest = minimum(maximum(balanced, least), _SUMS // strip // block_rows)
+    across = ceil_div(strips, widest)
+    block_columns = ceil_div(strips, maximum(across, 1)) * strip
+
+    product = (
+        *(loops, rows.stride, rows.table, panels.panel_bytes, rows.count, columns),
+        *(block_rows, block_columns, start, int(op.result.shape[order[-1]]), epilogue.address),
+    )
+    scratch = 4 * _SUMS + multiplier.scratch
+    plan.call(multiplier.kernel, down * across, scratch, product=product, **multiplier.arguments)
+
+
+def lookup(plan: Plan, array: Array) -> Word:
+    """The address of a table that the lowering has worked out."""
+    key = ("lookup", array.dtype, array.tobytes())
+    if key not in plan.memo:
+        recipe = Held(array)
+        plan.memo[key] = plan.view(Value(recipe.type, "table", recipe=recipe)).address
+    address: Word = plan.memo[key]
+    return address
+
+
+def float_multiplier(plan: Plan, op: Op, depth: Word, places: Array) -> Multiplier:
+    """`places` says where in a row each k lies, in elements."""
+    kernel = matmul_float.float_matmul(op.operands[1].dtype.value, op.attrs["acc"].value)
+    arguments = {"depth": depth, "places": lookup(plan, places.astype(np.int32))}
+    return Multiplier(kernel, arguments, matmul_float.HEIGHTS[0], 4 * matmul_float.DEPTH_BLOCK)
+
+
+class Bytes(NamedTuple):
+    """How 8-bit activations are held for an integer product: with `bias` added, as `dtype`."""
+
+    dot: Dot
+    dtype: DType
+    bias: int
+
+    @staticmethod
+    def of(activations: DType, weights: DType) -> "Bytes":
+        dot = Dot(current_isa(), 8, weights is I8)
+        if dot.activation.bits == 16:
+            return Bytes(dot, I16, 0)
+        dtype = U8 if dot.signed else I8
+        return Bytes(dot, dtype, dtype.range[0] - activations.range[0])
+
+    def multiplier(self, plan: Plan, lines: Word, places: Array) -> Multiplier:
+        """`places` says where in a row each four values of k lie, in elements."""
+        kernel = matmul_integer.integer_matmul(self.dot.signed)
+        arguments = {"lines": lines, "places": lookup(plan, places.astype(np.int32)), "bias": self.bias}
+        row_bytes = 4 * len(places) * self.dtype.numpy.itemsize
+        return Multiplier(kernel, arguments, matmul_integer.heights(self.dot)[0], row_bytes)
+
+
+def copy_biased(plan: Plan, source: View, target: View, bias: int) -> None:
+    """`plan.copy`, adding a number to integers on the way."""
+    region = Region()
+    values = region.load(source)
+    if bias:
+        addend = View(plan.literal(np.array(bias, np.int32)), I32, (), (), ())
+        terms = [region.cast(values, I32), region.load(addend.broadcast(source.shape, source.sizes))]
+        values = region.apply("add", terms, I32)
+    region.store(values, target)
+    region.run(plan, memory_order(target))

@@ -1,0 +1,51 @@
+"""Prints a digest of what each matrix kernel gives for fixed operands of ragged shapes."""
+
+import hashlib
+
+import numpy as np
+
+from npusim.kernels.isa import current_isa
+from npusim.ops.matmul import activation_format
+from npusim.quant import Format
+from tests.matrix.cases import draw, run
+
+PRODUCTS = [
+    ("f32", "f32"),
+    ("bf16", "bf16"),
+    ("u8", "i8"),
+    ("i8", "i8"),
+    ("u8", "u8"),
+    ("f32", Format(4, False, 32, zero="point")),
+    (activation_format(32), Format(4, group=32)),
+    (activation_format(20), Format(4, group=20, scale="f32", zero="offset")),
+    (activation_format(None), Format(8, False, zero="point")),
+]
+
+
+def results():
+    rng, window = np.random.default_rng(0), {"strides": (1, 2), "pads": (1, 0, 1, 2), "dilations": (1, 1)}
+    for left, right in PRODUCTS:
+        a, b = draw(rng, (13, 329), left), draw(rng, (150, 329), right)
+        for rows in (13, 11, 1):
+            yield (
+                f"matmul {rows} {left} {right}",
+                run("matmul", a[:rows, :], b, constant=(1,), transpose_b=True),
+            )
+    for dtype in ("f32", "i8"):
+        yield f"matmul by rows {dtype}", run("matmul", draw(rng, (5, 77), dtype), draw(rng, (77, 83), dtype))
+        x = draw(rng, (1, 21, 7, 9), dtype)
+        yield f"conv {dtype}", run("conv", x, draw(rng, (70, 21, 3, 3), dtype), **window)
+        yield f"depthwise {dtype}", run("conv", x, draw(rng, (21, 1, 3, 3), dtype), groups=21, **window)
+    for cache in ("f32", activation_format(16)):
+        q, (k, v) = draw(rng, (1, 3, 31, 40)), (draw(rng, (1, 1, 83, 40), cache) for _ in "kv")
+        yield f"attention {cache}", run("attention", q, k, v, scale=0.2, causal=True, key_block=50)
+    yield "quantize", run("quantize", draw(rng, (3, 75), "f16"), format=activation_format(20)).dequantise()
+    table = draw(rng, (70, 75), Format(4, group=20))
+    yield "dequantize", run("dequantize", table)
+    yield "gather", run("gather", table, np.array([69, 3]), constant=(0,))
+
+
+if __name__ == "__main__":
+    print(current_isa().name)
+    for name, result in results():
+        print(name, hashlib.sha256(result.tobytes()).hexdigest())

@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from npusim.ir import F32
+from tests.matrix.cases import EPSILON, assert_same_bits, assert_within, draw, reference, run, seeds
+
+
+@st.composite
+def convolutions(pick):
+    """The shapes of an input and of filters, and the attributes that go with them."""
+    count = pick(st.integers(1, 3))
+
+    def sizes(low, high, length=count):
+        return tuple(pick(st.integers(low, high)) for _ in range(length))
+
+    groups, channels, filters = pick(
+        st.sampled_from([(1, 3, 20), (1, 37, 70), (1, 16, 8), (2, 5, 3), (3, 20, 17), (40, 1, 1), (5, 1, 3)])
+    )
+    window, dilations = sizes(1, 3), sizes(1, 2)
+    space = [(size - 1) * gap + extra for size, gap, extra in zip(window, dilations, sizes(1, 7))]
+    attrs = {"strides": sizes(1, 2), "pads": sizes(0, 2, 2 * count), "dilations": dilations, "groups": groups}
+    return (pick(st.integers(1, 2)), groups * channels, *space), (groups * filters, channels, *window), attrs
+
+
+weights = st.sampled_from([(), (1,)])
+
+
+@settings(max_examples=80)
+@given(seeds, convolutions(), st.sampled_from(["f32", "f16"]), weights)
+def test_floats_agree_with_the_reference(rng, case, dtype, constant):
+    x, w, attrs = draw(rng, case[0], dtype), draw(rng, case[1], dtype), case[2]
+    bound = w[0].size * EPSILON * reference("conv", abs(x), abs(w), **attrs)
+    assert_within(
+        run("conv", x, w, constant=constant, to=F32, **attrs), reference("conv", x, w, **attrs), bound
+    )
+
+
+@settings(max_examples=80)
+@given(seeds, convolutions(), st.sampled_from(["i8", "u8"]), st.sampled_from(["i8", "u8"]), weights)
+def test_integers_are_exact_with_any_fill(rng, case, pixels, filters, constant):
+    operands = draw(rng, case[0], pixels), draw(rng, case[1], filters), draw(rng, (), pixels)
+    got = run("conv", *operands, constant=constant, **case[2])
+    np.testing.assert_array_equal(got, reference("conv", *operands, **case[2]))
+
+
+@pytest.mark.parametrize("dtype", ["f32", "i8"])
+def test_a_cut_between_channels_changes_no_bit(dtype):
+    rng, attrs = np.random.default_rng(0), {"strides": (1, 2), "pads": (1, 1, 1, 1), "dilations": (1, 1)}
+    x, w = draw(rng, (2, 53, 9, 9), dtype), draw(rng, (20, 53, 3, 3), dtype)
+    start = run("conv", x[:, :16], w[:, :16], raw=True, threads=1, **attrs)
+    assert_same_bits(
+        run("conv", x[:, 16:], w[:, 16:], start, resume=True, **attrs), run("conv", x, w, **attrs)
+    )
+
+
+def test_one_filter_alone_gets_the_bits_that_it_gets_among_others():
+    rng, attrs = np.random.default_rng(1), {"strides": (1,), "pads": (1, 1), "dilations": (1,)}
+    x, w = draw(rng, (1, 6, 30)), draw(rng, (6, 1, 3))
+    assert_same_bits(run("conv", x[:, :1], w[:1], **attrs), run("conv", x, w, groups=6, **attrs)[:, :1])
