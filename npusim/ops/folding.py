@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from npusim.errors import MissingWeights
 from npusim.ir import Array, Box, Builder, Data, Extent, Held, Op, Recipe, TensorType, Value
 from npusim.ir.builder import Operand
 from npusim.ir.graph import SMALL
@@ -116,3 +117,13 @@ class FoldingBuilder(Builder):
             if recipe := folded(trial.ops[0]):
                 return self.constant(recipe)
         return super().op(kind, *operands, **attrs)
+
+
+def is_zero(vector: Value) -> bool:
+    """Whether a value is known to be all zeros. It reads vectors of any length, such as per-channel zero points."""
+    if vector.recipe is None or vector.type.size > max(vector.shape, default=1):
+        return False
+    try:
+        return not vector.recipe.array().any()
+    except MissingWeights:
+        return False

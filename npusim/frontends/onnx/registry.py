@@ -2,6 +2,7 @@
 
 Positional parameters are the node's inputs, and keyword-only ones are its attributes. An input that is
 annotated as numbers rather than as a `Value` must be known at import; in old opsets it may be an attribute.
+Attributes that several ops share come as `**name: Unpack[ATypedDict]`.
 """
 
 import inspect
@@ -23,7 +24,6 @@ Floats = tuple[float, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
-MICROSOFT = "com.microsoft"
 
 _READERS: dict[Any, tuple[int, str, Callable[[AttributeProto], Any]]] = {
     int: (AttributeProto.INT, "an integer", lambda a: a.i),
@@ -59,10 +59,10 @@ class Parameter:
         if self.kind is Value:
             return value
         numbers = b.known(value, f"input {self.name!r}").ravel()
-        if self.kind is Floats:
+        if self.kind == Floats:
             return tuple(map(float, numbers))
         require(not value.type.is_float, f"its input {self.name!r} must hold integers, not {value.dtype}")
-        if self.kind is Ints:
+        if self.kind == Ints:
             return tuple(map(int, numbers))
         require(numbers.size == 1, f"its input {self.name!r} must be one number, not {value.type}")
         return self.kind(numbers[0])
@@ -72,7 +72,6 @@ def _parameter(declared: inspect.Parameter) -> Parameter:
     kind, optional = declared.annotation, get_origin(declared.annotation) in (Union, UnionType)
     if optional:
         (kind,) = (option for option in get_args(kind) if option is not NoneType)
-    kind = next((alias for alias in (Ints, Floats) if alias == kind), kind)
     has_default = declared.default is not declared.empty
     return Parameter(
         declared.name, kind, not (optional or has_default), declared.default if has_default else None
@@ -101,6 +100,8 @@ class Converter:
     @cached_property
     def attributes(self) -> dict[str, Parameter]:
         keywords = [_parameter(p) for p in self._declared if p.kind is p.KEYWORD_ONLY]
+        for shared in (get_args(p.annotation)[0] for p in self._declared if p.kind is p.VAR_KEYWORD):
+            keywords += [Parameter(name, kind, False, None) for name, kind in shared.__annotations__.items()]
         return {p.name: p for p in (*self.inputs, *keywords) if p.kind is not Value}
 
     def read(self, attributes: Mapping[str, AttributeProto]) -> dict[str, Any]:

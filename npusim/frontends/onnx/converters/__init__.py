@@ -2,12 +2,20 @@
 
 from npusim.frontends.onnx.converters import (  # noqa: F401
     activations,
+    attention,
     block_quantisation,
     constants,
+    contrib_attention,
+    contrib_fused,
+    einsum,
     elementwise,
     indexing,
     linear_quantisation,
+    norms,
     products,
+    quantised_operators,
     reductions,
+    resize,
     shapes,
+    windows,
 )

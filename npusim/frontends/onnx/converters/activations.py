@@ -9,7 +9,7 @@ from npusim.ir import Value, require
 from npusim.ops.idioms import reshaped, widened
 
 
-def _normalising(b: NodeBuilder, kind: str, x: Value, axis: int | None, opset: int) -> Value:
+def normalising(b: NodeBuilder, kind: str, x: Value, axis: int | None, opset: int) -> Value:
     """Before opset 13 these ops work on all axes from `axis` on, taken together."""
     axis = axis_of((-1 if opset >= 13 else 1) if axis is None else axis, max(x.rank, 1))
     if opset >= 13 or axis >= x.rank - 1:
@@ -19,12 +19,12 @@ def _normalising(b: NodeBuilder, kind: str, x: Value, axis: int | None, opset: i
 
 @converts("Softmax")
 def softmax(b: NodeBuilder, x: Value, *, axis: int | None = None) -> Value:
-    return _normalising(b, "softmax", x, axis, b.opset)
+    return normalising(b, "softmax", x, axis, b.opset)
 
 
 @converts("LogSoftmax")
 def log_softmax(b: NodeBuilder, x: Value, *, axis: int | None = None) -> Value:
-    return _normalising(b, "log_softmax", x, axis, b.opset)
+    return normalising(b, "log_softmax", x, axis, b.opset)
 
 
 @converts("Gelu", "com.microsoft.Gelu")

@@ -8,7 +8,8 @@ from npusim.frontends.onnx.converters.common import as_float, as_scalar
 from npusim.frontends.onnx.registry import converts
 from npusim.ir import BOOL, I32, DType, Value, require
 
-_UNARY = ["Abs", "Ceil", "Cos", "Exp", "Floor", "Log", "Neg", "Not", "Relu", "Round", "Sigmoid", "Sin", "Sqrt", "Tanh"]  # fmt: skip
+_UNARY = ["Abs", "Neg", "Not", "Ceil", "Floor", "Round", "Sqrt"]
+_UNARY += ["Exp", "Log", "Sin", "Cos", "Tanh", "Relu", "Sigmoid"]
 _BINARY = {name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "And", "Or", "Xor")}
 _BINARY |= {"Equal": "eq", "Less": "lt", "LessOrEqual": "le"}
 

@@ -26,6 +26,9 @@ def _plain(kind: str) -> Reducer:
     return reducer
 
 
+summed = _plain("sum")
+
+
 def _mean(b: NodeBuilder, x: Value, axes: Sequence[int]) -> Value:
     if x.type.is_float:
         return b.mean(x, axes=axes) if axes else x
@@ -34,7 +37,7 @@ def _mean(b: NodeBuilder, x: Value, axes: Sequence[int]) -> Value:
 
 
 def _l1(b: NodeBuilder, x: Value, axes: Sequence[int]) -> Value:
-    return _plain("sum")(b, b.abs(x), axes)
+    return summed(b, b.abs(x), axes)
 
 
 def _sum_square(b: NodeBuilder, x: Value, axes: Sequence[int]) -> Value:
