@@ -8,11 +8,11 @@ import msgspec
 import numpy as np
 
 from npusim.errors import NpusimError
-from npusim.frontends.checkpoint import Checkpoint, Progress, open_checkpoint
+from npusim.frontends.checkpoint import Checkpoint, open_checkpoint
 from npusim.ir import Array, require
 from npusim.llm.layers import Linears
 from npusim.llm.model import LLM
-from npusim.llm.programs import Programs
+from npusim.llm.programs import Programs, Progress
 from npusim.llm.workload import Estimate, Workload, require_count
 from npusim.quant import parse_scheme
 from npusim.target import Target, load_target

@@ -9,9 +9,9 @@ from typing import Any, Literal
 import numpy as np
 
 from npusim.errors import MissingWeights
-from npusim.frontends.checkpoint import Progress, open_checkpoint
+from npusim.frontends.checkpoint import open_checkpoint
 from npusim.ir import Array, require
-from npusim.llm.programs import Programs
+from npusim.llm.programs import Programs, Progress
 from npusim.llm.sampling import Sampler
 from npusim.llm.session import Session, roomy
 from npusim.llm.text import Stream, Text
@@ -33,9 +33,10 @@ def load(
 ) -> "LLM":
     """Opens a checkpoint's folder or Hugging Face name. Weights are read and quantised at the first run.
 
-    The options are those of `npusim.compile`, and `kv_cache`: fp32, fp16, bf16 or int8.
+    `progress` hears how far that has got. The options are those of `npusim.compile`, and `kv_cache`:
+    fp32, fp16, bf16 or int8.
     """
-    programs = Programs(open_checkpoint(model, progress=progress), target, **options)
+    programs = Programs(open_checkpoint(model), target, progress=progress, **options)
     return LLM(programs, max_prompt, max_context)
 
 

@@ -1,6 +1,6 @@
 """The programs of one checkpoint on one target, each compiled when it is first needed."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ from npusim.program import Program, compile
 from npusim.target import Target, load_target
 from npusim.timing import time_runs
 
+Progress = Callable[[int, int], None]  # takes how much is done, and how much there is
+
 
 class Programs(dict[Step, Program]):
     def __init__(
@@ -20,10 +22,11 @@ class Programs(dict[Step, Program]):
         target: str | Path | Target = "generic",
         set: Mapping[str, Any] | None = None,
         kv_cache: str | None = None,
+        progress: Progress | None = None,
         **options: Any,
     ) -> None:
         self.checkpoint, self.target, self.options = checkpoint, load_target(target, set), options
-        self.cache = cache_element(kv_cache, self.target, options.get("amp"))
+        self.cache, self.progress = cache_element(kv_cache, self.target, options.get("amp")), progress
 
     def __missing__(self, step: Step) -> Program:
         return self.setdefault(step, compile(self.checkpoint.graph(step), self.target, **self.options))

@@ -35,13 +35,12 @@ class Session:
         step = Step(capacity, self._context, cache=self._programs.cache, all_logits=all_logits)
         program = self._programs[step]
         if not self._caches:
+            program.executable.prepare(self._threads, self._programs.progress)
             self._caches = empty_caches(program.graph)
-        padded = np.zeros((1, capacity), np.int32)
-        padded[0, : len(ids)] = ids
         extents = step.extents(len(ids), len(self.token_ids))
-        outputs = program.executable.run({"input_ids": padded, **self._caches}, self._threads, extents)
-        logits: Array = outputs["logits"][0]
-        return logits[len(ids) - count : len(ids)] if all_logits else logits
+        inputs = {"input_ids": np.array([ids], np.int32), **self._caches}
+        logits: Array = program.executable.run(inputs, self._threads, extents)["logits"][0]
+        return logits[-count:]
 
 
 def empty_caches(graph: Graph) -> dict[str, Data]:

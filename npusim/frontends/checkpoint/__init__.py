@@ -10,18 +10,10 @@ from npusim.frontends.checkpoint.decoder import Step, decoder_graph
 from npusim.frontends.checkpoint.files import find_checkpoint, is_checkpoint, shipped_shapes
 from npusim.frontends.checkpoint.modules import Module, described_modules, stored_modules
 from npusim.frontends.checkpoint.packings import parse_packings
-from npusim.frontends.checkpoint.tensors import Progress, open_tensors
+from npusim.frontends.checkpoint.tensors import open_tensors
 from npusim.ir import Graph, require
 
-__all__ = [
-    "Checkpoint",
-    "Progress",
-    "Step",
-    "is_checkpoint",
-    "load_graph",
-    "open_checkpoint",
-    "shipped_shapes",
-]
+__all__ = ["Checkpoint", "Step", "is_checkpoint", "load_graph", "open_checkpoint", "shipped_shapes"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,14 +29,12 @@ class Checkpoint:
         return decoder_graph(self.config, self.modules, step)
 
 
-def open_checkpoint(
-    model: str | Path, *, weights: bool = True, progress: Progress | None = None
-) -> Checkpoint:
+def open_checkpoint(model: str | Path, *, weights: bool = True) -> Checkpoint:
     """Opens a folder, a config.json, a Hugging Face name or a short name. Without `weights`, reads only the config."""
     written, where, folder = find_checkpoint(str(model), weights)
     config = parse_config(written, where)
     packings = parse_packings(config.quantization_config, where)
-    if weights and folder and (tensors := open_tensors(folder, progress)):
+    if weights and folder and (tensors := open_tensors(folder)):
         return Checkpoint(str(model), config, stored_modules(config, packings, tensors), folder)
     return Checkpoint(str(model), config, described_modules(config, packings), None)
 

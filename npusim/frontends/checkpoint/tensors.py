@@ -1,6 +1,5 @@
 """The tensors of a checkpoint's weight files, by name."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -9,19 +8,16 @@ from npusim.errors import NpusimError
 from npusim.frontends.checkpoint.files import read_json
 from npusim.frontends.checkpoint.pickles import pickled_tensors
 from npusim.frontends.checkpoint.stored import Stored
-from npusim.ir import Array, Box, DType, Recipe, Shape, Source, TensorType, require
+from npusim.ir import DType, Recipe, Shape, Source, TensorType, require
 from npusim.limits import MAX_TEXT_BYTES
-
-Progress = Callable[[int, int], None]  # takes the bytes read so far, and those of all tensors
 
 
 class Tensors:
     """Hands out each tensor as a lazy recipe, and keeps track of those that nothing has asked for."""
 
-    def __init__(self, folder: Path, stored: dict[str, Stored], progress: Progress | None) -> None:
-        self.folder, self._stored, self._progress = folder, stored, progress
+    def __init__(self, folder: Path, stored: dict[str, Stored]) -> None:
+        self.folder, self._stored = folder, stored
         self.unused = set(stored)
-        self._done, self._total = 0, sum(tensor.type.nbytes for tensor in stored.values())
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
@@ -36,18 +32,10 @@ class Tensors:
             f"{stored.path}: '{name}' is {held}, but config.json calls for {dtype or 'float'}{list(shape)}",
         )
         self.unused.discard(name)
-
-        def fetch(box: Box) -> Array:
-            values = stored.read(box)
-            self._done += values.nbytes
-            if self._progress:
-                self._progress(min(self._done, self._total), self._total)
-            return values
-
-        return Source(held, fetch)
+        return Source(held, stored.read)
 
 
-def open_tensors(folder: Path, progress: Progress | None) -> Tensors | None:
+def open_tensors(folder: Path) -> Tensors | None:
     """Reads only the headers. A folder without weight files gives None."""
     stored: dict[str, Stored] = {}
     for path in _weight_files(folder):
@@ -55,7 +43,7 @@ def open_tensors(folder: Path, progress: Progress | None) -> Tensors | None:
             stored |= _safetensors(path) if path.suffix == ".safetensors" else pickled_tensors(path)
         except (NpusimError, OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
             raise NpusimError(f"{path} cannot be read: {error}; download or save it again") from None
-    return Tensors(folder, stored, progress) if stored else None
+    return Tensors(folder, stored) if stored else None
 
 
 class _Index(msgspec.Struct):

@@ -1,0 +1,100 @@
+"""A language model's speed, and its weight formats side by side, in words and as tables."""
+
+from rich.console import Console
+
+from npusim.llm import Comparison, Estimate
+from npusim.llm.comparison import FLOAT, Interval, Row
+from npusim.report import units
+from npusim.report.summary import Fact, warnings
+from npusim.report.tables import Cell, Table
+from npusim.report.terminal import plain, print_facts, print_notes, print_report, print_table
+
+WORST_LAYERS = 3
+
+
+def print_estimate(estimate: Estimate, console: Console, title: str) -> None:
+    """Prints the ops of both phases, and then what they amount to."""
+    work = estimate.workload
+    print_report(estimate.prefill, console, f"{title}: prefill", work.prompt_tokens * work.batch)
+    console.print()
+    if estimate.decoded_tokens:
+        print_report(estimate.decode, console, f"{title}: decode", estimate.decoded_tokens)
+        console.print()
+    print_speed(estimate, console, title)
+
+
+def print_speed(estimate: Estimate, console: Console, title: str, notes: bool = False) -> None:
+    """`notes` adds what a full report would have said about changes and accuracy."""
+    console.print(plain(f"{title} on {estimate.prefill.target}", "bold"))
+    print_facts(speed_facts(estimate), console)
+    if notes:
+        print_notes("Changed", estimate.prefill.changes, console)
+        print_notes("Accuracy", [estimate.prefill.calibration], console)
+    for warning in warnings(estimate.prefill) or warnings(estimate.decode):
+        console.print(plain(warning, "bold yellow"))
+
+
+def speed_facts(estimate: Estimate) -> list[Fact]:
+    work, prefill, decode = estimate.workload, estimate.prefill, estimate.decode
+    batch = f" in each of {work.batch:,} sequences" if work.batch > 1 else ""
+    prompt = f"for a prompt of {units.plural(work.prompt_tokens, 'token')}{batch}"
+    found = [Fact("First token", units.duration(prefill.seconds), prompt)]
+    if rate := estimate.tokens_per_second:
+        detail = f"over {units.plural(work.new_tokens - 1, 'further token')}{batch}"
+        if decode.joules is not None:
+            detail += f", at {units.energy(decode.joules / estimate.decoded_tokens)} each"
+        found.append(Fact("Decode", f"{units.count(rate)} tokens/s", detail))
+    room = f"of {units.size(size)}, " if (size := prefill.capacity_bytes.get("dram")) else ""
+    weights = f"{room}with {units.size(prefill.weight_bytes)} of weights"
+    return [*found, Fact("Memory", units.size(estimate.memory_bytes), weights)]
+
+
+def print_comparison(comparison: Comparison, console: Console) -> None:
+    for table in (formats_table(comparison), layers_table(comparison)):
+        if table.rows:
+            console.print(plain(table.title, "bold"))
+            console.print(plain(table.caption, "dim"))
+            print_table(table, console)
+    print_notes("Refused", [f"{name}: {reason}" for name, reason in comparison.refused.items()], console)
+
+
+def formats_table(comparison: Comparison) -> Table:
+    return Table(
+        f"{comparison.model} on {comparison.target}",
+        f"Quality over {units.plural(comparison.tokens, 'token')}, against float32 (perplexity "
+        f"{comparison.reference_perplexity.value:.2f}), with 95% intervals. Speed for a prompt of "
+        f"{comparison.prompt_tokens:,} and {comparison.new_tokens:,} new tokens.",
+        ["weights", "size", "perplexity", "change", "KL", "same top", "first token", "tokens/s"],
+        [_format_cells(row) for row in comparison.rows],
+    )
+
+
+def layers_table(comparison: Comparison, count: int = WORST_LAYERS) -> Table:
+    rows = [
+        [Cell(row.weights), Cell(name), Cell(f"{error:.1%}", error, bar=min(error, 1))]
+        for row in comparison.rows
+        if row.weights != FLOAT
+        for name, error in list(row.layer_errors.items())[:count]
+    ]
+    caption = "The error of each linear's result on float32's inputs. Spare one with --weights NAME=int8."
+    return Table("The layers that lose most", caption, ["weights", "layer", "error"], rows)
+
+
+def _format_cells(row: Row) -> list[Cell]:
+    ratio, rate = row.perplexity_ratio, row.tokens_per_second
+    size = units.size(row.weight_bytes) + ("" if row.fits else " (does not fit)")
+    return [
+        Cell(row.weights),
+        Cell(size, row.weight_bytes, "" if row.fits else "bad"),
+        _interval(row.perplexity, "{:.2f}"),
+        _interval(Interval(ratio.value - 1, ratio.low - 1, ratio.high - 1), "{:+.1%}"),
+        Cell(f"{row.kl_divergence:z.4f}", row.kl_divergence),
+        Cell(f"{row.top_token_agreement:.1%}", row.top_token_agreement),
+        Cell(units.duration(row.first_token_seconds), row.first_token_seconds),
+        Cell(units.count(rate) if rate else "-", rate or 0),
+    ]
+
+
+def _interval(interval: Interval, style: str) -> Cell:
+    value, low, high = map(style.format, (interval.value, interval.low, interval.high))
+    return Cell(f"{value} ({low} to {high})", interval.value)
