@@ -1,0 +1,116 @@
+"""Configs and weight files: the forms that load, and the faults that are named."""
+
+import json
+import os
+import pickle
+import zipfile
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import npusim
+from npusim import NpusimError
+from npusim.frontends.checkpoint import is_checkpoint, open_checkpoint
+from tests.llm.checkpoints import TOKENS, assert_close, config_of, forward, random_weights, save
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"model_type": "mixtral"}, "'mixtral' is not implemented"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
+        ({"num_local_experts": 8}, "num_local_experts"),
+        ({"use_rope": False}, "use_rope"),
+        ({"sliding_window": 16}, "'sliding_window' is not implemented for llama"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"hidden_act": "relu2"}, "hidden_act"),
+        ({"rope_scaling": {"type": "spiral"}}, "spiral"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 2, "mscale": 0.7}}, "mscale"),
+        ({"rope_scaling": {"rope_type": "linear"}}, "factor"),
+        ({"rope_scaling": {"rope_type": "longrope", "short_factor": [1]}}, "8 entries"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"hidden_size": "64"}, "hidden_size"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+    ],
+)
+def test_a_setting_that_is_not_implemented_is_refused_by_name(settings, named, tmp_path):
+    with pytest.raises(NpusimError, match=f"config.json: .*{named}"):
+        open_checkpoint(save(tmp_path, config_of(**settings)))
+
+
+def test_old_and_new_spellings_mean_the_same(tmp_path):
+    old = config_of(torch_dtype="bfloat16", rope_theta=5e5, rope_scaling={"type": "linear", "factor": 2})
+    new = config_of(dtype="bfloat16", rope_parameters={"rope_type": "linear", "factor": 2, "rope_theta": 5e5})
+    noise = {"_name_or_path": "x", "attention_dropout": 0.1, "rope_interleaved": False, "clip_qkv": None}
+    configs = [open_checkpoint(save(tmp_path, config)).config for config in (old | noise, new, config_of())]
+    assert configs[0] == configs[1] != configs[2]
+
+
+def test_shards_of_mixed_dtypes(tmp_path):
+    config, dtypes = config_of(), [np.float16, ml_dtypes.bfloat16, np.float32]
+    weights = {name: x.astype(dtypes[i % 3]) for i, (name, x) in enumerate(random_weights(config).items())}
+    places = {name: f"model-{index % 2}.safetensors" for index, name in enumerate(weights)}
+    for shard in set(places.values()):
+        save_file({name: x for name, x in weights.items() if places[name] == shard}, tmp_path / shard)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    assert_close(npusim.llm.load(save(tmp_path, config)).logits(TOKENS), forward(config, weights, TOKENS))
+
+    (tmp_path / "model-1.safetensors").unlink()
+    with pytest.raises(NpusimError, match=r"model-1\.safetensors"):
+        npusim.llm.load(tmp_path)
+    assert npusim.llm.estimate(tmp_path).prefill.cycles > 0
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model.norm.weight": None}, "lack 'model.norm.weight'"),
+        ({"model.norm.weight": np.ones(63, np.float32)}, r"'model.norm.weight' is f32\[63\]"),
+        ({"model.layers.2.mlp.up_proj.weight": np.ones(1, np.float32)}, "no use for 1 of the tensors"),
+        ({"lm_head.bias": np.ones(97, np.float32)}, "'lm_head' has a bias"),
+    ],
+)
+def test_weights_must_match_the_config(changes, named, tiny, tmp_path):
+    _, config, weights = tiny
+    save(tmp_path, config, {name: x for name, x in (weights | changes).items() if x is not None})
+    with pytest.raises(NpusimError, match=named):
+        npusim.llm.load(tmp_path)
+
+
+def test_a_stored_head_is_tied_only_if_it_repeats_the_embedding(tiny, tmp_path):
+    _, config, weights = tiny
+    tied = config | {"tie_word_embeddings": True}
+    assert "lm_head" in open_checkpoint(save(tmp_path, tied, weights)).modules
+    repeated = weights | {"lm_head.weight": weights["model.embed_tokens.weight"]}
+    assert "lm_head" not in open_checkpoint(save(tmp_path, tied, repeated)).modules
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+@pytest.mark.parametrize("keep", [0, 5, 100, -1])
+def test_a_truncated_file_is_named(name, keep, tiny, tmp_path):
+    path = save(tmp_path, *tiny[1:]) / name
+    path.write_bytes(path.read_bytes()[:keep])
+    with pytest.raises(NpusimError, match=name):
+        npusim.llm.load(tmp_path)
+
+
+def test_a_pickle_runs_nothing(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "sprung"),)
+
+    with zipfile.ZipFile(save(tmp_path, config_of()) / "pytorch_model.bin", "w") as archive:
+        archive.writestr("archive/data.pkl", pickle.dumps({"lm_head.weight": Trap()}))
+    with pytest.raises(NpusimError, match=r"asks to run .*mkdir"):
+        npusim.llm.load(tmp_path)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_names_that_stand_for_checkpoints(tiny):
+    assert all(map(is_checkpoint, [str(tiny[0]), str(tiny[0] / "config.json"), "Qwen3-8B", "owner/model"]))
+    assert not any(map(is_checkpoint, ["models/missing.onnx", "missing.mlir", "missing"]))
+    with pytest.raises(NpusimError, match="did you mean 'qwen3-8b'"):
+        open_checkpoint("qwen3-8")

@@ -1,0 +1,88 @@
+"""`generate`, `compare` and `estimate` as a user runs them."""
+
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+from scipy.special import log_softmax
+
+import npusim
+from npusim.cli import main
+from npusim.quant import parse_scheme, quantise
+from tests.llm.checkpoints import forward, save
+
+TEXT = "It was a bright cold day, and the wind blew the dust along the street. " * 2
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments, code=0):
+        with pytest.raises(SystemExit) as stop:
+            main(list(map(str, arguments)))
+        output = capsys.readouterr()
+        assert stop.value.code == code, output.err
+        return output.err if code else output.out
+
+    return run
+
+
+def test_generate_prints_harmless_text_and_the_speed(command, talker):
+    arguments = ["generate", talker, "--prompt", "hello", "--temperature", 3, "--min-new-tokens", 64]
+    data, shown = json.loads(command(*arguments, "--json")), command(*arguments)
+    controls = {chr(code) for code in range(32)} - {"\n", "\t"}
+    assert controls & set(data["text"]) and not controls & set(shown)
+    assert "First token" in shown and "tokens/s" in shown and "Memory" in shown
+    assert data["tokens_per_second"] == 63 / data["decode"]["seconds"]
+
+
+def test_generate_takes_and_gives_ids_without_a_tokenizer(command, tiny):
+    expected = npusim.llm.load(tiny[0]).generate([5, 6, 7], 4).token_ids
+    shown = command("generate", tiny[0], "--token-ids", "5,6,7", "--max-new-tokens", 4)
+    assert shown.splitlines()[0] == ",".join(map(str, expected))
+    assert "--prompt" in command("generate", tiny[0], code=2)
+    assert "--max-prompt is 2" in command(
+        "generate", tiny[0], "--token-ids", "5,6,7", "--max-prompt", 2, code=2
+    )
+
+
+def test_estimate_says_when_a_model_does_not_fit(command):
+    arguments = ["estimate", "qwen3-8b:num_hidden_layers=2", "--prompt-tokens", 32, "--new-tokens", 4]
+    assert "Does not fit" in command(*arguments, "--set", "dram.bytes=1000000000")
+    data = json.loads(command(*arguments, "--batch", 2, "--json"))
+    assert data["fits"] and data["batch"] == 2 and data["prefill"]["cycles"] > 0 < data["decode"]["cycles"]
+
+
+def test_compare_agrees_with_a_plain_forward_pass(command, talker, tmp_path):
+    config, weights = (
+        json.loads((talker / "config.json").read_text()),
+        load_file(talker / "model.safetensors"),
+    )
+    # One large weight in each row takes the scale, and this layer loses the others.
+    weights["model.layers.1.mlp.up_proj.weight"][:, 0] = 3
+    weights["model.layers.1.post_attention_layernorm.weight"][0] = 0
+    save(talker, config, weights)
+    (tmp_path / "text.txt").write_text(TEXT)
+    arguments = ["compare", talker, "--text", tmp_path / "text.txt", "--weights", "int8", "--weights", "int4"]
+    exact, int8, int4 = json.loads(command(*arguments, "--json"))["rows"]
+
+    ids, format = npusim.llm.load(talker).text.encode(TEXT), parse_scheme("int4").format
+    linears = [name for name, x in weights.items() if x.ndim == 2 and "embed" not in name]
+    rounded = weights | {name: quantise(weights[name], format).dequantise() for name in linears}
+    truth, guess = (log_softmax(forward(config, each, ids)[:-1], axis=1) for each in (weights, rounded))
+    perplexity = np.exp(-guess[np.arange(len(guess)), ids[1:]].mean())
+    assert int4["perplexity"]["low"] < int4["perplexity"]["value"] == pytest.approx(perplexity, rel=1e-4)
+    assert int4["kl_divergence"] == pytest.approx((np.exp(truth) * (truth - guess)).sum(1).mean(), rel=1e-3)
+    assert int4["top_token_agreement"] == pytest.approx((truth.argmax(1) == guess.argmax(1)).mean())
+    assert next(iter(int4["layer_errors"])) == "model.layers.1.mlp.up_proj"
+    assert exact["kl_divergence"] == 0 < int8["kl_divergence"] < int4["kl_divergence"]
+    assert exact["weight_bytes"] > int8["weight_bytes"] > int4["weight_bytes"]
+    assert "model.layers.1.mlp.up_proj" in command(*arguments)
+
+
+def test_compare_lists_a_format_that_the_target_refuses(talker):
+    result = npusim.llm.compare(
+        talker, TEXT, ["int8", "int4"], set={"weights.formats": [{"bits": 8}]}, window=50
+    )
+    assert [row.weights for row in result.rows] == ["float", "int8"] and list(result.refused) == ["int4"]
+    assert result.tokens == len(TEXT) + 1 - 3
