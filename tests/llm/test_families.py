@@ -1,5 +1,7 @@
 """Each family against a plain forward pass, and decoding against prefill."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -23,7 +25,7 @@ CASES = {
 
 def in_pieces(llm, sizes):
     session, starts = llm.session(len(TOKENS)), np.cumsum([0, *sizes])
-    return np.concatenate([session.feed(TOKENS[a:b], all_logits=True) for a, b in zip(starts, starts[1:])])
+    return np.concatenate([session.feed(TOKENS[a:b], all_logits=True) for a, b in pairwise(starts)])
 
 
 @pytest.mark.parametrize("case", CASES)

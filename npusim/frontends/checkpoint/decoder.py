@@ -50,7 +50,7 @@ class _Decoder:
         b, config = self.b, self.config
         tied = HEAD not in self.modules
         head = self.weight(EMBEDDING if tied else HEAD)
-        table = head if tied else b.constant(self.modules[EMBEDDING].weight, f"{EMBEDDING}.weight")
+        table = head if tied else self.weight(EMBEDDING)
         with b.at(EMBEDDING):
             x = self.scaled(b.convert(b.gather(table, self.ids), F32), config.embedding_scale)
         for index in range(config.num_hidden_layers):
@@ -151,8 +151,9 @@ class _Decoder:
         return y
 
     def norm(self, x: Value, name: str) -> Value:
+        gamma = self.b.constant(self.modules[name].weight.cast(F32), f"{name}.weight")
         with self.b.at(name):
-            return self.b.rms_norm(x, self.weight(name), epsilon=self.config.rms_norm_eps)
+            return self.b.rms_norm(x, gamma, epsilon=self.config.rms_norm_eps)
 
     def residual(self, x: Value, y: Value, block: str) -> Value:
         with self.b.at(f"{block}.residual", [block]):
@@ -162,8 +163,7 @@ class _Decoder:
         return x if factor == 1 else self.b.mul(x, factor)
 
     def weight(self, name: str) -> Value:
-        recipe = self.modules[name].weight
-        return self.b.constant(recipe if recipe.type.quantised else recipe.cast(F32), f"{name}.weight")
+        return self.b.constant(self.modules[name].weight, f"{name}.weight")
 
     def rotary_angles(self) -> list[Value]:
         """The cosines and sines for the new tokens. They are looked up, since fp16 cannot hold the angles."""
