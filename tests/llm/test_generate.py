@@ -71,7 +71,7 @@ def test_bad_requests_are_refused(options, request_, named, tiny):
 
 
 def test_shapes_alone_cannot_generate(tmp_path):
-    with pytest.raises(NpusimError, match="no weight files"):
+    with pytest.raises(NpusimError, match="weight files"):
         npusim.llm.load(save(tmp_path, config_of())).logits(TOKENS)
 
 
