@@ -58,12 +58,14 @@ def parse_pins(texts: Iterable[str]) -> dict[str, Pin]:
                 raise NpusimError(f"--pin {text}: expected OP:key=value,..., such as fc1:m=64,buffers=2")
             if key == "order":
                 fields[key] = value.split("/")
-            elif (key, value) == ("cores", "1"):
+            elif key == "cores":
+                if value != "1":
+                    raise NpusimError(f"--pin {text}: name the dimension to spread, as in cores.n={value}")
                 fields[key] = {}
-            elif key in Pin.__struct_fields__:
+            elif key in ("buffers", "resident", "prefetch"):
                 fields[key] = value
             elif key.startswith("cores."):
-                fields["cores"] = {**dict(fields.get("cores") or ()), key.removeprefix("cores."): value}
+                fields.setdefault("cores", {})[key.removeprefix("cores.")] = value
             else:
                 fields.setdefault("tile", {})[key] = value
         pins[pattern] = _checked(pattern, fields)

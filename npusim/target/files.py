@@ -11,6 +11,7 @@ import msgspec
 
 from npusim.errors import NpusimError, suggest
 from npusim.files import read_text
+from npusim.ir import definitions
 from npusim.target.keys import flatten, nest, owner, target_keys
 from npusim.target.spec import FORMAT, Target
 
@@ -142,7 +143,7 @@ def _build(values: dict[str, Any], where: str) -> Target:
     if absent := [name for name, key in keys.items() if key.required and name not in values]:
         raise NpusimError(f'{where} lacks {", ".join(absent)}; state them, or add extends = "generic"')
     try:
-        return msgspec.convert(nest(values), Target, strict=False)
+        target = msgspec.convert(nest(values), Target, strict=False)
     except msgspec.ValidationError as error:
         problem, _, place = str(error).partition(" - at ")
         name = re.sub(r"^.*\$\.|[\[`].*$", "", place)
@@ -153,3 +154,18 @@ def _build(values: dict[str, Any], where: str) -> Target:
         choices = getattr(getattr(key.type, "key_type", key.type), "values", ())
         hint = f"Choose from {', '.join(choices)}." if choices else key.description
         raise NpusimError(f"{where}: {name}{shown}: {problem}. {hint}") from error
+    _check_ops(target, where)
+    return target
+
+
+def _check_ops(target: Target, where: str) -> None:
+    """An unknown composite may be a plugin's, so there only a near miss is taken for a typing slip."""
+    known = definitions()
+    named = {"ops.missing": target.ops.missing, "ops.composites": target.ops.composites}
+    for key, names in (named | {"vector.cycles": tuple(target.vector.cycles)}).items():
+        for name in (name for name in names if name not in known):
+            swapped = [kind for kind in known if sorted(kind) == sorted(name.lower())]
+            if key == "ops.missing" or swapped or get_close_matches(name.lower(), known, cutoff=0.9):
+                raise NpusimError(
+                    f"{where}: {key} names the unknown op '{name}'; {suggest(name.lower(), swapped or known)}"
+                )

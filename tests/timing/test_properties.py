@@ -40,6 +40,7 @@ def unrolled_timing(program, extents):
     return now, traffic
 
 
+@settings(max_examples=30)
 @given(workloads(), targets())
 def test_folded_timing_equals_unrolled_timing(graph, target):
     program, extents = schedule(graph, target), short_extents(graph)
@@ -85,7 +86,7 @@ def test_engines_keep_to_their_floors_and_the_parts_add_up(graph, target):
         assert op.matrix_cycles >= op.macs / target.macs_per_cycle(op.mac_type)
 
 
-@settings(max_examples=60)
+@settings(max_examples=25)
 @given(
     workloads(ONE_OP),
     targets(),

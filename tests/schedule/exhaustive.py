@@ -1,0 +1,34 @@
+"""Times every plan of a small one-op program. It shares nothing with the search but the timing."""
+
+from itertools import permutations, product
+from math import prod
+
+from npusim.schedule.plans import Cut, Plan
+from npusim.schedule.routines import build_routine
+from npusim.timing.events import Timer
+from npusim.timing.prices import Prices
+
+
+def plans(sizes, cores):
+    """Every step of every dimension, in every order, on any cores, with one or two buffers."""
+    for steps in product(*(range(1, size + 1) for size in sizes.values())):
+        cut = {dim: step for dim, step in zip(sizes, steps) if step < sizes[dim]}
+        summed = [Cut("k", cut.pop("k"), 1)] if "k" in cut else []
+        for order, buffers in product(permutations(cut), (1, 2)):
+            for spread in product(range(1, cores + 1), repeat=len(order)):
+                if prod(spread) <= cores:
+                    yield Plan((*map(Cut, order, map(cut.get, order), spread), *summed), buffers)
+
+
+def fewest_cycles(program):
+    (step,), target = program.steps, program.target
+    prices = Prices(step.task, target)
+    sizes = {name: dim.size for name, dim in step.task.pipeline.cuts.dims.items()}
+    routines = (build_routine(step.task, plan, target) for plan in plans(sizes, target.cores))
+    return min(
+        Timer(prices, routine, {}).outcome().cycles
+        for routine in routines
+        if all(
+            routine.bytes_in(name) <= getattr(target, name).bytes for name in ("scratchpad", "accumulator")
+        )
+    )

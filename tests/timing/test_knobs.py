@@ -1,0 +1,87 @@
+"""Every timing key of a target changes the cycles of some workload."""
+
+from functools import cache
+
+import pytest
+
+from npusim.ir import F16, Builder, Extent
+from npusim.quant import Format
+from npusim.target import load_target, target_keys
+from tests.schedule.workloads import attention, build, convolution, long_rows
+from tests.timing.toy import estimate, linear, weights
+
+# These decide what is legal or what is reported, and reach cycles only through the lowered graph.
+NOT_TIMING = ("name", "description", "sources", "calibration.", "energy.", "types.", "ops.")
+NOT_TIMING_KEYS = {"dram.bytes", "weights.formats", "policy.key_block", "policy.split_k"}
+
+CHANGES = {
+    "clock_hz": 3e9,
+    "cores": 4,
+    "launch_cycles": 7,
+    "scratchpad.bytes": 8192,
+    "scratchpad.resident_share": 0,
+    "scratchpad.bytes_per_cycle": 8,
+    "scratchpad.latency_cycles": 90,
+    "accumulator.bytes": 1024,
+    "dram.bytes_per_second": 8e9,
+    "dma.bytes_per_cycle": 4,
+    "dma.channels": 1,
+    "dma.load_latency_cycles": 30,
+    "dma.store_latency_cycles": 30,
+    "dma.burst_bytes": 512,
+    "dma.run_cycles": 9,
+    "dma.prefetch": False,
+    "matrix.rows": 8,
+    "matrix.columns": 8,
+    "matrix.arrays": 2,
+    "matrix.dataflow": "output",
+    "matrix.rate": {"f16": 4},
+    "matrix.load_cycles": 99,
+    "matrix.fill_cycles": 0,
+    "matrix.drain_cycles": 0,
+    "matrix.overlap": "load",
+    "matrix.stream_block": 48,
+    "matrix.packs_taps": False,
+    "matrix.issue_cycles": 99,
+    "matrix.overlaps_vector": False,
+    "vector.bytes_per_cycle": 8,
+    "vector.cycles": {"softmax": 50},
+    "vector.issue_cycles": 99,
+    "weights.unpack_engine": "matrix",
+    "weights.unpack_per_cycle": 2,
+    "weights.scale_engine": "matrix",
+    "weights.scales_per_cycle": 2,
+    "policy.extent_block": 0,
+}
+
+
+def two_layers():
+    b = Builder()
+    x = b.input("x", (Extent(200, "tokens"), 256), F16)
+    hidden = b.tanh(b.matmul(x, weights(b, (256, 256))))
+    return b.build({"y": b.matmul(hidden, weights(b, (256, 256)))})
+
+
+WORKLOADS = [
+    (two_layers(), {"tokens": 150}),
+    (linear(64, 256, 512, held=Format(4, group=32)), None),
+    *((build(kind, lambda most: most), None) for kind in (convolution, attention, long_rows)),
+]
+
+
+def cycles(index, target):
+    graph, extents = WORKLOADS[index]
+    return estimate(graph, target, extents=extents).cycles
+
+
+@cache
+def baseline(index):
+    return cycles(index, load_target("generic"))
+
+
+@pytest.mark.parametrize(
+    "key", [key for key in target_keys() if not key.startswith(NOT_TIMING) and key not in NOT_TIMING_KEYS]
+)
+def test_the_key_changes_cycles(key):
+    target = load_target("generic", {key: CHANGES[key]})
+    assert any(cycles(index, target) != baseline(index) for index in range(len(WORKLOADS)))
