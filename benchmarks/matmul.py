@@ -1,6 +1,6 @@
 """Times `MatMulNBits` through `program.run`, beside ONNX Runtime on the same model.
 
-    python -m benchmarks.matmul [--shapes 12] [--seed 0] [--activations int8|float]
+    python benchmarks/matmul.py [--shapes 12] [--seed 0] [--activations int8|float]
 
 Shapes are drawn afresh unless a seed is given, so that nothing can be tuned to a list.
 """
