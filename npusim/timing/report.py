@@ -1,5 +1,7 @@
 """What a run costs: the report, and its stored form."""
 
+from collections import Counter
+from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
@@ -100,6 +102,14 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
             return msgspec.convert(data, cls)
         except msgspec.ValidationError as error:
             raise NpusimError(f"{where} is not a report: {error}; write one with --json") from error
+
+
+def cycles_by_bound(ops: Iterable[OpReport]) -> list[tuple[str, int]]:
+    """The cycles under each limit, the largest first."""
+    cycles: Counter[str] = Counter()
+    for op in ops:
+        cycles[op.bound] += op.cycles
+    return cycles.most_common()
 
 
 def load_reports(path: str | Path) -> dict[str, Report]:
