@@ -8,6 +8,7 @@ from pathlib import Path
 
 from numpy.typing import ArrayLike
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto
+from onnx.defs import get_schema, has
 
 from npusim.errors import NpusimError, suggest
 from npusim.frontends.onnx import converters  # noqa: F401
@@ -25,6 +26,7 @@ from npusim.ir.types import BOOL
 # Stands for a tensor whose node was refused. Nodes after it are still checked as far as they can be.
 _UNKNOWN = Value(TensorType((), BOOL), "unknown")
 
+_CONVERT = "convert the model with onnx.version_converter"
 _REMEDIES = {
     "com.microsoft.nchwc": "it is specific to one CPU; save the model at ONNX Runtime's level ORT_ENABLE_EXTENDED"
 }
@@ -72,12 +74,19 @@ def _domain(name: str) -> str:
 
 def _opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     opsets = {_domain(entry.domain): entry.version for entry in imports}
-    if not OLDEST_OPSET <= (version := opsets.get("", NEWEST_OPSET)) <= NEWEST_OPSET:
+    if not 1 <= (version := opsets.get("", NEWEST_OPSET)) <= NEWEST_OPSET:
         raise NpusimError(
-            f"it uses opset {version}, and {OLDEST_OPSET} to {NEWEST_OPSET} are supported; "
-            "convert it with onnx.version_converter"
+            f"it uses opset {version}, and the newest one supported is {NEWEST_OPSET}; {_CONVERT}"
         )
     return opsets
+
+
+def _require_current(op: str, opset: int) -> None:
+    """An older opset is fine for an op that it defines as the oldest supported one does."""
+    if opset < OLDEST_OPSET and not (has(op, opset) and get_schema(op, OLDEST_OPSET).since_version <= opset):
+        raise NpusimError(
+            f"it is supported from opset {OLDEST_OPSET}, and the model uses {opset}; {_CONVERT}"
+        )
 
 
 class _Importer:
@@ -191,10 +200,12 @@ class _Importer:
         if converter is None:
             remedy = "export the model without it, or define it as a model-local function"
             raise NpusimError(f"this op is not supported; {_REMEDIES.get(domain, remedy)}")
+        if not domain:
+            require("" in scope.opsets, "the model names no opset for the standard ops")
+            _require_current(node.op_type, scope.opsets[""])
         values = converter.read(attributes)
         if _UNKNOWN in inputs:
             return [_UNKNOWN] * len(node.output)
-        require(domain or "" in scope.opsets, "the model names no opset for the standard ops")
         self._b.opset, self._b.outputs = scope.opsets.get("", NEWEST_OPSET), node.output
         try:
             with self._b.at(name, (*scope.calls, name)):

@@ -5,12 +5,13 @@ from math import prod
 from typing import Literal
 
 from npusim.frontends.onnx.builder import NodeBuilder
-from npusim.frontends.onnx.converters.common import axis_of, broadcast, places
+from npusim.frontends.onnx.converters.common import along, axis_of, broadcast, places
+from npusim.frontends.onnx.converters.elementwise import mod
 from npusim.frontends.onnx.registry import converts
-from npusim.ir import I32, I64, Shape, Value, require
+from npusim.ir import F32, I32, I64, Shape, Value, require
 from npusim.ops.idioms import reshaped, sliced
 
-Reduction = Literal["none", "add", "mul", "max", "min"]
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
 
 @converts("Gather")
@@ -72,11 +73,24 @@ def _scattered(b: NodeBuilder, rows: Value, flat: Value, updates: Value, reducti
     expected = flat.shape + rows.shape[1:]
     require(updates.shape == expected, f"the updates must have the shape {list(expected)}")
     count = flat.type.size
+    if reduction == "mean":
+        return _scattered_mean(b, rows, flat, updates)
     return b.scatter(
         rows,
         reshaped(b, flat, (count,)),
         reshaped(b, updates, (count, *rows.shape[1:])),
         mode="set" if reduction == "none" else reduction,
+    )
+
+
+def _scattered_mean(b: NodeBuilder, rows: Value, flat: Value, updates: Value) -> Value:
+    """The mean of each row and its updates. Integers round down."""
+    wide = F32 if rows.type.is_float else I64
+    totals = _scattered(b, b.convert(rows, wide), flat, b.convert(updates, wide), "add")
+    own, each = (broadcast(b, b.scalar(1, wide), shape) for shape in (rows.shape[:1], flat.shape))
+    counts = along(b, _scattered(b, own, flat, each, "add"), 0, rows.rank)
+    return b.convert(
+        b.div(totals if wide is F32 else b.sub(totals, mod(b, totals, counts)), counts), rows.dtype
     )
 
 

@@ -1,6 +1,7 @@
 """Matrix products."""
 
 from collections.abc import Callable
+from functools import partial
 
 from npusim.frontends.onnx.builder import NodeBuilder
 from npusim.frontends.onnx.converters.common import as_float, plus, times, transposed
@@ -20,7 +21,7 @@ def with_vectors(b: NodeBuilder, x: Value, w: Value, multiply: Callable[[Value, 
 
 
 def _swapped(b: NodeBuilder, x: Value) -> Value:
-    return transposed(b, x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
+    return transposed(b, x, (*range(x.rank - 2), x.rank - 1, x.rank - 2)) if x.rank > 1 else x
 
 
 def product(b: NodeBuilder, x: Value, w: Value, transpose_b: bool = False) -> Value:
@@ -38,7 +39,7 @@ def product(b: NodeBuilder, x: Value, w: Value, transpose_b: bool = False) -> Va
 
 @converts("MatMul")
 def matmul(b: NodeBuilder, x: Value, w: Value) -> Value:
-    return with_vectors(b, x, w, lambda left, right: product(b, left, right))
+    return with_vectors(b, x, w, partial(product, b))
 
 
 def _scaled(b: NodeBuilder, x: Value, factor: float) -> Value:
@@ -61,9 +62,9 @@ def gemm(
     transB: bool = False,
 ) -> Value:
     """With integers, `alpha` and `beta` must be whole numbers."""
-    require(x.rank == w.rank == 2, f"expected two matrices, not {x.type} and {w.type}")
-    result = _scaled(b, product(b, _swapped(b, x) if transA else x, w, transB), alpha)
-    return plus(b, result, _scaled(b, addend, beta) if addend and beta else None)
+    require(w.rank == 2, f"expected a matrix as its second input, not {w.type}")
+    result = with_vectors(b, _swapped(b, x) if transA else x, w, partial(product, b, transpose_b=transB))
+    return plus(b, _scaled(b, result, alpha), _scaled(b, addend, beta) if addend and beta else None)
 
 
 @converts("com.microsoft.FusedMatMul")
@@ -81,6 +82,6 @@ def fused_matmul(
     def arranged(operand: Value, batch_last: bool, swap: bool) -> Value:
         if batch_last:
             operand = transposed(b, operand, (*range(1, operand.rank - 1), 0, operand.rank - 1))
-        return _swapped(b, operand) if swap and operand.rank > 1 else operand
+        return _swapped(b, operand) if swap else operand
 
     return _scaled(b, matmul(b, arranged(x, transBatchA, transA), arranged(w, transBatchB, transB)), alpha)

@@ -180,8 +180,14 @@ def average_pool(
     count_include_pad: bool = False,
     **window: Unpack[Window],
 ) -> Value:
-    """One to three spatial axes."""
+    """One to three spatial axes. What `ceil_mode` adds never counts as padding, as in PyTorch and ONNX Runtime.
+    ONNX's reference does count it, so with dilations, which PyTorch does not have, that case is refused."""
     axes = _axes(x, window)
+    overhangs = _rounds_up(ceil_mode, window) and any(axis.overhang(True) for axis in axes)
+    require(
+        not (overhangs and count_include_pad and any(axis.dilation > 1 for axis in axes)),
+        "runtimes disagree on count_include_pad with ceil_mode and dilations; state the padding in pads instead",
+    )
     sums = _pool(b, widened(b, x), "sum", axes, _rounds_up(ceil_mode, window))
     counts = []
     for axis, positions in zip(axes, sums.shape[2:]):
