@@ -23,40 +23,48 @@ _IMPORT = re.compile(r"^ *from npusim\.kernels([\w.]*) import (\([^)]*\)|.*)", r
 _DIGEST_BYTES = sha256().digest_size
 
 
-def key(name: str, source: Path) -> str:
+def key(name: str, source: str) -> str:
     """The file name for a kernel: it changes with the CPU and with any kernel source that it imports."""
-    parts = [
-        name,
-        str(current_isa()),
-        llvmlite.__version__,
-        host.triple(),
-        host.cpu_name(),
-        *sorted(host.features()),
-    ]
-    parts += sorted(_scan(path)[0] for path in _closure(source))
-    return f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[:80]}-{sha256(' '.join(parts).encode()).hexdigest()[:24]}.o"
+    digest = sha256(f"{name} {_surroundings(source)}".encode()).hexdigest()
+    return f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[:80].strip('-')}-{digest[:24]}.o"
 
 
-def read(key: str) -> bytes | None:
+def find(key: str) -> Path | None:
+    """The file that holds a kernel, if one is whole. LLVM would abort on a damaged one."""
     for folder in folders():
         with suppress(OSError):
             data = (folder / key).read_bytes()
-            digest, code = data[:_DIGEST_BYTES], data[_DIGEST_BYTES:]
-            if sha256(code).digest() == digest:  # LLVM would abort on a damaged file.
-                return code
+            if sha256(data[_DIGEST_BYTES:]).digest() == data[:_DIGEST_BYTES]:
+                return folder / key
     return None
 
 
+def read(key: str) -> bytes | None:
+    path = find(key)
+    return path.read_bytes()[_DIGEST_BYTES:] if path else None
+
+
 def write(key: str, code: bytes) -> None:
-    """Stores `code` in the first writable folder, if any. Other processes see all of it or none."""
+    """Stores `code` if any folder is writable. Other processes see all of it or none."""
+    with suppress(OSError), _workshop() as private:
+        draft = Path(private, key)
+        draft.write_bytes(sha256(code).digest() + code)
+        draft.replace(Path(private).with_name(key))
+
+
+def is_writable() -> bool:
+    with suppress(OSError), _workshop():
+        return True
+    return False
+
+
+def _workshop() -> tempfile.TemporaryDirectory[str]:
+    """A private folder inside the first writable one."""
     for folder in folders():
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder) as private:
-                draft = Path(private, key)
-                draft.write_bytes(sha256(code).digest() + code)
-                draft.replace(folder / key)
-            return
+            return tempfile.TemporaryDirectory(dir=folder)
+    raise PermissionError
 
 
 def folders() -> list[Path]:
@@ -69,13 +77,15 @@ def folders() -> list[Path]:
 
 
 @cache
-def _closure(source: Path) -> set[Path]:
-    found, pending = {source}, [source]
+def _surroundings(source: str) -> str:
+    """All that decides the code of a file's kernels."""
+    found, pending = {Path(source)}, [Path(source)]
     while pending:
         new = _scan(pending.pop())[1] - found
         found |= new
         pending += new
-    return found
+    machine = [str(current_isa()), host.triple(), host.cpu_name(), *sorted(host.features())]
+    return " ".join([llvmlite.__version__, *machine, *sorted(_scan(path)[0] for path in found)])
 
 
 @cache

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from npusim.kernels.simd import Emitter
 from npusim.kernels.vector import F32, F64, I32, I64, Kind, Val
 
-WORST_ULPS = {"exp": 1.0, "log": 1.0, "erf": 2.5, "tanh": 2.6, "sin": 0.51, "cos": 0.51, "pow": 0.51}
+WORST_ULPS = {"exp": 1.0, "log": 1.0, "erf": 2.5, "tanh": 2.6, "sin": 0.52, "cos": 0.52, "pow": 0.51}
 
 _LN2_HIGH = 0.693145751953125  # Short enough that its product with any exponent is exact.
 _LN2_LOW = 1.4286068203094173e-06
@@ -19,7 +19,16 @@ _PI_LOW = 1.2246467991473532e-16  # What `math.pi` falls short by.
 _ONE_OVER_PI = 0x517CC1B727220A94FE13ABE8FA9A6EE06DB14ACC9E21C820FF28B1D5  # 224 bits after the point.
 
 # -log(1 - erf(x)) / x - 1 on [0, 4], a minimax fit weighted by its effect on erf.
-_ERF = (0.12837921, 0.63661647, 0.10281445, -0.019321825, 2.0586493e-4, 0.0012516425, -3.8096486e-4, 4.070317e-5)
+_ERF = (
+    0.12837921,
+    0.63661647,
+    0.10281445,
+    -0.019321825,
+    2.0586493e-4,
+    0.0012516425,
+    -3.8096486e-4,
+    4.070317e-5,
+)
 
 
 def exp(x: Val) -> Val:

@@ -26,7 +26,6 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache, wraps
-from pathlib import Path
 from typing import Annotated, Any, ParamSpec, TypeAlias, TypeVar, cast, get_type_hints, overload
 
 import llvmlite.binding as llvm
@@ -78,7 +77,7 @@ class Kernel:
         """Where the machine code starts. The first use loads it from disk, or else compiles it."""
         with _loading:
             if not self._address:
-                self._engine = _link(self._object_code())
+                self._engine = _link(self.object_code())
                 self._address = self._engine.get_function_address(_ENTRY)
         return self._address
 
@@ -95,9 +94,12 @@ class Kernel:
         for chunk in range(chunks):
             self.entry(packed, chunk, ctypes.addressof(memory) + 63 & -64)
 
-    def _object_code(self) -> bytes:
-        key = cache.key(self.name, Path(self._function.__code__.co_filename))
-        code = cache.read(key)
+    @cached_property
+    def key(self) -> str:
+        return cache.key(self.name, self._function.__code__.co_filename)
+
+    def object_code(self) -> bytes:
+        code = cache.read(self.key)
         if code is None:
             from npusim.kernels import compiler
 
@@ -105,7 +107,7 @@ class Kernel:
                 code = compiler.compile_emitter(self._emit, _ENTRY)
             else:
                 code = compiler.compile_function(self._function, len(self._parameters), _ENTRY)
-            cache.write(key, code)
+            cache.write(self.key, code)
         return code
 
     def _emit(self, builder: Any, arguments: Any, chunk: Any, scratch: Any) -> None:

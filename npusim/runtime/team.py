@@ -47,19 +47,23 @@ class Team:
             if not gate.is_set():
                 gate.set()
 
+    def awake(self) -> int:
+        """How many workers are not asleep."""
+        return sum(gate.is_set() for gate in self._gates.values())
+
     def _hire(self, number: int) -> threading.Event:
         serve, gate = driver.serve.entry, threading.Event()
-        arguments = np.array([CLOCK, YIELDER], np.int64)
+        arguments = np.array([CLOCK, YIELDER], np.int64).tobytes()
 
         def live() -> None:
             while True:
-                serve(arguments.ctypes.data, number, self.address)
-                gate.clear()
                 gate.wait()
+                serve(arguments, number, self.address)
+                gate.clear()
 
-        if self._gates.setdefault(number, gate) is gate:
+        if self._gates.setdefault(number, gate) is gate:  # Another Python thread may be hiring too.
             threading.Thread(target=live, name=f"npusim-{number}", daemon=True).start()
-        return gate
+        return self._gates[number]
 
 
 TEAM = Team()

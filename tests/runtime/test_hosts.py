@@ -1,0 +1,113 @@
+"""Other processes: other instruction sets, and the kernel cache."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import npusim
+from benchmarks.accuracy import worst_ulps
+from npusim.kernels import cache
+from npusim.kernels.elementary import WORST_ULPS
+
+ROOT = Path(npusim.__file__).parent.parent
+
+EVERY_FAMILY = """
+import hashlib
+import numpy as np
+from npusim.ir import BF16, F16, F32, I8, Builder
+from npusim.runtime import Executable
+
+rng, b = np.random.default_rng(0), Builder()
+x = b.input("x", (2, 37, 9, 77))
+place = dict(window=(2, 3), strides=(1, 2), pads=(1, 0, 0, 1), dilations=(1, 1))
+results = [b.op(kind, x) for kind in ("exp", "log", "erf", "tanh", "sin", "round", "softmax", "layer_norm")]
+results += [b.pow(x, x), b.pool(x, kind="sum", **place), b.transpose(x, perm=(0, 3, 2, 1))]
+results += [b.cast(x, to=to) for to in (F16, BF16, I8)]
+results += [b.reduce(x, kind=kind, axis=axis) for kind in ("sum", "max") for axis in (1, 3)]
+executable = Executable(b.build({str(index): b.convert(y, F32) for index, y in enumerate(results)}))
+anything = rng.integers(0, 1 << 32, x.shape, np.uint32).view(np.float32)
+for data in (rng.standard_normal(x.shape, np.float32) * 5, anything):
+    for output in executable.run({"x": data}).values():
+        print(hashlib.sha256(np.where(np.isnan(output), np.float32("nan"), output).tobytes()).hexdigest())
+"""
+
+ONE_KERNEL = """
+import sys
+import numpy as np
+from npusim.kernels.indexing import gather
+
+table, out, index = np.array([5, 6, 7]), np.zeros(1, np.int64), np.array([2])
+axes, starts = np.array([1, 0, 0, 0]), np.array([array.ctypes.data for array in (table, index, out)])
+gather.run(1, nest=(1, axes.ctypes.data, starts.ctypes.data), share=(1, 1), stride=8, run=8)
+print(out[0], "compiled" if "numba" in sys.modules else "loaded")
+"""
+
+
+def start(script, root=ROOT, **variables):
+    environment = (
+        os.environ | {"PYTHONPATH": str(root)} | {name: str(value) for name, value in variables.items()}
+    )
+    return subprocess.Popen(
+        [sys.executable, "-c", script], cwd=root, env=environment, stdout=subprocess.PIPE, text=True
+    )
+
+
+def printed(process):
+    words = process.communicate(timeout=300)[0].split()
+    assert process.returncode == 0
+    return words
+
+
+def test_every_instruction_set_gives_the_same_bits():
+    hosts = [{}, {"NUMBA_CPU_NAME": "generic"}, {"NPUSIM_ISA": "vnni"}, {"NPUSIM_ISA": "avx2"}]
+    native, *others = map(printed, [start(EVERY_FAMILY, **variables) for variables in hosts])
+    assert len(set(native)) == 36
+    assert others == [native] * 3
+
+
+@pytest.mark.parametrize("kind", WORST_ULPS)
+def test_elementary_functions_keep_their_stated_errors(kind):
+    assert 0.4 < worst_ulps(kind, step=8191) <= WORST_ULPS[kind]
+
+
+def test_processes_fill_one_cache_at_once_and_mend_a_damaged_file(tmp_path):
+    racing = [start(ONE_KERNEL, NUMBA_CACHE_DIR=tmp_path) for _ in range(2)]
+    assert [printed(process)[0] for process in racing] == ["7", "7"]
+    assert printed(start(ONE_KERNEL, NUMBA_CACHE_DIR=tmp_path)) == ["7", "loaded"]
+    (stored,) = (tmp_path / "npusim").iterdir()
+    stored.write_bytes(stored.read_bytes()[:200])
+    assert printed(start(ONE_KERNEL, NUMBA_CACHE_DIR=tmp_path)) == ["7", "compiled"]
+
+
+def test_kernels_run_with_nowhere_to_cache_them(tmp_path):
+    (blocked := tmp_path / "file").touch()
+    assert printed(start(ONE_KERNEL, NUMBA_CACHE_DIR=blocked)) == ["7", "compiled"]
+
+
+def test_a_key_follows_just_the_sources_that_its_kernel_imports(tmp_path):
+    kernels = shutil.copytree(ROOT / "npusim", tmp_path / "npusim") / "kernels"
+
+    def key_after_editing(name):
+        with (kernels / name).open("a") as file:
+            file.write("# An edit.\n")
+        return printed(start("from npusim.kernels.indexing import gather; print(gather.key)", tmp_path))
+
+    from npusim.kernels.indexing import gather
+
+    assert key_after_editing("sorting.py") == [gather.key]
+    assert key_after_editing("elementary.py") != [gather.key]
+
+
+def test_warm_refuses_a_cache_that_it_cannot_write(tmp_path, monkeypatch, capsys):
+    from npusim.cli import main
+
+    (blocked := tmp_path / "file").touch()
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(blocked))
+    assert not cache.is_writable()
+    with pytest.raises(SystemExit, match="2"):
+        main(["warm"])
+    assert "set NUMBA_CACHE_DIR to a writable folder" in capsys.readouterr().err

@@ -1,0 +1,78 @@
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from npusim.ir import Builder
+from npusim.runtime import Executable
+from npusim.runtime.team import TEAM
+
+SHAPE = (300, 500)
+
+
+def make_executable():
+    b = Builder()
+    x = b.input("x", SHAPE)
+    for _ in range(5):
+        x = b.add(b.layer_norm(b.gelu(x)), b.reduce(x, kind="sum", axis=0))
+    return Executable(b.build({"y": x}))
+
+
+def inputs(seed):
+    return {"x": np.random.default_rng(seed).standard_normal(SHAPE, np.float32)}
+
+
+def test_callers_on_any_number_of_threads_get_the_same_bits():
+    wanted = [make_executable().run(inputs(seed), threads=1)["y"] for seed in range(4)]
+    executable = make_executable()
+
+    def call(seed):
+        given = inputs(seed)
+        return all(
+            np.array_equal(executable.run(given, threads)["y"], wanted[seed]) for threads in [2, 7, 3, 1] * 5
+        )
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(call, range(4)))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_gets_workers_of_its_own():
+    executable = make_executable()
+    wanted = executable.run(inputs(0), threads=2)["y"]
+    if not (child := os.fork()):
+        try:
+            signal.alarm(60)
+            same = np.array_equal(executable.run(inputs(0), threads=2)["y"], wanted)
+            os._exit(0 if same and threading.active_count() == 2 else 1)
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_idle_workers_go_to_sleep():
+    make_executable().run(inputs(0), threads=2)
+    deadline = time.monotonic() + 30
+    while TEAM.awake() and time.monotonic() < deadline:
+        time.sleep(0.005)
+    assert not TEAM.awake()
+
+
+def test_an_interrupt_stops_a_run_within_a_step():
+    # One step of 2**26 rows, which would take minutes. It marks the state only once it is done.
+    b = Builder()
+    rows = b.broadcast(b.input("x", (1 << 16,)), shape=(1 << 26, 1 << 16))
+    total = b.reduce(b.reduce(rows, kind="sum", axis=1), kind="sum", axis=0)
+    executable = Executable(b.build({"done": b.add(b.input("state", (1, 1)), total)}, {"state": "done"}))
+    executable.prepare()
+    state = np.zeros((1, 1), np.float32)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+        executable.run({"x": np.ones(1 << 16, np.float32), "state": state}, threads=2)
+    assert state == 0
+    np.testing.assert_array_equal(*(make_executable().run(inputs(1), threads)["y"] for threads in (1, 2)))
