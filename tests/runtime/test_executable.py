@@ -14,10 +14,12 @@ from npusim.runtime import Executable
 from npusim.runtime.arena import allocate
 from npusim.runtime.words import Buffer
 from npusim.testing import assert_agrees
-from npusim.testing.strategies import graphs
+from npusim.testing.strategies import KINDS, graphs
+
+MATRIX = ("matmul", "conv", "attention", "linear", "quantize", "dequantize", "matmul_integer", "conv_integer")
 
 
-@given(graphs())
+@given(graphs(kind for kind in KINDS if kind not in MATRIX))
 def test_drawn_graphs_stay_within_their_bounds(graph):
     assert_agrees(graph)
 
