@@ -1,0 +1,136 @@
+"""Each op other than the products, alone in a model, on a small and a large drawn shape."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+import npusim
+from benchmarks.contest import Ratio, Row
+from benchmarks.peers import Peers, against_onnx_runtime
+from npusim.ir import Array
+
+Case = tuple[str, str, Sequence[Array], Sequence[Any], dict[str, Any]]
+"""A name, the ONNX op, its inputs, the constant inputs after them, and its attributes."""
+
+UNARY = [
+    "Abs",
+    "Neg",
+    "Relu",
+    "LeakyRelu",
+    "Elu",
+    "Sigmoid",
+    "HardSigmoid",
+    "Softplus",
+    "Gelu",
+    "Tanh",
+    "Erf",
+]
+UNARY += ["Exp", "Sin", "Floor", "Round", "Reciprocal", "Softmax", "LogSoftmax", "Transpose"]
+OUTPUTS = {"TopK": 2, "DynamicQuantizeLinear": 3}
+
+
+def cases(rng: np.random.Generator, large: bool) -> Iterator[Case]:
+    rows, columns = map(int, rng.integers(500, 1500, 2) if large else rng.integers(8, 64, 2))
+    channels, side = map(
+        int, (8 * rng.integers(4, 12), rng.integers(56, 112)) if large else rng.integers(4, 16, 2)
+    )
+    x, y = rng.standard_normal((2, rows, columns), np.float32)
+    image = rng.standard_normal((1, channels, side, side), np.float32)
+    per_channel, row = list(rng.uniform(0.5, 2, (4, channels)).astype(np.float32)), y[0]
+    scale, zero = np.float32(0.02), np.uint8(128)
+
+    yield from ((op, op, [x], [], {}) for op in UNARY)
+    yield from ((op, op, [np.abs(x)], [], {}) for op in ("Log", "Sqrt"))
+    yield from ((op, op, [x, y], [], {}) for op in ("Add", "Mul", "Div", "Max", "Less"))
+    yield "Add of a row", "Add", [x], [row], {}
+    yield "Mul by channel", "Mul", [image], [per_channel[0][:, None, None]], {}
+    yield "Add of int64", "Add", [(x * 100).astype(np.int64)] * 2, [], {}
+    yield "Pow", "Pow", [np.abs(x), y], [], {}
+    yield "Pow by 2", "Pow", [x], [np.float32(2)], {}
+    yield "Clip", "Clip", [x], [np.float32(0), np.float32(1)], {}
+    yield "Where", "Where", [x > 0, x, y], [], {}
+    yield "Cast to fp16", "Cast", [x], [], {"to": TensorProto.FLOAT16}
+    yield "QuantizeLinear", "QuantizeLinear", [x], [scale, zero], {}
+    yield "DequantizeLinear", "DequantizeLinear", [rng.integers(0, 256, x.shape, np.uint8)], [scale, zero], {}
+    yield "DynamicQuantizeLinear", "DynamicQuantizeLinear", [x], [], {}
+    yield "Softmax of columns", "Softmax", [x], [], {"axis": 0}
+    yield "LayerNormalization", "LayerNormalization", [x], [row, row], {}
+    yield "RMSNormalization", "RMSNormalization", [x], [row], {}
+    yield "BatchNormalization", "BatchNormalization", [image], per_channel, {}
+    yield "InstanceNormalization", "InstanceNormalization", [image], per_channel[:2], {}
+    for axis, name in enumerate(("columns", "rows")):
+        yield from (
+            (f"{op} of {name}", op, [x], [[axis]], {}) for op in ("ReduceSum", "ReduceMean", "ReduceMax")
+        )
+        yield f"CumSum of {name}", "CumSum", [x], [axis], {}
+        yield f"Gather of {name}", "Gather", [x, rng.integers(0, min(x.shape), rows)], [], {"axis": 1 - axis}
+    yield "ArgMax", "ArgMax", [x], [], {"axis": 1}
+    yield "TopK", "TopK", [x], [[5]], {}
+    yield "GatherElements", "GatherElements", [x, rng.integers(0, columns, x.shape)], [], {"axis": 1}
+    yield "ScatterND", "ScatterND", [x, rng.permutation(rows)[: rows // 2, None], y[: rows // 2]], [], {}
+    yield "Transpose of an image", "Transpose", [image], [], {"perm": (0, 2, 3, 1)}
+    yield "Concat", "Concat", [x, y], [], {"axis": 1}
+    yield "Slice", "Slice", [x], [[1, 2], [rows - 1, columns - 2]], {}
+    yield "Pad", "Pad", [image], [[0, 0, 1, 1, 0, 0, 1, 1]], {}
+    yield "Expand", "Expand", [row], [x.shape], {}
+    yield "Tile", "Tile", [x], [[1, 2]], {}
+    yield "Trilu", "Trilu", [x], [], {}
+    for op in ("MaxPool", "AveragePool"):
+        yield op, op, [image], [], {"kernel_shape": (3, 3), "strides": (2, 2), "pads": (1, 1, 1, 1)}
+    yield "GlobalAveragePool", "GlobalAveragePool", [image], [], {}
+    for mode in ("nearest", "linear"):
+        yield f"Resize, {mode}", "Resize", [image], [None, np.array([1, 1, 2, 2], np.float32)], {"mode": mode}
+
+
+def make_model(
+    op: str, inputs: dict[str, Array], constants: Sequence[Any], attributes: dict[str, Any]
+) -> Any:
+    names = ["" if constant is None else f"c{index}" for index, constant in enumerate(constants)]
+    outputs = [f"y{index}" for index in range(OUTPUTS.get(op, 1))]
+    graph = helper.make_graph(
+        [helper.make_node(op, [*inputs, *names], outputs, **attributes)],
+        op,
+        [
+            helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for n, x in inputs.items()
+        ],
+        [helper.make_empty_tensor_value_info(name) for name in outputs],
+        [
+            numpy_helper.from_array(np.array(constant), name)
+            for name, constant in zip(names, constants)
+            if name
+        ],
+    )
+    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 23)])
+    return onnx.shape_inference.infer_shapes(model)
+
+
+def measure(peers: Peers, threads: int, rng: np.random.Generator, only: str) -> Iterator[Row]:
+    with peers.start() as peer:
+        for size in ("small", "large"):
+            ratios = {}
+            for name, op, arrays, constants, attributes in cases(rng, size == "large"):
+                if only in (work := f"{name}, {size}"):
+                    inputs = {f"x{index}": array for index, array in enumerate(arrays)}
+                    model = make_model(op, inputs, constants, attributes)
+                    program = npusim.compile(npusim.load(model))
+                    # A value that is nearly a tie may get either code.
+                    allowed = 1 / 200 if "QuantizeLinear" in op else 1e-4
+                    row = against_onnx_runtime(
+                        peer, work, model.SerializeToString(), program, inputs, threads, 0.5, allowed
+                    )
+                    ratios[name] = row.ratio
+                    yield row
+            if ratios:
+                worst = f"worst: {min(ratios, key=ratios.__getitem__)}"
+                yield Row(
+                    f"{len(ratios)} ops, {size}",
+                    threads,
+                    "ONNX Runtime",
+                    Ratio.over(list(ratios.values())),
+                    1,
+                    worst,
+                )
