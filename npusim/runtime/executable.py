@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npusim.errors import NpusimError, suggest
+from npusim.errors import NpusimError
 from npusim.ir import Array, Data, Extent, Graph, resolve_extents
 from npusim.kernels import host
 from npusim.runtime.flatten import flatten
 from npusim.runtime.image import Image, Workspace
 from npusim.runtime.planner import make_plan
-from npusim.runtime.ports import Port
+from npusim.runtime.ports import Port, check_input_names
 from npusim.runtime.team import MAX_THREADS
 from npusim.runtime.weights import Progress, make_weights
 
@@ -103,7 +103,7 @@ class Executable:
             threads = _checked_threads(threads)
         sizes = self._bind_extents(cells, extents) if extents or self._extents else {}
         if inputs.keys() != graph.inputs.keys():
-            raise NpusimError(_misnamed(inputs, graph))
+            check_input_names(inputs, graph)
         held: list[Any] = []  # Keeps converted inputs alive.
         outputs: dict[str, Any] = dict.fromkeys(graph.outputs)
         for port, name, shape, dtype, places in self._inputs:
@@ -162,11 +162,3 @@ def _checked_threads(threads: int | None) -> int:
     if not isinstance(threads, Integral) or not 1 <= threads <= MAX_THREADS:
         raise NpusimError(f"threads is {threads!r}, but must be a whole number from 1 to {MAX_THREADS}")
     return int(threads)
-
-
-def _misnamed(inputs: Mapping[str, Any], graph: Graph) -> str:
-    for name in inputs:
-        if name not in graph.inputs:
-            return f"the graph has no input '{name}'; {suggest(str(name), graph.inputs)}"
-    missing = [f"'{name}' ({value.type})" for name, value in graph.inputs.items() if name not in inputs]
-    return f"no values were given for the inputs {', '.join(missing)}"

@@ -4,6 +4,7 @@ from math import prod
 
 from npusim.ir import F32, I32, I64, DType, Op, Value
 from npusim.kernels import indexing, instructions
+from npusim.runtime.lower_quantised import gather_quantised
 from npusim.runtime.plan import Plan, lowers
 from npusim.runtime.steps import Share, nest, nest_of, share
 from npusim.runtime.views import View, axes_of, merged
@@ -50,8 +51,6 @@ def gather(plan: Plan, op: Op) -> None:
     table, axis = op.operands[0], op.attrs["axis"]
     checked = _check_indices(plan, op, axis)
     if table.type.quantised:
-        from npusim.runtime.lower_quantised import gather_quantised
-
         gather_quantised(plan, Op(op.kind, (table, checked), op.results, op.attrs, op.name, op.sources))
         return
     x, indices, out = plan.view(table), plan.view(checked), plan.output(op.result)

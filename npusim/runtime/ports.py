@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from npusim.errors import NpusimError
-from npusim.ir import Array, Data, DType, Extent, TensorType
+from npusim.errors import NpusimError, suggest
+from npusim.ir import Array, Data, DType, Extent, Graph, TensorType
 from npusim.kernels import driver
 from npusim.quant import Quantised
 from npusim.runtime.views import stored_types
@@ -15,6 +15,14 @@ from npusim.runtime.words import Formula, Slot
 # A call is given each array's `id`, and the driver reads the data pointer that follows the object's header,
 # as NumPy's C API does. Asking Python for it would take longer than a small run.
 _DATA_OFFSET = object.__basicsize__
+
+
+def check_input_names(inputs: Mapping[str, Any], graph: Graph) -> None:
+    for name in inputs:
+        if name not in graph.inputs:
+            raise NpusimError(f"the graph has no input '{name}'; {suggest(str(name), graph.inputs)}")
+    if missing := [f"'{name}' ({value.type})" for name, value in graph.inputs.items() if name not in inputs]:
+        raise NpusimError(f"no values were given for the inputs {', '.join(missing)}")
 
 
 class Port:
@@ -48,6 +56,9 @@ class Port:
                 slice(extents[size.name] if isinstance(size, Extent) else None) for size in self.type.shape
             )
             arrays = [array[valid] for array in arrays]
+        return self.wrap(arrays)
+
+    def wrap(self, arrays: list[Array]) -> Data:
         return Quantised(self.type.format, self.type.shape[-1], *arrays) if self.type.quantised else arrays[0]
 
     def _fit(self, given: Any, type: TensorType, extents: Mapping[str, int]) -> Array:
