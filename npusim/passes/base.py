@@ -35,6 +35,12 @@ class Context:
         self.changes[change] += [op.name] if op else []
 
 
+def some_of(names: Sequence[str]) -> str:
+    """The first of some names, and how many others there are."""
+    others = len(set(names)) - 1
+    return f"'{names[0]}'" + (f" and {others} more" if others else "")
+
+
 Run = Callable[[Graph, Context], Graph]
 
 

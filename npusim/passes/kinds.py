@@ -1,6 +1,6 @@
-"""Questions about ops and values that several passes ask."""
+"""Questions about ops and dtypes that several passes ask."""
 
-from npusim.ir import BOOL, F32, DType, Op, Value, decomposition, definition
+from npusim.ir import BOOL, F32, DType, Op, decomposition, definition
 
 NORMS = ("layer_norm", "rms_norm")
 
@@ -20,12 +20,3 @@ def holds_all_of(wide: DType, narrow: DType) -> bool:
     if wide.is_float:
         return wide is F32 and narrow.bits <= 16
     return narrow.is_integer and wide.range[0] <= narrow.range[0] and narrow.range[1] <= wide.range[1]
-
-
-def before_widening(value: Value) -> Value:
-    """What a cast widened to this value, from float to float or integer to integer, or else the value."""
-    if value.producer is None or value.producer.kind != "cast":
-        return value
-    (source,) = value.producer.operands
-    alike = source.dtype.is_float == value.dtype.is_float and source.dtype is not BOOL
-    return source if alike and holds_all_of(value.dtype, source.dtype) else value

@@ -6,17 +6,24 @@ from dataclasses import dataclass
 from npusim.errors import NpusimError, suggest
 from npusim.ir import Graph
 from npusim.ir.rewrite import SHARING, Stats
-from npusim.passes.base import Context, Pass
+from npusim.passes.amp import AMP
+from npusim.passes.base import Context, Pass, some_of
+from npusim.passes.decompose import DECOMPOSE
+from npusim.passes.fuse import FUSE
+from npusim.passes.integer import INTEGER
+from npusim.passes.legalise import LEGALISE
 from npusim.passes.options import Options
 from npusim.passes.plugins import Plugin, load_plugins
 from npusim.passes.quantise import QUANTISE
+from npusim.passes.recognise import RECOGNISE
 from npusim.passes.simplify import SIMPLIFY
+from npusim.passes.split import SPLIT
 from npusim.target import Target
 
-PIPELINE = (SIMPLIFY, QUANTISE)
-ON_REQUEST: tuple[Pass, ...] = ()
+PIPELINE = (SIMPLIFY, RECOGNISE, INTEGER, QUANTISE, AMP, SPLIT, LEGALISE, FUSE)
+ON_REQUEST = (DECOMPOSE,)
 
-_NEEDS = {"weights": "quantise", "activations": "quantise", "amp": "amp"}
+_NEEDS = {"weights": "quantise", "activations": "quantise", "amp": "amp", "amp_lists": "amp"}
 
 
 @dataclass(frozen=True)
@@ -44,9 +51,16 @@ Observer = Callable[[Stage, Graph, Graph], None]
 
 
 def lower(
-    graph: Graph, target: Target, options: Options | None = None, observe: Observer | None = None
+    graph: Graph,
+    target: Target,
+    options: Options | None = None,
+    observe: Observer | None = None,
+    partial: bool = False,
 ) -> Lowered:
-    """Turns a graph into one that the target can run. `observe` sees each pass with its input and output."""
+    """Turns a graph into one that the target can run. `observe` sees each pass with its input and output.
+
+    If the chosen passes leave out `legalise`, the result is still held to the target, unless `partial`.
+    """
     options = options or Options()
     plugin = load_plugins(options.plugins)
     record = Context(target, options)
@@ -57,13 +71,19 @@ def lower(
             before, graph = graph, each.run(graph, context)
         if observe:
             observe(Stage(each, context, plugin), before, graph)
-    return Lowered(graph, tuple(_describe(change, ops) for change, ops in record.changes.items()), stats)
+    if LEGALISE.name not in stats and not partial:
+        with plugin.scope():
+            _audit(graph, record)
+    changes = (f"{change} ({some_of(ops)})" if ops else change for change, ops in record.changes.items())
+    return Lowered(graph, tuple(changes), stats)
 
 
-def _describe(change: str, ops: Sequence[str]) -> str:
-    names = list(dict.fromkeys(ops))
-    others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-    return f"{change} ('{names[0]}'{others})" if names else change
+def _audit(graph: Graph, record: Context) -> None:
+    """Refuses in a graph that is not legalised what `legalise` would refuse, and notes what it would change."""
+    trial = Context(record.target, record.options)
+    LEGALISE.run(graph, trial)
+    for change, ops in trial.changes.items():
+        record.changes[f"timed as written, without the pass 'legalise', in which {change}"] = ops
 
 
 def _with_plugins(added: Sequence[Pass]) -> list[Pass]:
@@ -99,6 +119,6 @@ def _chosen(options: Options, added: Sequence[Pass]) -> list[Pass]:
     for option, name in _NEEDS.items():
         if getattr(options, option) and name not in names:
             raise NpusimError(
-                f"--{option} takes effect in the pass '{name}'; run that pass, or drop the option"
+                f"--{option.replace('_', '-')} takes effect in the pass '{name}'; run that pass, or drop the option"
             )
     return [known[name] for name in names]

@@ -3,12 +3,13 @@
 import runpy
 import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from npusim.errors import NpusimError
 from npusim.ir import Graph, OpDef, verify_graph
+from npusim.ir.registry import op_scope
 from npusim.ir.rewrite import Rule
 from npusim.passes.base import Context, Pass, rule_pass
 
@@ -24,7 +25,7 @@ class Plugin:
 
     def scope(self) -> AbstractContextManager[None]:
         """Inside it, builders and the text reader know the plugin's ops by name."""
-        return nullcontext()
+        return op_scope(dict(self.ops))
 
 
 def load_plugins(plugins: Iterable[str | Path | Plugin]) -> Plugin:
@@ -45,7 +46,7 @@ def _load(path: Path, ops: dict[str, OpDef]) -> list[Pass]:
     if not path.is_file():
         raise NpusimError(f"there is no plugin file {path}")
     known = dict(ops)
-    with _blaming(f"the plugin {path}", path):
+    with op_scope(ops), _blaming(f"the plugin {path}", path):
         declared = runpy.run_path(str(path), run_name=_MODULE).values()
     passes = list(dict.fromkeys(each for each in declared if isinstance(each, Pass)))
     taken = {rule for each in passes for rule in each.rules}

@@ -124,12 +124,6 @@ def drop_neutral(b: Builder, m: Match) -> Value:
     return reshaped(b, m["x"], m.root.result.shape)
 
 
-@rule(op("mul", "x", 0).where(_is_integer))
-def multiply_by_zero(b: Builder, m: Match) -> Value:
-    """An integer times 0, as a symmetric zero point gives."""
-    return b.broadcast(b.scalar(0, m["x"].dtype), shape=m.root.result.shape)
-
-
 def _flattens_rows(outer: Op) -> bool:
     """Whether a reshape restores the leading axes around a product of two matrices."""
     inner = outer.operands[0]
@@ -159,6 +153,5 @@ def unflatten_matmul(b: Builder, m: Match) -> Value:
 
 # Other passes run these beside their own rules, to tidy what those make.
 TIDYING = (drop_identity, fold_constants, merge_reshapes, merge_transposes, merge_slices, merge_casts)
-ALGEBRA = (drop_broadcast, drop_neutral, multiply_by_zero)
 
-SIMPLIFY = rule_pass("simplify", (*TIDYING, *ALGEBRA, unflatten_matmul), share=True)
+SIMPLIFY = rule_pass("simplify", (*TIDYING, drop_broadcast, drop_neutral, unflatten_matmul), share=True)

@@ -1,0 +1,70 @@
+"""Joins ops into `fused` ones, whose inner values stay on chip. It changes no bit."""
+
+from collections.abc import Collection, Iterator
+
+from npusim.errors import NpusimError, suggest
+from npusim.ir import Builder, Graph, Op, Value
+from npusim.ir.rewrite import Match, Pattern, Rule, rule
+from npusim.passes.base import Context, Pass
+from npusim.passes.groups import ADD_NORM, ELEMENTWISE, EPILOGUES, find_groups, objection
+from npusim.passes.recognise.rope import ROTATE_HALF, rotates_halves
+from npusim.passes.regions import outline
+
+
+def _in_order(last: Op, names: Collection[str], ordered: dict[Op, None]) -> list[Op]:
+    """The ops of these names that lead to `last`, each after those that it reads."""
+    for operand in last.operands:
+        if (op := operand.producer) and op.name in names and op not in ordered:
+            _in_order(op, names, ordered)
+    ordered[last] = None
+    return list(ordered)
+
+
+def _fusable_rope(m: Match) -> str | None:
+    if any(op.host for op in (m.root, *m.ops)):
+        return "a part of it runs on the host"
+    return rotates_halves(m) or objection("rope_tables", m.root, m.context)
+
+
+@rule(ROTATE_HALF, _fusable_rope)
+def rope_tables(b: Builder, m: Match) -> Value:
+    """A rotation with full-width tables, which `rope` cannot take unless their halves are known to be equal."""
+    return outline(b, _in_order(m.root, {op.name for op in m.ops}, {}), m.root.name)
+
+
+class _Grouped(Pattern):
+    """Fits the last op of a group that was chosen for a fusion, and takes the rest of that group."""
+
+    def __init__(self, fusion: str) -> None:
+        self.fusion = fusion
+
+    def matches(self, value: Value, found: Match) -> Iterator[Match]:
+        group = found.context.get(found.root.name)
+        if group and group.fusion == self.fusion and found.root.kind != "fused":
+            yield found.taking(*_in_order(found.root, {op.name for op in group.ops}, {})[:-1])
+
+
+def _outlined(b: Builder, m: Match) -> Value:
+    return outline(b, (*m.ops, m.root), (m.context[m.root.name].anchor or m.root).name)
+
+
+_GROUP_RULES = [
+    Rule(name, _Grouped(name), _outlined) for name in (*EPILOGUES.values(), ADD_NORM, ELEMENTWISE)
+]
+
+
+def _fuse(graph: Graph, context: Context) -> Graph:
+    limits, known = context.target.ops, [rule.name for rule in FUSE.rules]
+    for name in (*limits.fusions, *limits.max_row):
+        if name not in (*known, "*"):
+            raise NpusimError(
+                f"{context.target.name}: ops has the unknown fusion '{name}'; {suggest(name, known)}"
+            )
+    if any(op.kind == "neg" for op in graph.ops):
+        graph = context.rewrite(graph, [rope_tables])
+    groups = {group.ops[0].name: group for group in find_groups(graph, context)}
+    used = {group.fusion for group in groups.values()}
+    return context.rewrite(graph, [rule for rule in _GROUP_RULES if rule.name in used], groups)
+
+
+FUSE = Pass("fuse", _fuse, (rope_tables, *_GROUP_RULES))

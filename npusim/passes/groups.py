@@ -1,0 +1,116 @@
+"""Decides which ops run as one.
+
+It works from the outputs backwards, and an op joins a group only if all its readers are in it. So a group
+has a single result and no cycle, also when a value inside it is read twice.
+"""
+
+from dataclasses import dataclass
+from math import prod
+
+from npusim.ir import Graph, Op
+from npusim.passes.base import Context
+from npusim.passes.kinds import NORMS, is_elementwise
+
+ELEMENTWISE, ADD_NORM = "elementwise", "add_norm"
+# The fusion of each kind of op with the elementwise ops after it.
+EPILOGUES = {
+    "matmul": "matmul_epilogue",
+    "conv": "conv_epilogue",
+    "layer_norm": "layer_norm_activation",
+    "rms_norm": "rms_norm_activation",
+}
+
+_MAX_OPS = 32  # of one group, whose every value needs room on chip
+
+
+@dataclass(eq=False)
+class Group:
+    ops: list[Op]  # from the last backwards
+    fusion: str = ELEMENTWISE
+    anchor: Op | None = None  # its one op that is not elementwise
+
+
+def objection(fusion: str, op: Op, context: Context) -> str | None:
+    """Why the target does not run a fusion around this op."""
+    limits, shape = context.target.ops, op.result.shape
+    if not limits.has_fusion(fusion):
+        return "it is not among the target's ops.fusions"
+    row = prod(shape[axis] for axis in op.attrs.get("axes", (-1,))) if shape else 1
+    if row > limits.max_row.get(fusion, row):
+        return f"its rows have {int(row)} elements, and the target fuses up to {limits.max_row[fusion]}"
+    return None
+
+
+class _Grouping:
+    def __init__(self, graph: Graph, context: Context) -> None:
+        self.context, self.users, self.outputs = context, graph.users, set(graph.outputs.values())
+        self.groups: dict[Op, Group] = {}
+        for op in reversed(graph.ops):
+            if op.host:
+                continue
+            if op.kind in EPILOGUES:
+                self._anchor(op)
+            elif is_elementwise(op):
+                self._chain(op)
+        # Last, because an add that follows a product is better off as its epilogue.
+        for op in graph.ops:
+            if op.kind in NORMS and op in self.groups:
+                self._take_add(op)
+
+    def _followers(self, op: Op) -> list[Group]:
+        """The groups in which an elementwise op reads the result."""
+        readers = [user for user in self.users.get(op.result, ()) if user.kind not in EPILOGUES]
+        return [self.groups[user] for user in readers if user in self.groups]
+
+    def _escapes(self, op: Op, groups: list[Group]) -> bool:
+        return op.result in self.outputs or len(groups) < len(self.users[op.result]) or len(set(groups)) > 1
+
+    def _allowed(self, fusion: str, op: Op, reason: str | None) -> bool:
+        if not self.context.enabled(fusion):
+            return False
+        if reason := reason or objection(fusion, op, self.context):
+            self.context.stats.missed[fusion, op.name] = reason
+        return not reason
+
+    def _chain(self, op: Op) -> None:
+        groups = self._followers(op)
+        joins = groups and not self._escapes(op, groups) and len(groups[0].ops) < _MAX_OPS
+        self.groups[op] = groups[0] if joins else Group([])
+        self.groups[op].ops.append(op)
+
+    def _anchor(self, op: Op) -> None:
+        groups, fusion = self._followers(op), EPILOGUES[op.kind]
+        joins = groups and self._allowed(fusion, op, self._obstacle(op, groups))
+        group = groups[0] if joins else Group([])
+        group.ops.append(op)
+        group.fusion, group.anchor, self.groups[op] = fusion, op, group
+
+    def _obstacle(self, op: Op, groups: list[Group]) -> str | None:
+        if self._escapes(op, groups):
+            return "its result is also used elsewhere"
+        if groups[0].anchor:
+            return f"what follows is already the epilogue of {groups[0].anchor!r}"
+        if groups[0].ops[0].result.shape != op.result.shape:
+            return "what follows broadcasts its result to a larger shape"
+        return None
+
+    def _take_add(self, norm: Op) -> None:
+        x, group = norm.operands[0], self.groups[norm]
+        if x.producer is None or x.producer.kind != "add" or not (added := self.groups.get(x.producer)):
+            return
+        shared = x in self.outputs or len(self.users[x]) > 1
+        if not added.anchor and self._allowed(
+            ADD_NORM, norm, "the sum is also used elsewhere" if shared else None
+        ):
+            group.fusion = ADD_NORM if len(group.ops) == 1 else group.fusion
+            group.ops += added.ops
+            self.groups.update(dict.fromkeys(added.ops, group))
+
+    def chosen(self) -> list[Group]:
+        groups = [group for group in dict.fromkeys(self.groups.values()) if len(group.ops) > 1]
+        return [group for group in groups if group.anchor or self._allowed(ELEMENTWISE, group.ops[0], None)]
+
+
+def find_groups(graph: Graph, context: Context) -> list[Group]:
+    """The groups of two or more ops that the target fuses. Near misses go to the context's statistics."""
+    return _Grouping(graph, context).chosen()

@@ -1,0 +1,93 @@
+"""Integer products with zero points become signed products, with the corrections as their epilogue."""
+
+from npusim.ir import F32, I8, Builder, Graph, Op, Value, decomposition
+from npusim.ir.rewrite import Match, constant, either, op, rule
+from npusim.ops.folding import Computed, folded, is_zero
+from npusim.passes.base import Context, Pass
+from npusim.passes.simplify import TIDYING
+
+_PRODUCTS = ("matmul_integer", "conv_integer")
+_SCALES = either(op("mul", "scale", "second", shared=True), "scale")
+
+
+def _dynamic_quantiser(m: Match) -> Op | None:
+    """The unsigned quantiser that gives a product its codes, its zero point and its first scale."""
+    codes, _, zero = m.op("sums").operands[:3]
+    quantiser = codes.producer
+    if quantiser and quantiser.kind == "dynamic_quantize_linear" and codes.dtype is not I8:
+        return quantiser if quantiser.results == (codes, m["scale"], zero) else None
+    return None
+
+
+_RESCALED = op("mul", op("cast", op(_PRODUCTS, shared=True).named("sums"), to=F32), _SCALES)
+_DYNAMIC = op("mul", op("cast", op(_PRODUCTS).named("sums"), to=F32), _SCALES).given(_dynamic_quantiser)
+
+
+def _others(m: Match) -> list[Value]:
+    return [m["second"]] if "second" in m else []
+
+
+@rule(_DYNAMIC)
+def dynamic_quantisation(b: Builder, m: Match) -> Value:
+    """`DynamicQuantizeLinear` gives signed codes at once, so that no op has to shift them."""
+    product, quantiser = m.op("sums"), _dynamic_quantiser(m)
+    assert quantiser is not None
+    signed = b.emit(
+        quantiser.kind, quantiser.operands, {"to": I8}, name=quantiser.name, sources=quantiser.sources
+    )
+    codes, scale, zero = signed.results
+    operands = (codes, product.operands[1], zero, *product.operands[3:])
+    return b.rescale(
+        b.emit(product.kind, operands, product.attrs, name=product.name).result, scale, *_others(m)
+    )
+
+
+@rule(_RESCALED)
+def rescale_sums(b: Builder, m: Match) -> Value:
+    """The cast and the scales after an integer product are one op, so the sums never pass through a half type."""
+    return b.rescale(m["sums"], m["scale"], *_others(m))
+
+
+def _on_constants(b: Builder, op: Op) -> Value:
+    """The result of an integer op, as a lazy constant if its operands are constants.
+
+    Unlike plain folding this lets weights widen, as they only do so on their way to i8 or to their sums.
+    """
+    recipes = tuple(x.recipe for x in op.operands if x.recipe)
+    if len(recipes) < len(op.operands) or op.kind not in ("cast", "sub", "mul", "reduce", "reshape"):
+        return op.result
+    recipe = folded(op) or Computed(op.kind, tuple(op.attrs.items()), recipes, op.result.type)
+    return b.constant(recipe, op.operands[0].name + (".sums" if op.kind == "reduce" else ""))
+
+
+@rule(op(_PRODUCTS))
+def signed_product(b: Builder, m: Match) -> Value:
+    """Unsigned codes and their zero points drop by 128. What depends only on weights is computed once."""
+    body = decomposition(m.root)
+    values = dict(zip(body.inputs.values(), m.root.operands))
+    for inner in body.ops:
+        operands = [values.get(x, x) for x in inner.operands]
+        name = m.root.name if inner.kind in ("matmul", "conv") else None
+        values[inner.result] = _on_constants(b, b.emit(inner.kind, operands, inner.attrs, name=name))
+    (result,) = body.outputs.values()
+    return values[result]
+
+
+def _subtracts_nothing(m: Match) -> bool:
+    return m["x"].type == m.root.result.type and m["x"].dtype.is_integer and is_zero(m["zero"])
+
+
+@rule(op("sub", "x", op("mul", "sums", constant("zero"), shared=True)).given(_subtracts_nothing))
+def drop_zero_point(b: Builder, m: Match) -> Value:
+    """A zero point of 0 needs no correction, nor the sums for one."""
+    return m["x"]
+
+
+def _integer(graph: Graph, context: Context) -> Graph:
+    if not any(op.kind in _PRODUCTS for op in graph.ops):
+        return graph
+    graph = context.rewrite(graph, (dynamic_quantisation, rescale_sums), share=True)
+    return context.rewrite(graph, (signed_product, drop_zero_point, *TIDYING), share=True)
+
+
+INTEGER = Pass("integer", _integer, (dynamic_quantisation, rescale_sums, signed_product, drop_zero_point))

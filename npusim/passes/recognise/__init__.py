@@ -1,0 +1,13 @@
+"""Finds composites in the primitives that exporters spell them out in.
+
+Each rule takes one small step, and later ones build on it: a layer norm is the RMS norm of a centred
+value, which then absorbs its gamma and its beta.
+"""
+
+from npusim.passes.base import rule_pass
+from npusim.passes.recognise import activations, attention, norms, rope
+from npusim.passes.simplify import TIDYING
+
+RECOGNISE = rule_pass(
+    "recognise", (*norms.RULES, *activations.RULES, *rope.RULES, *attention.RULES, *TIDYING), share=True
+)

@@ -1,0 +1,49 @@
+"""Runs an op in another dtype. Casts around it keep its type, and cancel between neighbours."""
+
+from collections.abc import Collection, Mapping
+
+from npusim.ir import I32, Builder, DType, Op, Value
+
+
+def fixed_operands(op: Op) -> Collection[int]:
+    """The operands that keep their dtype: accumulators, the scales of integer codes, and caches."""
+    count = len(op.operands)
+    if op.kind in ("update", "dequantize_linear"):
+        return range(count)
+    if op.kind in ("quantize_linear", "rescale"):
+        return range(1, count)
+    fixed = [count - 1] if op.attrs.get("resume") else []
+    if op.kind == "attention":
+        fixed += [i for i in (1, 2) if (made := op.operands[i].producer) and made.kind == "update"]
+    return fixed
+
+
+def chosen_dtypes(op: Op, fixed: Collection[int]) -> list[DType]:
+    """The dtypes in which an op could be told to work: those of its other operands, and its `to`."""
+    elements = [x.type.element for index, x in enumerate(op.operands) if index not in fixed]
+    return [element for element in (*elements, op.attrs.get("to")) if isinstance(element, DType)]
+
+
+def cast_from(value: Value) -> Value | None:
+    return value.producer.operands[0] if value.producer and value.producer.kind == "cast" else None
+
+
+def _converted(b: Builder, x: Value, to: DType) -> Value:
+    if x.recipe is not None:
+        return b.constant(x.recipe.cast(to), x.name)  # unlike the op, it saturates
+    return b.convert(cast_from(x) or x, to)
+
+
+def retyped(b: Builder, op: Op, mapping: Mapping[DType, DType], fixed: Collection[int]) -> list[Value]:
+    """The results of `op`, computed with each dtype in `mapping` replaced."""
+    operands = list(op.operands)
+    for index, x in enumerate(operands):
+        if index not in fixed and not x.type.quantised and x.dtype in mapping:
+            operands[index] = _converted(b, x, mapping[x.dtype])
+    attrs = op.attrs
+    if attrs.get("to") in mapping:
+        attrs = {**attrs, "to": I32 if op.kind == "iota" else mapping[attrs["to"]]}
+    results = b.emit(op.kind, operands, attrs).results
+    return [
+        new if new.type == old.type else b.cast(new, to=old.dtype) for new, old in zip(results, op.results)
+    ]
