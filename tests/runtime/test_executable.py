@@ -19,7 +19,7 @@ from npusim.testing.strategies import KINDS, graphs
 MATRIX = ("matmul", "conv", "attention", "linear", "quantize", "dequantize", "matmul_integer", "conv_integer")
 
 
-@given(graphs(kind for kind in KINDS if kind not in MATRIX))
+@given(graphs([kind for kind in KINDS if kind not in MATRIX]))
 def test_drawn_graphs_stay_within_their_bounds(graph):
     assert_agrees(graph)
 
