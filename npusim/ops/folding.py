@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from npusim.errors import MissingWeights
-from npusim.ir import Array, Box, Builder, Data, Extent, Held, Op, Recipe, TensorType, Value
+from npusim.ir import I32, Array, Box, Builder, Data, Extent, Held, Op, Recipe, Shape, TensorType, Value
 from npusim.ir.builder import Operand
 from npusim.ir.graph import SMALL
 from npusim.ir.recipes import as_slices
@@ -16,7 +16,7 @@ from npusim.ops.views import slice_box
 
 _ELEMENTWISE = {
     "add", "sub", "mul", "div", "rem", "max", "min", "neg", "abs", "floor", "ceil", "round", "sqrt",
-    "eq", "lt", "le", "and", "or", "xor", "not", "select", "cast", "quantize_linear",
+    "eq", "lt", "le", "and", "or", "xor", "not", "select", "cast", "quantize_linear", "dequantize_linear",
 }  # fmt: skip
 _MOVING = {"reshape", "transpose", "slice", "broadcast", "concat", "gather", "iota"}
 _EXACT_ON_INTEGERS = {"reduce", "cumsum", "scatter", "pow"}
@@ -72,6 +72,14 @@ def _evaluated(op: Op, arrays: list[Array]) -> Array:
     return np.asarray(result).astype(op.result.dtype.numpy)
 
 
+def _may_fold(op: Op) -> bool:
+    if op.kind == "dequantize_linear":  # a bias folds, but weights are to stay codes
+        return op.result.rank <= 1 or op.operands[0].dtype is I32
+    if op.kind in _EXACT_ON_INTEGERS:
+        return not op.result.type.is_float
+    return op.kind in _ELEMENTWISE or op.kind in _MOVING
+
+
 def folded(op: Op) -> Recipe | None:
     """The recipe for the result of an op on constants, or None if it has to run.
 
@@ -81,8 +89,7 @@ def folded(op: Op) -> Recipe | None:
     if len(recipes) < len(op.operands) or len(op.results) != 1:
         return None
     result = op.result.type
-    exact = op.kind in _ELEMENTWISE or op.kind in _MOVING
-    if not (exact or (op.kind in _EXACT_ON_INTEGERS and not result.is_float)):
+    if not _may_fold(op):
         return None
     if any(isinstance(size, Extent) for value in (*op.operands, op.result) for size in value.shape):
         return None
@@ -105,6 +112,11 @@ def _lazy(op: Op, recipes: list[Recipe]) -> Recipe | None:
     if grows or not (op.kind in _ELEMENTWISE or op.kind == "concat"):
         return None
     return Computed(op.kind, tuple(op.attrs.items()), tuple(recipes), result)
+
+
+def repeated(number: Recipe, shape: Shape) -> Recipe:
+    """A constant of one element, repeated to a shape."""
+    return Computed("broadcast", (("shape", shape),), (number.reshape(()),), number.type.with_shape(shape))
 
 
 class FoldingBuilder(Builder):

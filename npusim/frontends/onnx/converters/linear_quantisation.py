@@ -4,7 +4,7 @@ from npusim.frontends.onnx.builder import NodeBuilder
 from npusim.frontends.onnx.converters.common import along, as_float, as_scalar, axis_of, broadcast, plus
 from npusim.frontends.onnx.converters.products import with_vectors
 from npusim.frontends.onnx.registry import converts
-from npusim.ir import F32, I32, U8, DType, Value, require
+from npusim.ir import F32, U8, DType, Value, require
 from npusim.ops.groupwise import Grouped
 from npusim.ops.idioms import reshaped, sliced
 
@@ -112,8 +112,8 @@ def product_scale(b: NodeBuilder, x_scale: Value, w_scale: Value) -> Value:
 
 def requantised(b: NodeBuilder, sums: Value, sums_scale: Value, scale: Value, zero: Value) -> Value:
     """An i32 accumulator as codes of another scale."""
-    require(sums.dtype is I32 and zero.dtype.is_integer, "expected integer sums and an integer zero point")
-    steps = b.round(b.mul(as_float(b, sums), b.div(sums_scale, as_float(b, scale))))
+    require(zero.dtype.is_integer, "expected an integer zero point")
+    steps = b.round(b.rescale(sums, b.div(sums_scale, as_float(b, scale))))
     return b.cast(b.add(steps, as_float(b, zero)), to=zero.dtype)
 
 
@@ -148,11 +148,11 @@ def matmul_integer_to_float(
     bias: Value | None = None,
 ) -> Value:
     def multiply(left: Value, right: Value) -> Value:
-        sums = as_float(b, matmul_integer(b, left, right, x_zero, w_zero))
+        sums = matmul_integer(b, left, right, x_zero, w_zero)
         # ONNX Runtime broadcasts these scales as Mul would, since it fuses this op from one.
-        return b.mul(sums, b.mul(as_float(b, per_column(b, x_scale)), as_float(b, per_column(b, w_scale))))
+        return b.rescale(sums, per_column(b, x_scale), per_column(b, w_scale), to=w_scale.dtype)
 
-    return plus(b, b.convert(with_vectors(b, x, w, multiply), w_scale.dtype), bias)
+    return plus(b, with_vectors(b, x, w, multiply), bias)
 
 
 @converts("com.microsoft.DynamicQuantizeMatMul")

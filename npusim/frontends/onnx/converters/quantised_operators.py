@@ -8,7 +8,6 @@ from npusim.frontends.onnx.builder import NodeBuilder
 from npusim.frontends.onnx.converters import activations, norms, reductions, windows
 from npusim.frontends.onnx.converters.common import (
     along,
-    as_float,
     as_scalar,
     joined,
     plus,
@@ -108,7 +107,7 @@ def qgemm(
     sums = plus(b, matmul_integer(b, x, w, as_scalar(b, x_zero), w_zero), bias)
     sums_scale = product_scale(b, times(b, as_scalar(b, x_scale), alpha), w_scale)
     if scale is None:
-        return b.mul(as_float(b, sums), sums_scale)
+        return b.rescale(sums, sums_scale)
     return requantised(b, sums, sums_scale, as_scalar(b, scale), as_scalar(b, zero or b.scalar(0, x.dtype)))
 
 
