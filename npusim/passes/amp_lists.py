@@ -69,7 +69,7 @@ def _parse(lists: str | Path | Mapping[str, Any], where: str) -> _File:
 
 
 def _colours(file: _File, precision: str, where: str, nodes: Collection[str]) -> dict[str, Colour]:
-    own = {name: getattr(file, name).colours(where, nodes) for name in ("fp16", "bf16")}
+    own = {"fp16": file.fp16.colours(where, nodes), "bf16": file.bf16.colours(where, nodes)}
     return file.colours(where, nodes) | own[precision]
 
 

@@ -1,13 +1,10 @@
 """Replaces composites by the primitives that they stand for."""
 
-from npusim.ir import Builder, Op, Value, decomposition, definition
+from npusim.ir import Builder, Value, decomposition
 from npusim.ir.rewrite import Match, op, rule
 from npusim.passes.base import rule_pass
+from npusim.passes.kinds import is_composite
 from npusim.passes.simplify import TIDYING
-
-
-def is_composite(op: Op) -> bool:
-    return definition(op.kind).composite
 
 
 @rule(op(None).where(is_composite))

@@ -3,6 +3,11 @@
 from npusim.ir import BOOL, F32, DType, Op, decomposition, definition
 
 NORMS = ("layer_norm", "rms_norm")
+VIEWS = ("reshape", "transpose", "slice", "broadcast")
+
+
+def is_composite(op: Op) -> bool:
+    return definition(op.kind).composite
 
 
 def is_elementwise(op: Op) -> bool:

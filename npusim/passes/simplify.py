@@ -6,7 +6,7 @@ from npusim.ops.folding import folded
 from npusim.ops.idioms import reshaped
 from npusim.ops.rules import broadcast_shapes
 from npusim.passes.base import rule_pass
-from npusim.passes.kinds import holds_all_of
+from npusim.passes.kinds import VIEWS, holds_all_of
 
 _ELEMENTWISE = [kind for kind, op_def in definitions().items() if op_def.family == "elementwise"]
 
@@ -21,7 +21,7 @@ def _changes_nothing(op: Op) -> bool:
     return len(op.operands) == 1
 
 
-@rule(op(("reshape", "transpose", "slice", "broadcast", "cast", "concat")).where(_changes_nothing))
+@rule(op((*VIEWS, "cast", "concat")).where(_changes_nothing))
 def drop_identity(b: Builder, m: Match) -> Value:
     """A view, cast or concat that gives back its operand."""
     return m.root.operands[0]
@@ -39,7 +39,7 @@ def _as_constant(m: Match) -> Value | None:
             m.root.result.type, x.name, recipe=x.recipe.cast(F32)
         )  # larger, but a matmul needs it so
     recipe = folded(m.root)
-    return recipe and Value(recipe.type, x.name, recipe=recipe)
+    return Value(recipe.type, x.name, recipe=recipe) if recipe else None
 
 
 @rule(op(None).where(_reads_only_constants).deriving("constant", _as_constant))

@@ -80,7 +80,7 @@ class Pattern(ABC):
 
     def deriving(self, name: str, derive: Callable[[Match], Value | None]) -> "Pattern":
         """Binds a name to a value that is worked out from the match so far. Does not fit if there is none."""
-        return _Refined(self, lambda found: (value := derive(found)) and found.binding(name, value))
+        return _Refined(self, lambda found: found.binding(name, value) if (value := derive(found)) else None)
 
 
 Operand = Pattern | str | float

@@ -80,7 +80,10 @@ def _doubling(table: Value) -> tuple[Value, list[Op]] | None:
             return None
         table, steps = made.operands[0], [made, *steps]
     data = table.small()
-    return (table, steps) if data is not None and np.array_equal(*np.split(data, 2, -1)) else None
+    if data is None:
+        return None
+    low, high = np.split(data, 2, -1)
+    return (table, steps) if np.array_equal(low, high) else None
 
 
 def _half(b: Builder, table: Value) -> Value:
