@@ -19,7 +19,7 @@ from npusim.timing.prices import Prices
 _GOOD_ENOUGH = 0.99  # stop timing when no forecast is below this share of the best time
 _MAX_TIMED = 8
 # A small product has few pieces, whose ragged ends the forecast misses. More of its plans are timed.
-_SMALL_BYTES = 1 << 18
+_SMALL_ELEMENTS = 1 << 16
 _SMALL_MAX_TIMED = 48
 _SMALL_ERROR = 0.15
 _PIECE_TAX = 0.0006  # for each doubling of the pieces: of two equal plans, take the shorter program
@@ -57,7 +57,7 @@ class Search:
             np.log2(size / self.table.steps[dim]) for dim, size in self.sizes.items()
         )
         small = (
-            cuts.matrix_ops and sum(x.type.nbytes for x in prices.pipeline.values.values()) <= _SMALL_BYTES
+            cuts.matrix_ops and sum(x.type.size for x in prices.pipeline.values.values()) <= _SMALL_ELEMENTS
         )
         self.max_timed, self.error = (_SMALL_MAX_TIMED, _SMALL_ERROR) if small else (_MAX_TIMED, 0)
         dma = self.target.dma

@@ -63,7 +63,10 @@ def owner(name: str) -> Key | None:
     keys = target_keys()
     if name in keys:
         return keys[name]
-    return next((key for key in keys.values() if key.table and name.startswith(key.name + ".")), None)
+    table = name
+    while table and table not in keys:
+        table = table.rpartition(".")[0]
+    return keys[table] if table and keys[table].table else None
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:

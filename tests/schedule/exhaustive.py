@@ -9,9 +9,9 @@ from npusim.timing.events import Timer
 from npusim.timing.prices import Prices
 
 
-def plans(sizes, cores):
-    """Every step of every dimension, in every order, on any cores, with one or two buffers."""
-    for steps in product(*(range(1, size + 1) for size in sizes.values())):
+def plans(sizes, cores, unit):
+    """Every multiple of `unit` as a step, in every order, on any cores, with one or two buffers."""
+    for steps in product(*(range(unit, size + 1, unit) for size in sizes.values())):
         cut = {dim: step for dim, step in zip(sizes, steps) if step < sizes[dim]}
         summed = [Cut("k", cut.pop("k"), 1)] if "k" in cut else []
         for order, buffers in product(permutations(cut), (1, 2)):
@@ -20,11 +20,11 @@ def plans(sizes, cores):
                     yield Plan((*map(Cut, order, map(cut.get, order), spread), *summed), buffers)
 
 
-def fewest_cycles(program):
+def fewest_cycles(program, unit=1):
     (step,), target = program.steps, program.target
     prices = Prices(step.task, target)
     sizes = {name: dim.size for name, dim in step.task.pipeline.cuts.dims.items()}
-    routines = (build_routine(step.task, plan, target) for plan in plans(sizes, target.cores))
+    routines = (build_routine(step.task, plan, target) for plan in plans(sizes, target.cores, unit))
     return min(
         Timer(prices, routine, {}).outcome().cycles
         for routine in routines
