@@ -14,13 +14,14 @@ from npusim.passes.integer import INTEGER
 from npusim.passes.legalise import LEGALISE
 from npusim.passes.options import Options
 from npusim.passes.plugins import Plugin, load_plugins
+from npusim.passes.qdq import QDQ
 from npusim.passes.quantise import QUANTISE
 from npusim.passes.recognise import RECOGNISE
 from npusim.passes.simplify import SIMPLIFY
 from npusim.passes.split import SPLIT
 from npusim.target import Target
 
-PIPELINE = (SIMPLIFY, RECOGNISE, INTEGER, QUANTISE, AMP, SPLIT, LEGALISE, FUSE)
+PIPELINE = (SIMPLIFY, QDQ, RECOGNISE, INTEGER, QUANTISE, AMP, SPLIT, LEGALISE, FUSE)
 ON_REQUEST = (DECOMPOSE,)
 
 _NEEDS = {"weights": "quantise", "activations": "quantise", "amp": "amp", "amp_lists": "amp"}

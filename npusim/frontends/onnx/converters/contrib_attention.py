@@ -59,6 +59,9 @@ def _multi_head(
     # With one query ONNX Runtime hides nothing, even where there is no past.
     causal = heads.get("unidirectional", False) and q.shape[2] > 1
     first = past[0].shape[2] if past[0] else 0
+    require(
+        not causal or first + q.shape[2] == k.shape[2], "unidirectional needs as many new keys as queries"
+    )
     return [
         merge_heads(b, attend(b, q, k, v, bias, heads.get("scale") or None, first=first, causal=causal)),
         k,
