@@ -54,7 +54,7 @@ class SentencePiece:
         self._splitter = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
     def encode(self, text: str, framed: bool) -> list[int]:
-        ids = []
+        ids: list[int] = []
         for part in self._splitter.split(text):
             ids += [self._special[part]] if part in self._special else self._model.encode(part)
         return [*self._frame[0], *ids, *self._frame[1]] if framed else ids

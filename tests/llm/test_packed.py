@@ -108,6 +108,13 @@ def test_codes_and_scales_arrive_unchanged(case, tmp_path):
     assert from_config.prefill.weight_bytes == llm.estimate(8, 1).prefill.weight_bytes
 
 
+def test_gptq_settings_in_a_file_of_their_own(tmp_path):
+    folder, config, weights = packed_checkpoint(tmp_path, GPTQ)
+    del config["quantization_config"]
+    (save(folder, config) / "quantize_config.json").write_text('{"bits": 4, "group_size": 32, "sym": false}')
+    assert_close(npusim.llm.load(folder).logits(TOKENS), forward(config, weights, TOKENS))
+
+
 def test_a_mislabelled_gptq_version_is_refused(tmp_path):
     symmetric = GPTQ | {"sym": True}
     folder, *_ = packed_checkpoint(tmp_path, symmetric | {"checkpoint_format": "gptq_v2"}, label=symmetric)

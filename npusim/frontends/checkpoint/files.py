@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _OTHER_MODELS = (".onnx", ".mlir", ".csv")
+_GPTQ_CONFIG = "quantize_config.json"  # where AutoGPTQ kept its settings before transformers knew them
 _TEXT_FILES = ["*.json", "chat_template.jinja", "tokenizer.model"]
 
 
@@ -47,7 +48,10 @@ def find_checkpoint(model: str, weights: bool) -> tuple[dict[str, Any], str, Pat
             return _described(model), model, None
         path = _download(model, weights)
     config = path / "config.json" if path.is_dir() else path
-    return read_json(config, dict[str, Any]), str(config), config.parent
+    written = read_json(config, dict[str, Any])
+    if "quantization_config" not in written and (own := config.with_name(_GPTQ_CONFIG)).exists():
+        written["quantization_config"] = {"quant_method": "gptq", **read_json(own, dict[str, Any])}
+    return written, str(config), config.parent
 
 
 def read_json(path: Path, type: type[T]) -> T:
@@ -78,15 +82,21 @@ def _described(model: str) -> dict[str, Any]:
 
 def _download(name: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
 
-    def fetch(patterns: list[str]) -> Path:
-        return Path(
-            snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"])
-        )
+    class Bar(tqdm):
+        """Shows only if there is something to wait for."""
+
+        def __init__(self, *arguments: Any, **settings: Any) -> None:
+            super().__init__(*arguments, **settings | {"delay": 1, "leave": False})  # type: ignore[no-untyped-call]
+
+    def fetch(wanted: list[str]) -> Path:
+        copies = ["*/*", "consolidated*"]  # of the weights, in other layouts
+        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=copies, tqdm_class=Bar))
 
     try:
         if not weights:
-            return fetch(["config.json"])
+            return fetch(["config.json", _GPTQ_CONFIG])
         folder = fetch([*_TEXT_FILES, "*.safetensors"])
         return folder if any(folder.glob("*.safetensors")) else fetch(["pytorch_model*.bin"])
     except Exception as error:  # the client lets the errors of its transport through

@@ -53,12 +53,11 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         # Models are trained with angles rounded to float32, which shows at late positions.
         angles = np.arange(positions, dtype=np.float32)[:, None] * frequencies
         angles, amplitude = angles.reshape(-1, pairs).astype(np.float64), self._amplitude(stretch)
-        return (amplitude * np.cos(angles)).astype(np.float32), (amplitude * np.sin(angles)).astype(
-            np.float32
-        )
+        cos, sin = (np.asarray(amplitude * turn(angles), np.float32) for turn in (np.cos, np.sin))
+        return cos, sin
 
     def _frequencies(self, pairs: int, stretch: float) -> Array:
-        plain = self.rope_theta ** -(np.arange(pairs) / pairs)
+        plain: Array = self.rope_theta ** -(np.arange(pairs) / pairs)
         match self.rope_type:
             case "default" | "dynamic":  # they differ only past the stated number of positions
                 return plain
