@@ -52,10 +52,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=60)
     cases = parser.parse_args().cases
-    for trial, count in ((against_every_plan, cases), (against_plans_in_whole_blocks, cases), (with_more_hardware, 10 * cases)):
+    for trial, count in (
+        (against_every_plan, cases),
+        (against_plans_in_whole_blocks, cases),
+        (with_more_hardware, 10 * cases),
+    ):
         ratios = [trial(random.Random(seed)) for seed in range(count)]
         misses = {seed: round(ratio, 3) for seed, ratio in enumerate(ratios) if ratio > 1.02}
-        print(f"{trial.__name__}: worst {max(ratios):.3f} of {count} cases; seeds above 1.02: {misses or 'none'}")
+        print(
+            f"{trial.__name__}: worst {max(ratios):.3f} of {count} cases; seeds above 1.02: {misses or 'none'}"
+        )
 
 
 if __name__ == "__main__":

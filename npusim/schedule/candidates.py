@@ -94,7 +94,12 @@ def candidates(cuts: Cuts, pin: Pin, target: Target, fine: bool) -> Candidates:
             steps[dim] = column[pick]
             pieces = np.ceil(int(cuts.dims[dim].size) / steps[dim])
             wanted = np.array([entry.get(dim, 1) for entry in spreads], float)[spread]
-            cores[dim] = np.minimum(wanted, pieces)
+            # A core that would shorten nobody's work only takes bandwidth from the others.
+            cores[dim] = (
+                np.ceil(pieces / np.ceil(pieces / wanted))
+                if pin.cores is None
+                else np.minimum(wanted, pieces)
+            )
             useful &= (wanted == 1) | (pieces > 1) | (pin.cores is not None)
     return Candidates(*({dim: column[useful] for dim, column in side.items()} for side in (steps, cores)))
 
@@ -151,6 +156,7 @@ def _spreads(cuts: Cuts, grain: dict[str, int], cores: int) -> list[dict[str, in
     usable = fixed if cuts.matrix_ops and any(blocks[name] >= cores for name in fixed) else list(blocks)
     dims = sorted(usable, key=lambda name: -blocks[name])[:3]
     spreads: list[dict[str, int]] = [{}, *({dim: cores} for dim in dims if cores > 1)]
+    spreads += [{dim: cores - 1} for dim in dims[:2] if 2 < cores <= _FEW_BLOCKS]  # it may divide more evenly
     factors = [factor for factor in range(2, int(cores**0.5) + 1) if cores % factor == 0][-2:]
     for first, second in permutations(dims[:2], 2):
         spreads += [{first: factor, second: cores // factor} for factor in factors]
