@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-models test-browser lint docs
+.PHONY: run test test-models test-browser lint docs bench
 
 run: .venv/.package
 	$(BIN)/python examples/decoder_block.py
@@ -22,6 +22,10 @@ lint: .venv/.test .venv/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Times npusim beside its peers, which get an environment of their own in .peers.
+bench: .venv/.package
+	$(BIN)/python -m benchmarks
 
 # Rewrites the parts of docs/ that are generated from the code.
 docs: .venv/.package

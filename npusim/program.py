@@ -1,6 +1,6 @@
 """`compile`, and the program that it gives: one lowered graph, for both values and cycles."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from npusim.errors import NpusimError
+from npusim.files import read_text
 from npusim.ir import Graph, resolve_extents
-from npusim.passes import Lowered, Options, lower
+from npusim.passes import Lowered, Options, Plugin, lower
 from npusim.target import Target, load_target
 from npusim.timing.report import Report
 
 if TYPE_CHECKING:
     from npusim.runtime import Executable
+    from npusim.schedule import Pins
     from npusim.tiles import TileProgram
 
 Extents = Mapping[str, int] | None
@@ -24,44 +26,59 @@ def compile(
     graph: Graph,
     target: str | Path | Target = "generic",
     *,
+    weights: str | Mapping[str, str] | None = None,
+    activations: str | None = None,
+    amp: str | None = None,
+    amp_lists: str | Path | Mapping[str, Any] | None = None,
     set: Mapping[str, Any] | None = None,
-    **options: Any,
+    passes: Sequence[str] | None = None,
+    disable: Sequence[str] = (),
+    plugin: str | Path | Sequence[str | Path | Plugin] = (),
+    no_host: bool = False,
+    pins: "Pins | None" = None,
+    tiles: str | Path | None = None,
 ) -> "Program":
-    """Lowers a graph for a target: a shipped name, a path or a `Target`, with the keys in `set` replaced."""
+    """Lowers a graph for a target: a shipped name, a path or a `Target`, with the keys in `set` replaced.
+
+    The options are those of the command line. `weights` is a scheme such as `int4:g128`, or a dict of
+    schemes by layer pattern. `passes=[]` takes the graph as written. `pins` fixes the scheduler's choices
+    by op, and `tiles` is a tile program's file that takes the scheduler's place.
+    """
     if not isinstance(graph, Graph):
         raise NpusimError(f"compile takes a graph, not a {type(graph).__name__}; call npusim.load first")
-    chip = load_target(target, set)
-    return Program(lower(graph, chip, Options(**options)), chip)
+    if pins and tiles:
+        raise NpusimError("a tile program already makes every choice; leave out --pin or --tiles")
+    chip, plugins = load_target(target, set), [plugin] if isinstance(plugin, str | Path) else plugin
+    options = Options(weights, activations, amp, amp_lists, passes, disable, plugins, no_host)
+    program = Program(lower(graph, chip, options), chip, pins)
+    if tiles:
+        from npusim.tiles import from_text
+
+        program.tiles = from_text(read_text(tiles), program.graph, chip, str(tiles))
+    return program
 
 
 class Program:
     """A lowered graph on a target. Its schedule and its kernels are made when they are first needed."""
 
-    def __init__(self, lowered: Lowered, target: Target) -> None:
-        self.lowered, self.graph, self.target = lowered, lowered.graph, target
+    def __init__(self, lowered: Lowered, target: Target, pins: "Pins | None" = None) -> None:
+        self.lowered, self.graph, self.target, self._pins = lowered, lowered.graph, target, pins
 
     def __repr__(self) -> str:
         return f"<Program of {len(self.graph.ops)} ops for {self.target.name}>"
 
     @cached_property
     def tiles(self) -> "TileProgram":
-        """The schedule that is timed, and that a strict run executes."""
+        """The schedule that is timed, and that a strict run executes. `str` gives its text."""
         from npusim.schedule import schedule
 
-        return schedule(self.graph, self.target)
+        return schedule(self.graph, self.target, self._pins)
 
     @cached_property
     def executable(self) -> "Executable":
         from npusim.runtime import Executable
 
         return Executable(self.graph)
-
-    def estimate(self, extents: Extents = None) -> Report:
-        """The cycle report. It runs no kernel and reads no weights. Extents default to their capacities."""
-        from npusim.timing import time_program
-
-        report = time_program(self.tiles, resolve_extents(self.graph, extents))
-        return msgspec.structs.replace(report, changes=list(self.lowered.changes))
 
     def run(
         self,
@@ -72,11 +89,34 @@ class Program:
     ) -> "Result":
         """Computes the outputs, by default on all available cores. `strict` runs the tile program instead,
         against a modelled scratchpad, and raises a `HazardError` if the schedule is unsafe."""
+        if strict:
+            from npusim.runtime.strict import run_strictly
+
+            return Result(run_strictly(self.tiles, inputs, threads, extents), self, extents)
         return Result(self.executable.run(inputs, threads, extents), self, extents)
+
+    def estimate(self, extents: Extents = None) -> Report:
+        """The cycle report. It runs no kernel and reads no weights. Extents default to their capacities."""
+        from npusim.timing import time_program
+
+        report = time_program(self.tiles, resolve_extents(self.graph, extents))
+        return msgspec.structs.replace(report, changes=list(self.lowered.changes))
+
+    def explain(self, op: str, extents: Extents = None) -> str:
+        """One op's tiling, the sum behind its cycles, what limits it and which key would help."""
+        from npusim.schedule.explain import explain
+
+        return explain(self.tiles, op, extents)
+
+    def trace(self, extents: Extents = None) -> dict[str, Any]:
+        """A timeline of bounded size, which Perfetto opens once it is saved as JSON."""
+        from npusim.timing.trace import trace
+
+        return trace(self.tiles, extents)
 
 
 class Result:
-    """The outputs of a run, by name and in the graph's order, and its report."""
+    """The `outputs` of a run, by name and in the graph's order, and its `report`."""
 
     def __init__(self, outputs: dict[str, Any], program: Program, extents: Extents) -> None:
         self.outputs, self._program = outputs, program
@@ -87,4 +127,5 @@ class Result:
 
     @cached_property
     def report(self) -> Report:
+        """Equal to `program.estimate()` at this run's extents, and made on first access."""
         return self._program.estimate(self._extents)

@@ -11,7 +11,8 @@ import numpy as np
 from npusim.cli.options import pairs
 from npusim.errors import NpusimError
 from npusim.files import replacing
-from npusim.ir import BF16, I4, U4, Array
+from npusim.ir import BF16, I4, U4, Array, Data
+from npusim.quant import Quantised
 
 # NumPy's file format has no name for these types, so they are saved in the next wider one, exactly.
 _SAVED_AS = {BF16.numpy: np.float32, I4.numpy: np.int8, U4.numpy: np.uint8}
@@ -62,6 +63,14 @@ def read_constants(texts: list[str] | None) -> dict[str, Any]:
                 f"--constant {name}: expected a number, a list, true, false or an .npy file"
             ) from None
     return constants
+
+
+def plain_arrays(outputs: Mapping[str, Data]) -> dict[str, Array]:
+    """Outputs as arrays. A quantised one becomes the values that it stands for."""
+    return {
+        name: data.dequantise().astype(np.float32) if isinstance(data, Quantised) else data
+        for name, data in outputs.items()
+    }
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:

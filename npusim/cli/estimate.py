@@ -1,16 +1,67 @@
 """`npusim estimate`: cycles without values."""
 
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from npusim.cli.checkpoints import Batch, KvCache, MaxContext, MaxPrompt, NewTokens, PromptTokens, given
 from npusim.cli.console import console, print_json
-from npusim.cli.options import Json, Model, ModelOptions, with_model_options
+from npusim.cli.options import Model, ModelOptions, with_model_options
+from npusim.cli.timing import TimingOptions, exit_on
+from npusim.errors import NpusimError
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt_tokens: PromptTokens = None
+    new_tokens: NewTokens = None
+    batch: Batch = None
+    max_prompt: MaxPrompt = None
+    max_context: MaxContext = None
+    kv_cache: KvCache = None
 
 
 @with_model_options()
-def estimate(model: Model, options: ModelOptions, json: Json = False) -> None:
-    """Report a model's cycles on a target. It needs no weights."""
-    from npusim.report import print_report
+def estimate(model: Model, options: ModelOptions, request: Request, timing: TimingOptions) -> None:
+    """Report a model's cycles on a target. It needs no weights.
 
-    report = options.compile(options.load(model)).estimate()
-    if json:
-        print_json(report.to_dict())
+    For a checkpoint it reports a whole request, or with --shape one forward pass.
+    """
+    from npusim.frontends import model_kind
+
+    if model_kind(model) == "checkpoint" and not options.shape:
+        exit_on(_estimate_request(model, options, request, timing))
+    elif request != Request():
+        option = next(iter(given(**asdict(request)))).replace("_", "-")
+        raise NpusimError(
+            f"--{option} describes a request to a checkpoint, and cannot go with --shape or a graph"
+        )
     else:
-        print_report(report, console(), title=model)
+        exit_on(timing.show(timing.compile(options.load(model), options), model))
+
+
+def _estimate_request(
+    model: str, options: ModelOptions, request: Request, timing: TimingOptions
+) -> list[str]:
+    from npusim import llm
+
+    if replace(timing, max_cycles=None, html=None, json=False) != TimingOptions():
+        raise NpusimError(
+            "--extent, --pin, --tiles, --save-tiles, --explain and --trace are about one forward pass; "
+            "choose it with --shape, as in --shape tokens=1 --shape context=1024"
+        )
+    cost = llm.estimate(model, **given(**asdict(request)), **options.arguments())
+    reports = {
+        name: report for name, report in (("prefill", cost.prefill), ("decode", cost.decode)) if report
+    }
+    if timing.html:
+        from npusim.files import write_text
+        from npusim.report.pages import report_page
+
+        write_text(timing.html, report_page(reports, Path(model).name))
+    if timing.json:
+        print_json(cost.to_dict())
+    else:
+        from npusim.report.llm import print_estimate
+
+        print_estimate(cost, console(), model)
+    return timing.over_budget(sum(report.cycles for report in reports.values()))

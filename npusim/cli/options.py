@@ -1,8 +1,8 @@
 """The options that every command on a model shares."""
 
 import inspect
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, is_dataclass
 from functools import cached_property, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,7 +12,7 @@ from typer import Argument, Option
 from npusim.errors import NpusimError
 
 if TYPE_CHECKING:
-    from npusim.ir import Graph
+    from npusim.ir import Array, Graph
     from npusim.passes import Plugin
     from npusim.program import Program
 
@@ -103,22 +103,28 @@ class ModelOptions:
             "amp_lists": self.amp_lists,
             "passes": [] if names == ["none"] else names,
             "disable": tuple(self.disable or ()),
-            "plugins": tuple(self.plugin or ()),
+            "plugin": tuple(self.plugin or ()),
             "no_host": self.no_host,
         }
 
-    def load(self, model: str) -> "Graph":
+    def load(self, model: str, inputs: "Mapping[str, Array] | None" = None) -> "Graph":
+        """Inputs that are given bind the shapes that an ONNX model leaves open."""
         from npusim.cli.arrays import read_constants
-        from npusim.frontends import load
+        from npusim.frontends import load, model_kind
 
+        shapes: dict[str, int | tuple[int, ...]] = {}
+        if inputs and model_kind(model) == "onnx":
+            shapes = {name: array.shape for name, array in inputs.items()}
         constants = read_constants(self.constant)
         with self.plugins.scope():
-            return load(model, self.shapes(), constants=constants, fuse_functions=self.fuse_functions)
+            return load(
+                model, shapes | self.shapes(), constants=constants, fuse_functions=self.fuse_functions
+            )
 
     def compile(self, graph: "Graph", **more: Any) -> "Program":
         from npusim.program import compile
 
-        return compile(graph, **self.arguments() | {"plugins": [self.plugins]} | more)
+        return compile(graph, **self.arguments() | {"plugin": [self.plugins]} | more)
 
 
 def pairs(texts: Iterable[str] | None, option: str, example: str) -> list[tuple[str, str]]:
@@ -135,20 +141,25 @@ def pairs(texts: Iterable[str] | None, option: str, example: str) -> list[tuple[
 def with_model_options(
     *, without: Iterable[str] = ()
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Spreads a command's `options: ModelOptions` parameter into the shared options, which Typer then sees."""
-    shared = [p for p in inspect.signature(ModelOptions).parameters.values() if p.name not in without]
+    """Spreads each parameter that is a dataclass, such as `ModelOptions`, into options that Typer sees."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        own = inspect.signature(command).parameters.values()
+        groups = {
+            group.name: [
+                p for p in inspect.signature(group.annotation).parameters.values() if p.name not in without
+            ]
+            for group in own
+            if isinstance(group.annotation, type) and is_dataclass(group.annotation)
+        }
+
         @wraps(command)
         def spread(**given: Any) -> None:
-            options = ModelOptions(**{p.name: given.pop(p.name) for p in shared})
-            command(options=options, **given)
+            for name, members in groups.items():
+                given[name] = command.__annotations__[name](**{p.name: given.pop(p.name) for p in members})
+            command(**given)
 
-        parameters = [
-            p.replace(kind=p.KEYWORD_ONLY)
-            for own in inspect.signature(command).parameters.values()
-            for p in (shared if own.name == "options" else [own])
-        ]
+        parameters = [p.replace(kind=p.KEYWORD_ONLY) for each in own for p in groups.get(each.name, [each])]
         spread.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         spread.__annotations__ = {p.name: p.annotation for p in parameters}
         return spread

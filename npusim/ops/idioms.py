@@ -12,6 +12,12 @@ def widened(b: Builder, x: Value, acc: DType = F32) -> Value:
     return x if x.dtype is F32 else b.convert(x, acc)
 
 
+def log1p(b: Builder, x: Value) -> Value:
+    """`log(1 + x)` for finite `x`, corrected for what the sum rounds away."""
+    rounded = b.add(x, 1)
+    return b.add(b.log(rounded), b.div(b.sub(x, b.sub(rounded, 1)), rounded))
+
+
 def reshaped(b: Builder, x: Value, shape: Sequence[int]) -> Value:
     return x if x.shape == tuple(shape) else b.reshape(x, shape=shape)
 

@@ -2,7 +2,7 @@
 
 from npusim.ir import F32, Axes, Axis, Builder, DType, Value, require
 from npusim.ops.declare import composite
-from npusim.ops.idioms import averaged, reduced, widened
+from npusim.ops.idioms import averaged, log1p, reduced, widened
 
 
 @composite
@@ -27,7 +27,11 @@ def softmax(b: Builder, x: Value, *, axis: Axis = -1, acc: DType = F32) -> Value
 def log_softmax(b: Builder, x: Value, *, axis: Axis = -1, acc: DType = F32) -> Value:
     """The logarithm of `softmax`, without its underflow."""
     shifted = _below_maximum(b, x, axis, acc)
-    return b.convert(b.sub(shifted, b.log(reduced(b, b.exp(shifted), "sum", [axis], acc))), x.dtype)
+    # The maximum adds exactly 1 to the sum. Left out, it cannot round the small terms away.
+    top = b.eq(shifted, 0)
+    others = reduced(b, b.select(top, 0, b.exp(shifted)), "sum", [axis], acc)
+    ties = b.sub(reduced(b, b.cast(top, to=shifted.dtype), "sum", [axis], acc), 1)
+    return b.convert(b.sub(shifted, log1p(b, b.add(others, ties))), x.dtype)
 
 
 def _normalised(

@@ -1,0 +1,43 @@
+"""Comparing outputs with stored ones, for `run --expect`."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from npusim.errors import NpusimError, suggest
+from npusim.ir import Array, DType
+
+
+def mismatches(outputs: Mapping[str, Array], golden: Mapping[str, Array], tolerance: float) -> list[str]:
+    """A line for each stored array that its output does not match. Integers must be equal."""
+    if list(golden) == [""] and len(outputs) == 1:  # an .npy file has no name
+        golden = dict(zip(outputs, golden.values()))
+    found = []
+    for name, expected in golden.items():
+        if name not in outputs:
+            raise NpusimError(f"--expect has an array '{name}', which is no output; {suggest(name, outputs)}")
+        if expected.dtype.kind not in "biuf":
+            raise NpusimError(f"--expect holds {expected.dtype} for '{name}'; save it as floats or integers")
+        if difference := _difference(outputs[name], expected, tolerance):
+            found.append(f"the output '{name}' {difference}")
+    return found
+
+
+def _difference(got: Array, expected: Array, tolerance: float) -> str | None:
+    if got.shape != expected.shape:
+        return f"has the shape {list(got.shape)}; expected {list(expected.shape)}"
+    ours, theirs = got.astype(np.float64), expected.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        gaps = np.nan_to_num(np.abs(ours - theirs), nan=np.inf, posinf=np.inf)
+    gaps = np.where((ours == theirs) | (np.isnan(ours) & np.isnan(theirs)), 0, gaps)
+    if DType.of(got.dtype).is_float:
+        wrong = gaps > tolerance * np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+    else:
+        wrong = got != expected
+    if not wrong.any():
+        return None
+    worst = np.unravel_index(np.argmax(gaps + wrong), got.shape)
+    return (
+        f"differs in {wrong.sum():,} of {got.size:,} elements, most at {list(map(int, worst))}: "
+        f"{got[worst]} where {expected[worst]} is expected"
+    )

@@ -1,0 +1,79 @@
+"""`npusim run`: values and cycles."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from npusim.cli.console import console, progress_bar
+from npusim.cli.options import Inputs, Model, ModelOptions, Threads, with_model_options
+from npusim.cli.timing import TimingOptions, exit_on
+from npusim.errors import HazardError, NpusimError
+
+if TYPE_CHECKING:
+    from npusim.ir import Array
+
+
+@with_model_options()
+def run(
+    model: Model,
+    *,
+    inputs: Inputs = None,
+    output: Annotated[Path | None, Option(metavar="FILE.npz", help="Write the outputs.")] = None,
+    expect: Annotated[
+        Path | None, Option(metavar="FILE.npz", help="Exit with 1 unless the outputs match these.")
+    ] = None,
+    tolerance: Annotated[
+        float, Option(min=0, metavar="X", help="For --expect: the largest difference over the largest value.")
+    ] = 1e-4,
+    strict: Annotated[
+        bool, Option("--strict", help="Run the timed tile program, and exit with 1 on a hazard.")
+    ] = False,
+    seed: Annotated[int, Option(min=0, metavar="N", help="The seed of the inputs that are not given.")] = 0,
+    threads: Threads = None,
+    options: ModelOptions,
+    timing: TimingOptions,
+) -> None:
+    """Compute a model's outputs, and report its cycles on a target."""
+    from npusim.cli.arrays import plain_arrays, read_arrays, read_inputs, write_arrays
+    from npusim.cli.golden import mismatches
+    from npusim.ops.samples import sample_inputs
+
+    given, extents = read_inputs(inputs), timing.extents()
+    golden = read_arrays(expect) if expect else None
+    if golden is not None and not golden:
+        raise NpusimError(f"{expect} holds no arrays, so there is nothing to check")
+    program = timing.compile(options.load(model, given), options)
+    if not given.keys() >= program.graph.inputs.keys():
+        given = {**sample_inputs(program.graph, seed, extents), **given}
+    try:
+        with progress_bar("Running strictly" if strict else "Preparing kernels and weights") as progress:
+            if not strict:
+                program.executable.prepare(threads, progress)
+            outputs = plain_arrays(program.run(given, threads, strict, extents).outputs)
+    except HazardError as hazard:
+        return exit_on([str(hazard)])
+    failures = mismatches(outputs, golden, tolerance) if golden else []
+    failures += timing.show(program, model)
+    if not timing.json:
+        _print_outputs(outputs)
+    if output:
+        write_arrays(output, outputs)
+    exit_on(failures)
+
+
+def _print_outputs(outputs: "dict[str, Array]") -> None:
+    import numpy as np
+
+    from npusim.ir import TensorType
+    from npusim.report.terminal import print_notes
+
+    def summary(name: str, array: "Array") -> str:
+        first = ", ".join(f"{float(value):.6g}" for value in array.flat[:4]) + (
+            ", ..." if array.size > 4 else ""
+        )
+        finite = np.isfinite(array).sum()
+        warning = f"  ({array.size - finite:,} are inf or NaN)" if finite < array.size else ""
+        return f"{name}  {TensorType.of(array)}  {first}{warning}"
+
+    print_notes("Outputs", [summary(name, array) for name, array in outputs.items()], console())

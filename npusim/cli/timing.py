@@ -1,0 +1,96 @@
+"""What `run` and `estimate` share: the schedule going in, and the report coming out."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit, Option
+
+from npusim.cli.console import console, fail, print_json
+from npusim.cli.options import Html, Json, ModelOptions, Texts, pairs
+from npusim.errors import NpusimError
+
+if TYPE_CHECKING:
+    from npusim.ir import Graph
+    from npusim.program import Program
+    from npusim.timing import Report
+
+
+@dataclass(frozen=True)
+class TimingOptions:
+    extent: Annotated[
+        Texts, Option(metavar="NAME=N", help="The valid entries of an extent. Default: its capacity.")
+    ] = None
+    pin: Annotated[
+        Texts,
+        Option(metavar="OP:KEY=VALUE,...", help="Fix the scheduler's choices, as in fc1:m=64,buffers=2."),
+    ] = None
+    tiles: Annotated[Path | None, Option(metavar="FILE", help="Use this tile program as written.")] = None
+    save_tiles: Annotated[Path | None, Option(metavar="FILE", help="Write the tile program, to edit it.")] = (
+        None
+    )
+    explain: Annotated[
+        Texts, Option(metavar="OP", help="Show an op's tiling, the sum behind its cycles and its limit.")
+    ] = None
+    trace: Annotated[Path | None, Option(metavar="FILE.json", help="Write a timeline for Perfetto.")] = None
+    max_cycles: Annotated[
+        int | None, Option(min=0, metavar="N", help="Exit with 1 above this many cycles.")
+    ] = None
+    html: Html = None
+    json: Json = False
+
+    def extents(self) -> dict[str, int]:
+        bound = dict(pairs(self.extent, "--extent", "tokens=17"))
+        try:
+            return {name: int(text) for name, text in bound.items()}
+        except ValueError:
+            raise NpusimError("--extent takes a whole number, as in tokens=17") from None
+
+    def compile(self, graph: "Graph", options: ModelOptions) -> "Program":
+        from npusim.schedule import parse_pins
+
+        return options.compile(graph, pins=parse_pins(self.pin or ()), tiles=self.tiles)
+
+    def show(self, program: "Program", model: str) -> list[str]:
+        """Prints the report and writes the files that were asked for. Gives the checks that fail."""
+        import msgspec
+
+        from npusim.files import write_text
+
+        extents = self.extents()
+        report = program.estimate(extents)
+        explanations = [program.explain(op, extents) for op in self.explain or ()]
+        if self.save_tiles:
+            write_text(self.save_tiles, str(program.tiles))
+        if self.trace:
+            write_text(self.trace, msgspec.json.encode(program.trace(extents)).decode())
+        if self.html:
+            from npusim.report.pages import report_page
+
+            write_text(self.html, report_page(report, Path(model).name))
+        self._print(report, explanations, model)
+        return self.over_budget(report.cycles)
+
+    def over_budget(self, cycles: int) -> list[str]:
+        if self.max_cycles is None or cycles <= self.max_cycles:
+            return []
+        return [f"the model takes {cycles:,} cycles, and --max-cycles allows {self.max_cycles:,}"]
+
+    def _print(self, report: "Report", explanations: list[str], model: str) -> None:
+        if self.json:
+            print_json(report.to_dict() | ({"explanations": explanations} if explanations else {}))
+        elif explanations:
+            from npusim.report.units import printable
+
+            print("\n".join(map(printable, "\n\n".join(explanations).split("\n"))))
+        else:
+            from npusim.report import print_report
+
+            print_report(report, console(), title=Path(model).name)
+
+
+def exit_on(failures: list[str]) -> None:
+    for failure in failures:
+        fail(failure, "failed")
+    if failures:
+        raise Exit(1)

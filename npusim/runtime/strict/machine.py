@@ -1,0 +1,121 @@
+"""Executes each instruction of a tile program, on the same kernels as a fast run."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from npusim.errors import HazardError
+from npusim.ir import Data, Graph, Value, resolve_extents
+from npusim.quant import Quantised
+from npusim.runtime.executable import Executable
+from npusim.runtime.ports import Port, check_input_names
+from npusim.runtime.strict.memory import Memory
+from npusim.runtime.strict.order import Event, Order
+from npusim.runtime.strict.tensors import Tensors
+from npusim.tiles import Region, Tile, TileProgram, unroll
+
+
+def run_strictly(
+    program: TileProgram,
+    inputs: Mapping[str, Any],
+    threads: int | None = None,
+    extents: Mapping[str, int] | None = None,
+) -> dict[str, Any]:
+    """The outputs of `Executable.run`, or a `HazardError` for the first unsafe instruction."""
+    graph, sizes = program.graph, resolve_extents(program.graph, extents)
+    check_input_names(inputs, graph)
+    ports = {name: Port(name, value.type, name in graph.states) for name, value in graph.inputs.items()}
+    given = {name: port.accept(inputs[name], sizes) for name, port in ports.items()}
+    tensors = Tensors({graph.inputs[name]: port.wrap(given[name]) for name, port in ports.items()}, sizes)
+    _Machine(program, tensors, threads).run(sizes)
+
+    outputs = {
+        name: Port(name, value.type).present(_copies(tensors.whole(value)), sizes)
+        for name, value in graph.outputs.items()
+    }
+    for before, after in graph.states.items():
+        for held, new in zip(given[before], _copies(outputs[after])):
+            held[(*map(slice, new.shape), ...)] = new
+        outputs[after] = ports[before].present(given[before], sizes)
+    return outputs
+
+
+def _copies(data: Data) -> list[Any]:
+    return [np.array(array, order="C") for array in (data.arrays if isinstance(data, Quantised) else [data])]
+
+
+class _Machine:
+    def __init__(self, program: TileProgram, tensors: Tensors, threads: int | None) -> None:
+        self.program, self.tensors, self.threads = program, tensors, threads
+        target = program.target
+        sizes = {"scratchpad": target.scratchpad.bytes, "accumulator": target.accumulator.bytes}
+        self.cores = [{name: Memory(size) for name, size in sizes.items()} for _ in range(target.cores)]
+        self.executables: dict[Graph, Executable] = {}
+        self.housed: set[Value] = set()
+
+    def run(self, extents: Mapping[str, int]) -> None:
+        program, order, dying = self.program, Order(self.program), defaultdict(list)
+        for value, life in program.tensors.lifetimes.items():
+            if value not in program.tensors.outputs:
+                dying[life[-1]].append(value)
+        batches = groupby(unroll(program, extents), key=lambda instruction: instruction.step)
+        number, instructions = next(batches, (-1, ()))
+        for index, step in enumerate(program.steps):
+            self.tensors.begin_step(step.op.results)
+            if number == index:  # a step on empty tensors has no instructions
+                for instruction in instructions:
+                    self._execute(order.begin(instruction))
+                number, instructions = next(batches, (-1, ()))
+            self.tensors.end_step(step.op.name, dying[index])
+            self.executables.clear()
+
+    def _execute(self, event: Event) -> None:
+        instruction = event.instruction
+        data = [self._read(event, source) for source in instruction.reads]
+        if (piece := instruction.piece) is not None:
+            if piece not in self.executables:
+                self.executables[piece] = Executable(piece)
+            data = list(self.executables[piece].run(dict(zip(piece.inputs, data)), self.threads).values())
+        for destination, values in zip(instruction.writes, data, strict=True):
+            self._write(event, destination, values)
+
+    def _read(self, event: Event, source: Tile | Region) -> Any:
+        if isinstance(source, Tile):
+            if not source.type.size:
+                return np.zeros(source.type.shape, source.type.dtype.numpy)
+            memory = self.cores[event.instruction.core][source.place.memory]
+            return memory.read(event, source.place, (event.instruction.step, source))
+        base = self.program.tensors.base(source.value)
+        if (
+            base in self.program.tensors.lifetimes
+            and self.program.tensors.lifetimes[base].start > event.settled
+        ):
+            assert base.producer
+            raise HazardError(
+                f"race: {event} reads '{base.name}' while op '{base.producer.name}' may be writing it"
+            )
+        if source.home and base.type.size:
+            for core in self.cores:
+                core[source.home.memory].read(event, source.home, base)
+        return self.tensors.read(source.value, source.box)
+
+    def _write(self, event: Event, destination: Tile | Region, data: Data) -> None:
+        if isinstance(destination, Tile):
+            place, step = destination.place, event.instruction.step
+            slot = self.program.steps[step].routine.buffers[destination.name].slot_bytes
+            if place.stop - place.start > slot:
+                raise HazardError(
+                    f"overrun: {event} writes {place.stop - place.start:,} bytes to a slot of {slot:,}"
+                )
+            self.cores[event.instruction.core][place.memory].write(event, place, (step, destination), data)
+            return
+        value, home = destination.value, destination.home
+        if home and value.type.size:
+            for core in self.cores:
+                claim = core[home.memory].share if value in self.housed else core[home.memory].write
+                claim(event, home, value)
+            self.housed.add(value)
+        self.tensors.write(event, value, destination.box, data)

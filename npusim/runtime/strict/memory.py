@@ -1,0 +1,80 @@
+"""One on-chip memory of one core: what each range of bytes holds, and who last used it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from npusim.errors import HazardError
+from npusim.runtime.strict.order import Event
+from npusim.tiles import Place
+
+
+@dataclass(slots=True)
+class _Span:
+    """Bytes that one instruction wrote. They hold its `label` and `data` until another writes over any."""
+
+    start: int
+    stop: int
+    writer: Event
+    label: object
+    data: Any
+    users: dict[tuple[int, str], Event] = field(default_factory=dict)  # the last of each core's queues
+
+
+def _describe(place: Place) -> str:
+    return f"bytes {place.start:,} to {place.stop:,} of the {place.memory}"
+
+
+class Memory:
+    def __init__(self, size: int | None) -> None:
+        self._size = size
+        self._spans: list[_Span] = []
+
+    def write(self, event: Event, place: Place, label: object, data: Any = None) -> None:
+        if place.start < 0 or (self._size is not None and place.stop > self._size):
+            raise HazardError(f"overrun: {event} writes {_describe(place)}, which has {self._size:,}")
+        kept = []
+        for span in self._spans:
+            if span.stop <= place.start or place.stop <= span.start:
+                kept.append(span)
+                continue
+            for user in (*span.users.values(), span.writer):
+                event.must_follow(user, _describe(place))
+            # What is left on either side is of no use to a reader, but a later write may still race there.
+            for start, stop in ((span.start, place.start), (place.stop, span.stop)):
+                if start < stop and not self._long_done(span, event):
+                    kept.append(_Span(start, stop, span.writer, None, None, span.users))
+        self._spans = [*kept, _Span(place.start, place.stop, event, label, data)]
+
+    def read(self, event: Event, place: Place, label: object) -> Any:
+        """The data that the last write left here, which must have had this label."""
+        found = [span for span in self._spans if span.start < place.stop and place.start < span.stop]
+        for span in found:
+            event.must_follow(span.writer, _describe(place))
+        return self._use(event, place, label, found).data
+
+    def share(self, event: Event, place: Place, label: object) -> None:
+        """Notes one of the many writes that fill a tensor, which need no order among themselves."""
+        self._use(
+            event, place, label, [s for s in self._spans if s.start < place.stop and place.start < s.stop]
+        )
+
+    def _use(self, event: Event, place: Place, label: object, found: list[_Span]) -> _Span:
+        for span in found:
+            if span.label == label:
+                span.users[event.instruction.core, event.instruction.queue] = event
+                return span
+        if not found:
+            raise HazardError(
+                f"unwritten memory: {event} reads {_describe(place)}, which nothing has written"
+            )
+        writer = max((span.writer for span in found), key=lambda writer: writer.instruction.index)
+        raise HazardError(
+            f"overwritten memory: {event} uses {_describe(place)}, which hold other data, from {writer}"
+        )
+
+    @staticmethod
+    def _long_done(span: _Span, event: Event) -> bool:
+        """Whether every use is so far back that not even a prefetch could overlap it."""
+        return all(
+            user.instruction.step < event.instruction.step - 1 for user in (span.writer, *span.users.values())
+        )
