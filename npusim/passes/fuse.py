@@ -4,18 +4,18 @@ from collections.abc import Collection, Iterator
 
 from npusim.errors import NpusimError, suggest
 from npusim.ir import Builder, Graph, Op, Value
-from npusim.ir.rewrite import Match, Pattern, Rule, rule
+from npusim.ir.rewrite import Match, Pattern, Rule, either, op, rule
 from npusim.passes.base import Context, Pass
 from npusim.passes.groups import ADD_NORM, ELEMENTWISE, EPILOGUES, find_groups, objection
-from npusim.passes.recognise.rope import ROTATE_HALF, rotates_halves
+from npusim.passes.recognise.rope import ROTATE_HALF
 from npusim.passes.regions import outline
 
 
 def _in_order(last: Op, names: Collection[str], ordered: dict[Op, None]) -> list[Op]:
     """The ops of these names that lead to `last`, each after those that it reads."""
     for operand in last.operands:
-        if (op := operand.producer) and op.name in names and op not in ordered:
-            _in_order(op, names, ordered)
+        if (made := operand.producer) and made.name in names and made not in ordered:
+            _in_order(made, names, ordered)
     ordered[last] = None
     return list(ordered)
 
@@ -23,10 +23,14 @@ def _in_order(last: Op, names: Collection[str], ordered: dict[Op, None]) -> list
 def _fusable_rope(m: Match) -> str | None:
     if any(op.host for op in (m.root, *m.ops)):
         return "a part of it runs on the host"
-    return rotates_halves(m) or objection("rope_tables", m.root, m.context)
+    return objection("rope_tables", m.root, m.context)
 
 
-@rule(ROTATE_HALF, _fusable_rope)
+_PAIRS = op("concat", op("reshape", op("neg", op("slice"))), op("reshape", op("slice")))
+_ROTATE_PAIRS = op("add", op("mul", op("reshape", _PAIRS), "sin"), op("mul", "x", "cos"))
+
+
+@rule(either(ROTATE_HALF, _ROTATE_PAIRS), _fusable_rope)
 def rope_tables(b: Builder, m: Match) -> Value:
     """A rotation with full-width tables, which `rope` cannot take unless their halves are known to be equal."""
     return outline(b, _in_order(m.root, {op.name for op in m.ops}, {}), m.root.name)

@@ -42,9 +42,11 @@ def objection(fusion: str, op: Op, context: Context) -> str | None:
 
 
 class _Grouping:
-    def __init__(self, graph: Graph, context: Context) -> None:
+    def __init__(self, graph: Graph, context: Context, ends: set[Op]) -> None:
+        self.ends = ends  # ops that must end their group. Grouping adds those that it should have ended.
         self.context, self.users, self.outputs = context, graph.users, set(graph.outputs.values())
         self.groups: dict[Op, Group] = {}
+        self.missed: dict[tuple[str, str], str] = {}
         for op in reversed(graph.ops):
             if op.host:
                 continue
@@ -69,12 +71,13 @@ class _Grouping:
         if not self.context.enabled(fusion):
             return False
         if reason := reason or objection(fusion, op, self.context):
-            self.context.stats.missed[fusion, op.name] = reason
+            self.missed[fusion, op.name] = reason
         return not reason
 
     def _chain(self, op: Op) -> None:
         groups = self._followers(op)
-        joins = groups and not self._escapes(op, groups) and len(groups[0].ops) < _MAX_OPS
+        free = groups and op not in self.ends and not self._escapes(op, groups)
+        joins = free and len(groups[0].ops) < _MAX_OPS
         self.groups[op] = groups[0] if joins else Group([])
         self.groups[op].ops.append(op)
 
@@ -89,10 +92,23 @@ class _Grouping:
         if self._escapes(op, groups):
             return "its result is also used elsewhere"
         if groups[0].anchor:
+            self._reserve_epilogue(op, groups[0])
             return f"what follows is already the epilogue of {groups[0].anchor!r}"
         if groups[0].ops[0].result.shape != op.result.shape:
             return "what follows broadcasts its result to a larger shape"
         return None
+
+    def _reserve_epilogue(self, op: Op, group: Group) -> None:
+        """Where two branches meet in one group, the ops before the meeting belong to their own branch."""
+        theirs = {group.anchor}
+        for member in reversed(group.ops):
+            if any(operand.producer in theirs for operand in member.operands):
+                theirs.add(member)
+        last = op
+        while len(readers := set(self.users[last.result])) == 1 and readers.isdisjoint(theirs):
+            (last,) = readers
+        if last is not op:
+            self.ends.add(last)
 
     def _take_add(self, norm: Op) -> None:
         x, group = norm.operands[0], self.groups[norm]
@@ -113,4 +129,12 @@ class _Grouping:
 
 def find_groups(graph: Graph, context: Context) -> list[Group]:
     """The groups of two or more ops that the target fuses. Near misses go to the context's statistics."""
-    return _Grouping(graph, context).chosen()
+    ends: set[Op] = set()
+    while True:
+        known = len(ends)
+        grouping = _Grouping(graph, context, ends)
+        if len(ends) == known:
+            break
+    groups = grouping.chosen()
+    context.stats.missed.update(grouping.missed)
+    return groups

@@ -1,6 +1,6 @@
 """Questions about ops and dtypes that several passes ask."""
 
-from npusim.ir import BOOL, F32, DType, Op, decomposition, definition
+from npusim.ir import BOOL, F32, DType, Op, Shape, decomposition, definition
 
 NORMS = ("layer_norm", "rms_norm")
 VIEWS = ("reshape", "transpose", "slice", "broadcast")
@@ -16,6 +16,11 @@ def is_elementwise(op: Op) -> bool:
     if op_def.composite and op.kind != "fused" and len(op.results) == 1:
         return all(map(is_elementwise, decomposition(op).ops))
     return op_def.family == "elementwise"
+
+
+def last_two_swapped(rank: int) -> Shape:
+    """The permutation that transposes each matrix of a tensor."""
+    return (*range(rank - 2), *range(rank)[:-3:-1])
 
 
 def holds_all_of(wide: DType, narrow: DType) -> bool:

@@ -6,7 +6,7 @@ from npusim.ops.folding import folded
 from npusim.ops.idioms import reshaped
 from npusim.ops.rules import broadcast_shapes
 from npusim.passes.base import rule_pass
-from npusim.passes.kinds import VIEWS, holds_all_of
+from npusim.passes.kinds import VIEWS, holds_all_of, last_two_swapped
 
 _ELEMENTWISE = [kind for kind, op_def in definitions().items() if op_def.family == "elementwise"]
 
@@ -59,6 +59,21 @@ def merge_transposes(b: Builder, m: Match) -> Value:
     """Two transposes are one."""
     inner = m.op("inner").attrs["perm"]
     return b.transpose(m["x"], perm=[inner[axis] for axis in m.root.attrs["perm"]])
+
+
+def _swaps_within_matrices(m: Match) -> bool:
+    x, swapped = m["x"], m["swapped"]
+    whole = x.shape[-2:] == swapped.shape[:-3:-1] and m.root.result.shape == (*x.shape[:-2], *x.shape[:-3:-1])
+    return whole and m.op("swapped").attrs["perm"] == last_two_swapped(swapped.rank)
+
+
+_FLAT_SWAP = op("reshape", op("transpose", op("reshape", "x", shared=True), shared=True).named("swapped"))
+
+
+@rule(_FLAT_SWAP.given(_swaps_within_matrices))
+def unflatten_transpose(b: Builder, m: Match) -> Value:
+    """Transposing a stack of matrices needs no reshapes around it."""
+    return b.transpose(m["x"], perm=last_two_swapped(m["x"].rank))
 
 
 @rule(op("slice", op("slice", "x", shared=True).named("inner")).where(lambda op: op.result.type.size))
@@ -154,4 +169,6 @@ def unflatten_matmul(b: Builder, m: Match) -> Value:
 # Other passes run these beside their own rules, to tidy what those make.
 TIDYING = (drop_identity, fold_constants, merge_reshapes, merge_transposes, merge_slices, merge_casts)
 
-SIMPLIFY = rule_pass("simplify", (*TIDYING, drop_broadcast, drop_neutral, unflatten_matmul), share=True)
+SIMPLIFY = rule_pass(
+    "simplify", (*TIDYING, drop_broadcast, drop_neutral, unflatten_transpose, unflatten_matmul), share=True
+)

@@ -1,10 +1,12 @@
 """Attention."""
 
+from functools import reduce
 from math import inf, prod
 
 from npusim.ir import F32, Builder, Op, Shape, Value
 from npusim.ir.rewrite import Match, Operand, Pattern, either, op, rule, scalar
 from npusim.ops.idioms import reshaped
+from npusim.passes.kinds import last_two_swapped
 
 _ABSORBING = -1e30  # any score added to such a fill leaves it as it is
 
@@ -25,7 +27,8 @@ _SCORES = _regrouped(_CAPPED).named("scores")
 _FILLED = either(
     op("select", "keep", _SCORES, scalar("fill")), op("select", "drop", scalar("fill"), _SCORES), _SCORES
 )
-_MASKED = either(op("add", _FILLED, "mask"), _FILLED).named("masked")
+_BIASED = either(op("add", _FILLED, "bias"), _FILLED)
+_MASKED = either(op("add", _BIASED, "mask"), _FILLED).named("masked")
 _SOFTMAX = op("softmax", _regrouped(_MASKED), acc=F32).named("weights")
 # Scaled dot-product attention is exported with a guard that turns the NaN of a fully masked row into 0.
 _WEIGHTS = either(op("select", op("not", op("eq", _SOFTMAX, "weights")), 0, "weights"), _SOFTMAX)
@@ -66,19 +69,19 @@ def _is_attention(m: Match) -> str | None:
 def _per_head(b: Builder, x: Value, transposed: bool, batch: Shape) -> Value:
     """An operand as `[batch, heads, tokens, size]`."""
     if transposed:
-        x = b.transpose(x, perm=(*range(x.rank - 2), -1, -2))
+        x = b.transpose(x, perm=last_two_swapped(x.rank))
     leading = batch if prod(x.shape[:-2]) == prod(batch) else x.shape[:-2]
     return reshaped(b, x, (*(1, 1, *leading)[-2:], *x.shape[-2:]))
 
 
 def _masks(b: Builder, m: Match) -> list[Value]:
-    """The fill and the added mask as one that is added, if there is either."""
-    masks = [m["mask"]] if "mask" in m else []
+    """All that is added to the scores or filled into them, as one mask if there is any."""
+    masks = [m[name] for name in ("bias", "mask") if name in m]
     if "keep" in m:
         masks.append(b.select(m["keep"], 0, m["fill"]))
     if "drop" in m:
         masks.append(b.select(m["drop"], m["fill"], 0))
-    return [b.add(*masks)] if len(masks) == 2 else masks
+    return [reduce(b.add, masks)] if masks else []
 
 
 @rule(op("matmul", _WEIGHTS, "v", raw=False, acc=F32), _is_attention)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from npusim.ir import Box, Builder, Extent, Op, Value
+from npusim.ir import Box, Builder, Op, Value
 from npusim.ir.rewrite import Match, op, rule
 from npusim.ops.idioms import sliced
 from npusim.ops.views import slice_box
@@ -108,16 +108,11 @@ _TURNED = op("concat", op("neg", op("slice").named("high")), op("slice").named("
 ROTATE_HALF = op("add", op("mul", _TURNED, "sin"), op("mul", "x", "cos"))
 
 
-def rotates_halves(m: Match) -> str | None:
-    """The check for `ROTATE_HALF`."""
-    width = m["turned"].shape[-1]
-    if _spanned(m) != _part(m["x"]) or isinstance(width, Extent):
-        return "it does not swap the two halves of the same tensor"
-    return _rotates(m, m.op("turned"), width)
-
-
 def _has_doubled_tables(m: Match) -> str | None:
-    if reason := rotates_halves(m):
+    width = m["turned"].shape[-1]
+    if _spanned(m) != _part(m["x"]):
+        return "it does not swap the two halves of the same tensor"
+    if reason := _rotates(m, m.op("turned"), width):
         return reason
     return (
         None
