@@ -46,6 +46,11 @@ def _default(values: Array, format: Format) -> tuple[Array, Array, Array | None]
     """Codes are chosen with the stored scale, and ties round to even."""
     low, high = format.code_range
     points = None
+    if format.zero == "offset":
+        least = values.min(axis=-1, keepdims=True)
+        scales = _stored((values.max(axis=-1, keepdims=True) - least) / (high - low), format)
+        offsets = _stored(least - low * scales, format)
+        return np.clip(np.rint((values - offsets) / scales), low, high), scales, offsets
     if format.zero == "point":
         least = np.minimum(values.min(axis=-1, keepdims=True), 0)
         greatest = np.maximum(values.max(axis=-1, keepdims=True), 0)

@@ -70,5 +70,7 @@ class Tensors:
 
     def _viewed(self, view: Value) -> Data:
         op = view.producer
-        assert op and (reference := definition(op.kind).reference)
+        assert op
+        reference = definition(op.kind).reference
+        assert reference
         return np.asarray(reference(op, self.whole(op.operands[0])))
