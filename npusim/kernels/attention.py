@@ -10,7 +10,7 @@ import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from npusim.kernels.blocks import LINE, Tile, row_ranges, tile_width
+from npusim.kernels.blocks import Lookahead, Tile, row_ranges, tile_width
 from npusim.kernels.elementary import exp, tanh
 from npusim.kernels.jit import Float, Kernel, emitted, variants
 from npusim.kernels.matmul_float import HEIGHTS, add_products
@@ -19,7 +19,7 @@ from npusim.kernels.panels import STRIP, each_group, round_up
 from npusim.kernels.regions import finish
 from npusim.kernels.simd import Emitter, Index, Ptr
 from npusim.kernels.transpose import transpose
-from npusim.kernels.vector import F32, I8, I32, KINDS, U8, Kind, Val
+from npusim.kernels.vector import F32, I8, I32, KINDS, Kind, Val
 
 LANES = 16  # of the sum of weights, on any host
 _KEYS = 64  # staged at a time
@@ -146,11 +146,6 @@ class _Head(NamedTuple):
             for at in e.range(first, end, e.lanes):
                 yield at, ragged
 
-    def prefetch(self, first: Val, count: int) -> None:
-        for key in self.e.range(first, first + count):
-            for at in self.e.range(0, self.cache.size * (self.kind.bits // 8), LINE):
-                (self.row(key).cast(U8) + at).prefetch()
-
 
 class _Chunk:
     """The rows of a chunk are its tokens' heads, with the head counting fastest."""
@@ -203,10 +198,9 @@ class _Chunk:
     def score(self, keys: _Head, values: _Head, first: Val, end: Val) -> None:
         e, size, width = self.e, self.job.keys.size, STRIP * self.e.lanes
         for strip in e.range(first, end, width):
+            # Decoding reads the cache once, from far away, and has only low tiles to hide that behind.
+            ahead = [Lookahead(row, e.index(1)) for row in (keys.row(strip + width), values.row(strip))]
             for key in e.range(strip, end.min(strip + width), e.lanes):
-                with e.when(self.tokens.eq(1)):  # Decoding reads the cache once, from far away.
-                    keys.prefetch(key + width, e.lanes)
-                    values.prefetch(key, e.lanes)
                 for at, ragged in keys.vectors(size):
                     square = [keys.load((key + i).min(end - 1), at, ragged) for i in range(e.lanes)]
                     for i, line in enumerate(transpose(square)):
@@ -216,17 +210,18 @@ class _Chunk:
                 for row in e.range(top, bottom, height):
                     stop = self._seen(row, height)[1].min(end).min(strip + width)
                     for key in e.range(strip, stop, vectors * e.lanes):
-                        sums = [
-                            [e.var(e.const(0, F32, e.lanes)) for _ in range(vectors)] for _ in range(height)
-                        ]
+                        corner = self.scores + (row * self.scores_stride + key - first)
+                        tile = Tile(e, corner, self.scores_stride, height, vectors)
+                        sums = tile.zeros()
                         for at in e.range(size):
                             line = self.staged + (at * width + key - strip)
                             left = (self.queries[(row + r) * size + at] for r in range(height))
                             add_products(
                                 sums, left, [(line + v * e.lanes).load(e.lanes) for v in range(vectors)]
                             )
-                        corner = self.scores + (row * self.scores_stride + key - first)
-                        Tile(e, corner, self.scores_stride, height, vectors).store(sums)
+                            for cache in ahead if height <= 4 else ():
+                                cache.advance(vectors * e.lanes * keys.kind.bits // 16)
+                        tile.store(sums)
 
     def weigh(self, mask: Val, first: Val, end: Val) -> None:
         """Turns scores into weights, and scales down what earlier blocks left if the peak has risen."""

@@ -6,7 +6,7 @@ accumulator and meets its terms in order of k, so neither blocks nor tiles can c
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -48,14 +48,47 @@ class Tile(NamedTuple):
     def cell(self, r: int, v: int) -> Ptr:
         return self.corner + self.stride * r + v * self.e.lanes
 
-    def load(self) -> list[list[Var]]:
-        e = self.e
-        return [[e.var(self.cell(r, v).load(e.lanes)) for v in range(self.width)] for r in range(self.height)]
+    def zeros(self) -> list[list[Var]]:
+        zero = self.e.const(0, self.corner.kind, self.e.lanes)
+        return [[self.e.var(zero) for _ in range(self.width)] for _ in range(self.height)]
+
+    def load(self, written: Val | None = None) -> list[list[Var]]:
+        """The accumulators, or zeros if they have not been `written` yet."""
+        sums = self.zeros()
+        with nullcontext() if written is None else self.e.when(written):
+            for r, row in enumerate(sums):
+                for v, total in enumerate(row):
+                    total.set(self.cell(r, v).load(self.e.lanes))
+        return sums
 
     def store(self, sums: list[list[Var]]) -> None:
         for r, row in enumerate(sums):
             for v, total in enumerate(row):
                 self.cell(r, v).store(total)
+
+
+class Lookahead:
+    """Prefetches the weights that come next, evenly over the `passes` that are made over the present ones."""
+
+    def __init__(self, start: Ptr, passes: Val) -> None:
+        self.e = start.emitter
+        self._cursor, self._step = self.e.var(start.address), self.e.index(LINE).ceil_div(passes)
+
+    def advance(self, size: int) -> None:
+        """Keeps pace with `size` more bytes of the present weights."""
+        for _ in range(0, size, LINE):
+            self.e.pointer(self._cursor, U8).prefetch()
+            self._cursor.set(self._cursor + self._step)
+
+
+class Site(NamedTuple):
+    """A tile and its operands."""
+
+    tile: Tile
+    rows: list[Ptr]
+    column: Val  # within the block
+    vectors: list[tuple[Ptr, int]]  # each one's panel, and its first column there
+    ahead: Lookahead
 
 
 @dataclass
@@ -71,32 +104,38 @@ class Block:
     sums: Ptr
     spare: Ptr  # the scratch after the accumulators
 
+    @property
+    def resumed(self) -> Val:
+        """Whether the accumulators hold a start. Otherwise they hold nothing yet."""
+        return self.product.start.ne(0)
+
     def strips(self) -> Iterator[Val]:
         """A loop over the first column of each strip."""
         return self.e.range(0, self.columns, STRIP * self.e.lanes)
 
-    def tiles(
-        self, strip: Val, heights: Sequence[int], ahead: tuple[Val, Val] | None = None
-    ) -> Iterator[tuple[Tile, list[Ptr], Val]]:
-        """Loops that cover a strip, giving each tile with its rows of the left matrix and its first column.
+    def sites(
+        self, strip: Val, heights: Sequence[int], piece: tuple[Val, Val] | None = None
+    ) -> Iterator[Site]:
+        """Loops that cover a strip with tiles.
 
-        Tall tiles share out the prefetching of the next panel: the (offset, bytes) `ahead`, or all of it.
+        If panels are taken a `piece` at a time, it gives the offsets of this piece and the next, in bytes.
         """
-        e, stride = self.e, self.product.block_columns
-        offset, size = ahead or (0, self.product.panel_bytes)
+        e, stride, end = self.e, self.product.block_columns, self.columns.min(strip + STRIP * self.e.lanes)
         for height, first, stop in row_ranges(e, self.rows, heights):
             width = tile_width(e.isa, height)
-            end = self.columns.min(strip + STRIP * e.lanes)
-            share = size.ceil_div((stop - first).max(height) // height * LINE) * LINE
             for column in e.range(strip, end, width * e.lanes):
-                coming = e.var(offset + self.product.panel_bytes)
+                coming = self._after(column + width * e.lanes, piece)
+                ahead = Lookahead(coming, passes=(stop - first) // height)
+                vectors = spread(e, self.panel(column), self.product.panel_bytes, width)
                 for row in e.range(first, stop, height):
-                    if height == heights[0] > 2:
-                        for at in e.range(coming.get(), coming + share, LINE):
-                            (self.panel(column) + at).prefetch()
-                        coming.set(coming + share)
                     tile = Tile(e, self.sums + (row * stride + column), stride, height, width)
-                    yield tile, self._rows(row, height), column
+                    yield Site(tile, self._rows(row, height), column, vectors, ahead)
+
+    def _after(self, column: Val, piece: tuple[Val, Val] | None) -> Ptr:
+        if piece is None:
+            return self.panel(column)
+        again = (column >= self.columns) & (piece[1] < self.product.panel_bytes)
+        return self.panel(again.select(0, column)) + again.select(piece[1], piece[0])
 
     def _rows(self, first: Val, count: int) -> list[Ptr]:
         e, product = self.e, self.product
@@ -110,11 +149,11 @@ class Block:
     def panel(self, column: Val) -> Ptr:
         return self.right + column // panel_width(self.e.isa) * self.product.panel_bytes
 
-    def vectors(self, column: Val, count: int) -> list[tuple[Ptr, int]]:
-        """For `count` vectors from the start of a panel on: their panels, and their columns within them."""
-        places = (divmod(v * self.e.lanes, panel_width(self.e.isa)) for v in range(count))
-        first = self.panel(column)
-        return [(first + self.product.panel_bytes * panel, within) for panel, within in places]
+
+def spread(e: Emitter, panel: Ptr, stride: Index, count: int) -> list[tuple[Ptr, int]]:
+    """For `count` vectors from the start of a panel on: their panels, and their columns within them."""
+    places = (divmod(v * e.lanes, panel_width(e.isa)) for v in range(count))
+    return [(panel + stride * index, column) for index, column in places]
 
 
 def tile_width(isa: Isa, height: int) -> int:
@@ -144,12 +183,10 @@ def open_block(e: Emitter, chunk: Val, scratch: Val, product: Product, kind: Kin
     batch, sums, stride = chunk // (across * down), e.pointer(scratch, I32), product.block_columns
     for left, right, top, edge in product.batches.walk(e, 4, batch, batch + 1):
         start = e.pointer(product.start, I32) + ((top + row) * product.start_columns + edge + column)
-        for fresh in e.either(product.start.eq(0)):
-            for r in e.range(rows):
-                for c in e.range(0, stride, e.lanes):
-                    source = start + (r * product.start_columns + c)
-                    initial = e.const(0, I32, e.lanes) if fresh else source.load(e.lanes, count=columns - c)
-                    (sums + (r * stride + c)).store(initial)
+        for r in e.range(product.start.eq(0).select(0, rows)):
+            for c in e.range(0, stride, e.lanes):
+                initial = (start + (r * product.start_columns + c)).load(e.lanes, count=columns - c)
+                (sums + (r * stride + c)).store(initial)
         panels = e.pointer(right, U8) + column // panel_width(e.isa) * product.panel_bytes
         spare = (sums + product.block_rows * stride).cast(U8)
         yield Block(

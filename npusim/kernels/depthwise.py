@@ -16,9 +16,9 @@ def depthwise(acc: str) -> Kernel:
     def convolve(e: Emitter, chunk: Val, scratch: Val, product: Product, depth: Val, places: Val) -> None:
         with open_block(e, chunk, scratch, product, kind) as block:
             for strip in block.strips():
-                for tile, rows, column in block.tiles(strip, (2, 1)):
-                    filters = [panel.cast(kind) + at for panel, at in block.vectors(column, tile.width)]
-                    sums = tile.load()
+                for tile, rows, column, vectors, _ in block.sites(strip, (2, 1)):
+                    filters = [panel.cast(kind) + at for panel, at in vectors]
+                    sums = tile.load(block.resumed)
                     for tap in e.range(depth):
                         place = e.pointer(places, I32)[tap].to(column.kind) + block.first_column + column
                         for v, weights in enumerate(filters):

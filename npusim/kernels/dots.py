@@ -10,6 +10,9 @@ from npusim.kernels.isa import AVX2, VNNI, Isa
 from npusim.kernels.simd import Ptr, Var
 from npusim.kernels.vector import I8, I16, I32, U8, U16, U32, Kind, Val
 
+SMALL = 64
+"""Two products of an unsigned byte and a weight of at most this size add up to what fits in int16."""
+
 
 @dataclass(frozen=True)
 class Dot:
@@ -18,6 +21,7 @@ class Dot:
     isa: Isa
     bits: int
     signed: bool = False
+    small: bool = False  # whether signed bytes stay within SMALL, as exporters' "reduced range" keeps them
 
     @property
     def depth(self) -> int:
@@ -27,7 +31,7 @@ class Dot:
     @property
     def activation(self) -> Kind:
         """How activations are stored. AVX2's byte product saturates on full bytes, so it takes words."""
-        return I16 if self.isa == AVX2 and self.bits == 8 else I8
+        return I16 if self.isa == AVX2 and self.bits == 8 and not self.small else I8
 
     @property
     def narrow(self) -> bool:
@@ -71,6 +75,9 @@ class Dot:
     def _add_product(self, total: Val, weights: Val, x: Val) -> Val:
         if self.activation == I16:
             return total + _word_pairs(weights, x)
+        if self.isa == AVX2:
+            pairs = _byte_pairs(x, weights)
+            return total + _word_pairs(pairs, pairs.like(1))
         return dot4(total, x, weights) if self.signed else dot4(total, weights, x)
 
 

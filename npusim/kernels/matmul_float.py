@@ -1,8 +1,8 @@
 """Products of float32 rows with float or quantised weights, by fused multiply-adds in order of k."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from npusim.kernels.blocks import Block, Product, Tile, open_block
+from npusim.kernels.blocks import Block, Product, open_block, spread
 from npusim.kernels.dots import Dot
 from npusim.kernels.jit import Kernel, emitted, variants
 from npusim.kernels.panels import (
@@ -15,8 +15,8 @@ from npusim.kernels.panels import (
     panel_vectors,
     panel_width,
 )
-from npusim.kernels.simd import Emitter, Ptr, Var
-from npusim.kernels.vector import F32, I32, KINDS, U32, Kind, Val
+from npusim.kernels.simd import Emitter, Index, Ptr, Var
+from npusim.kernels.vector import F32, I32, KINDS, U8, Kind, Val
 
 HEIGHTS = (6, 4, 2, 1)
 
@@ -45,19 +45,17 @@ def float_matmul(weights: str, acc: str) -> Kernel:
     @emitted
     def multiply(e: Emitter, chunk: Val, scratch: Val, product: Product, depth: Val, places: Val) -> None:
         """`places` holds, as int32, where each k lies in a row. That is how a convolution finds its taps."""
-        width, size = panel_width(e.isa), kind.bits // 8
+        line_bytes = panel_width(e.isa) * kind.bits // 8
         with open_block(e, chunk, scratch, product, F32) as block:
-            step = (block.rows > 2).select(DEPTH_BLOCK, depth)
-            for _, first, length in each_group(e, depth, step):
-                ahead = first * (width * size), length * (width * size)
+            for first, length in _depth_blocks(e, depth, (block.rows > 2).select(DEPTH_BLOCK, depth + 1)):
+                piece = first * line_bytes, (first + length) * line_bytes
                 for strip in block.strips():
-                    for tile, rows, column in block.tiles(strip, HEIGHTS, ahead):
-                        right = [panel.cast(kind) + at for panel, at in block.vectors(column, tile.width)]
-                        sums = tile.load()
+                    for tile, rows, _, vectors, ahead in block.sites(strip, HEIGHTS, piece):
+                        sums = tile.load(block.resumed | (first > 0))
                         for k in e.range(first, first + length):
-                            place = e.pointer(places, I32)[k]
-                            line = [(vector + k * width).load(e.lanes).to(F32) for vector in right]
+                            place, line = e.pointer(places, I32)[k], _line(vectors, kind, k)
                             add_products(sums, (row.cast(F32)[place] for row in rows), line, KINDS[acc])
+                            ahead.advance(tile.width * e.lanes * kind.bits // 8)
                         tile.store(sums)
 
     return multiply
@@ -78,6 +76,17 @@ def weight_only_matmul(bits: int, zero: str, acc: str) -> Kernel:
     return multiply
 
 
+def _depth_blocks(e: Emitter, depth: Val, size: Index) -> Iterator[tuple[Val, Val]]:
+    """A loop over the first k and the length of each. There is one even if it is empty, to clear the sums."""
+    for first in e.range(0, depth.max(1), size):
+        yield first, (depth - first).min(size)
+
+
+def _line(vectors: list[tuple[Ptr, int]], kind: Kind, k: Val) -> list[Val]:
+    isa = k.code.isa
+    return [(panel.cast(kind) + (k * panel_width(isa) + at)).load(isa.lanes).to(F32) for panel, at in vectors]
+
+
 def _codes(dot: Dot, line: Val, index: int) -> Val:
     return (line >> dot.shift(index)) & (1 << dot.bits) - 1
 
@@ -86,8 +95,8 @@ def _one_row(block: Block, groups: Groups, dot: Dot, zero: str, acc: Kind) -> No
     """Each weight is used once, so it is decoded in registers."""
     e = block.e
     for strip in block.strips():
-        for tile, (row,), column in block.tiles(strip, [1]):
-            sums, vectors = tile.load(), block.vectors(column, tile.width)
+        for tile, (row,), _, vectors, ahead in block.sites(strip, [1]):
+            sums = tile.load(block.resumed)
             for group, first, length in each_group(e, groups.depth, groups.size):
                 records = [
                     Record(e, groups, panel + group * groups.record, at, e.lanes) for panel, at in vectors
@@ -95,6 +104,7 @@ def _one_row(block: Block, groups: Groups, dot: Dot, zero: str, acc: Kind) -> No
                 decoders = [Decoder.of(record, zero) for record in records]
                 for line in e.range(length // dot.depth):
                     lines = [record.line(line).load(e.lanes) for record in records]
+                    ahead.advance(4 * tile.width * e.lanes)
                     for index in range(dot.depth):
                         x = row.cast(F32)[first + line * dot.depth + index]
                         values = [decode(_codes(dot, codes, index)) for decode, codes in zip(decoders, lines)]
@@ -107,43 +117,37 @@ def _many_rows(block: Block, groups: Groups, dot: Dot, zero: str, acc: Kind) -> 
     e, width = block.e, panel_width(block.e.isa)
     span = DEPTH_BLOCK + 2 * _SLACK
     staged = block.spare.cast(F32) + _SLACK * width
-    for _, first, length in each_group(e, groups.depth, e.index(DEPTH_BLOCK)):
-        low, high = first // groups.size, (first + length).ceil_div(groups.size)
-        ahead = low * groups.record, ((high - low) * groups.record).min(length * width * 2)
+    for first, length in _depth_blocks(e, groups.depth, DEPTH_BLOCK):
         for strip in block.strips():
             for panel in e.range(STRIP // panel_vectors(e.isa)):
-                target = staged + (panel * span - first) * width
-                for group in e.range(low, high):
-                    source = block.panel(strip + panel * width) + group * groups.record
-                    _decode(groups, dot, zero, source, target, group * groups.size, first, first + length)
-            for tile, rows, column in block.tiles(strip, HEIGHTS, ahead):
-                _staged_tile(tile, rows, staged + (column - strip) * span, span, first, length, acc)
+                source, target = block.panel(strip + panel * width), staged + (panel * span - first) * width
+                _decode(block, groups, dot, zero, source, target, first, first + length)
+            for tile, rows, column, _, _ in block.sites(strip, HEIGHTS):
+                panels = (staged + (column - strip) * span).cast(U8)
+                vectors = spread(e, panels, 4 * span * width, tile.width)
+                sums = tile.load(block.resumed | (first > 0))
+                for k in e.range(length):
+                    add_products(
+                        sums, (row.cast(F32)[first + k] for row in rows), _line(vectors, F32, k), acc
+                    )
+                tile.store(sums)
 
 
 def _decode(
-    groups: Groups, dot: Dot, zero: str, source: Ptr, target: Ptr, origin: Val, first: Val, stop: Val
+    block: Block, groups: Groups, dot: Dot, zero: str, panel: Ptr, target: Ptr, first: Val, stop: Val
 ) -> None:
-    """Writes the rows `first` to `stop` of a panel, as far as the group that begins at `origin` has them."""
-    e, width = source.emitter, panel_width(source.emitter.isa)
-    low, high = (first - origin).max(0) // dot.depth, (stop - origin).min(groups.size).ceil_div(dot.depth)
-    for column in e.range(0, width, e.lanes):
-        record = Record(e, groups, source, column, e.lanes)
-        decode = Decoder.of(record, zero)
-        for line in e.range(low, high):
-            codes = record.line(line).cast(U32).load(e.lanes)
-            rows = target + ((origin + line * dot.depth) * width + column)
-            for index in range(dot.depth):
-                (rows + index * width).store(decode(_codes(dot, codes, index)))
-
-
-def _staged_tile(
-    tile: Tile, rows: list[Ptr], panel: Ptr, span: int, first: Val, length: Val, acc: Kind
-) -> None:
-    e, width = tile.e, panel_width(tile.e.isa)
-    places = (divmod(v * e.lanes, width) for v in range(tile.width))
-    right = [panel + (index * span * width + at) for index, at in places]
-    sums = tile.load()
-    for k in e.range(length):
-        line = [(vector + k * width).load(e.lanes) for vector in right]
-        add_products(sums, (row.cast(F32)[first + k] for row in rows), line, acc)
-    tile.store(sums)
+    """Writes the rows `first` to `stop` of a panel, and prefetches those of the next strip."""
+    e, width = block.e, panel_width(block.e.isa)
+    strip_bytes = block.product.panel_bytes * (STRIP // panel_vectors(e.isa))
+    for group in e.range(first // groups.size, stop.ceil_div(groups.size)):
+        origin = group * groups.size
+        low, high = (first - origin).max(0) // dot.depth, (stop - origin).min(groups.size).ceil_div(dot.depth)
+        for column in e.range(0, width, e.lanes):
+            record = Record(e, groups, panel + group * groups.record, column, e.lanes)
+            decode = Decoder.of(record, zero)
+            for line in e.range(low, high):
+                (record.line(line).cast(U8) + strip_bytes).prefetch()
+                codes = record.line(line).load(e.lanes)
+                rows = target + ((origin + line * dot.depth) * width + column)
+                for index in range(dot.depth):
+                    (rows + index * width).store(decode(_codes(dot, codes, index)))

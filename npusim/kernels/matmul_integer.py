@@ -1,10 +1,10 @@
 """Products of 8-bit activations with integer or quantised weights."""
 
-from npusim.kernels.blocks import Block, Product, Tile, open_block
+from npusim.kernels.blocks import Product, Site, open_block
 from npusim.kernels.dots import Dot
 from npusim.kernels.jit import Kernel, emitted, variants
 from npusim.kernels.panels import ROW_HEADER, RUNS, ZEROS, Groups, Record, each_group, panel_width
-from npusim.kernels.simd import Emitter, Ptr, Var
+from npusim.kernels.simd import Emitter, Var
 from npusim.kernels.vector import F32, I32, U32, Val
 
 
@@ -13,8 +13,8 @@ def heights(dot: Dot) -> tuple[int, ...]:
     return (6, 4, 2, 1) if dot.steps == 1 and dot.isa.registers > 16 else (4, 2, 1)
 
 
-@variants(signed=(True, False))
-def integer_matmul(signed: bool) -> Kernel:
+@variants(lambda signed, small: signed or not small, signed=(True, False), small=(False, True))
+def integer_matmul(signed: bool, small: bool) -> Kernel:
     @emitted
     def multiply(
         e: Emitter, chunk: Val, scratch: Val, product: Product, lines: Val, places: Val, bias: Val
@@ -23,13 +23,13 @@ def integer_matmul(signed: bool) -> Kernel:
 
         `bias` was added to the activations, to give them the signedness that the weights lack.
         """
-        dot, width = Dot(e.isa, 8, signed), panel_width(e.isa)
+        dot, width = Dot(e.isa, 8, signed, small), panel_width(e.isa)
         with open_block(e, chunk, scratch, product, I32) as block:
             for strip in block.strips():
-                for tile, rows, column in block.tiles(strip, heights(dot)):
-                    right = [panel.cast(I32) + at for panel, at in block.vectors(column, tile.width)]
+                for tile, rows, _, vectors, ahead in block.sites(strip, heights(dot)):
+                    right = [panel.cast(I32) + at for panel, at in vectors]
                     excess = [totals.load(e.lanes) * bias.to(I32) for totals in right]
-                    sums = tile.load()
+                    sums = tile.load(block.resumed)
                     for row in sums:
                         for total, extra in zip(row, excess):
                             total.set(total - extra)
@@ -37,6 +37,7 @@ def integer_matmul(signed: bool) -> Kernel:
                         place = e.pointer(places, I32)[line]
                         left = [row.cast(dot.activation) + place for row in rows]
                         dot.accumulate(sums, left, [[vector + (line + 1) * width for vector in right]])
+                        ahead.advance(4 * tile.width * e.lanes)
                     tile.store(sums)
 
     return multiply
@@ -56,9 +57,11 @@ def quantised_matmul(bits: int, zero: str, run: int, group: str) -> Kernel:
         dot = Dot(e.isa, bits)
         with open_block(e, chunk, scratch, product, I32 if per_channel else F32) as block:
             for strip in block.strips():
-                for tile, rows, column in block.tiles(strip, heights(dot)):
+                for site in block.sites(strip, heights(dot)):
+                    with e.when(~block.resumed):
+                        site.tile.store(site.tile.zeros())
                     for number, _, length in each_group(e, groups.depth, groups.size):
-                        step = _Group(block, groups, dot, zero, tile, rows, column, number)
+                        step = _Group(site, groups, dot, zero, number)
                         sums = step.dot_products(None if group == "run" else length, run)
                         if per_channel:
                             step.finish_channel(sums, raw)
@@ -71,27 +74,18 @@ def quantised_matmul(bits: int, zero: str, run: int, group: str) -> Kernel:
 class _Group:
     """One group of one tile."""
 
-    def __init__(
-        self,
-        block: Block,
-        groups: Groups,
-        dot: Dot,
-        zero: str,
-        tile: Tile,
-        rows: list[Ptr],
-        column: Val,
-        number: Val,
-    ) -> None:
-        self.e, self.dot, self.zero, self.tile = block.e, dot, zero, tile
+    def __init__(self, site: Site, groups: Groups, dot: Dot, zero: str, number: Val) -> None:
+        self.e, self.dot, self.zero, self.tile, self.ahead = site.tile.e, dot, zero, site.tile, site.ahead
         stride = groups.padded * (dot.activation.bits // 8) + ROW_HEADER
-        self.rows = [row + number * stride for row in rows]
+        self.rows = [row + number * stride for row in site.rows]
         self.records = [
             Record(self.e, groups, panel + number * groups.record, at, self.e.lanes)
-            for panel, at in block.vectors(column, tile.width)
+            for panel, at in site.vectors
         ]
 
     def dot_products(self, length: Val | None, run: int) -> list[list[Var]]:
-        e, dot = self.e, self.dot
+        e, dot, columns = self.e, self.dot, self.tile.width * self.e.lanes
+        self.ahead.advance(2 * columns)  # the scales
         sums = [[e.var(e.const(0, I32, e.lanes)) for _ in self.records] for _ in self.rows]
         # As a starting value the zero point is free, unless int16 sums need the registers meanwhile.
         late = dot.narrow and length is None
@@ -105,6 +99,7 @@ class _Group:
                 dot.accumulate(
                     sums, left, [[record.line(first + i) for record in self.records] for i in lines]
                 )
+            self.ahead.advance(run * columns * dot.bits // 8)
         if late:
             self._remove_points(sums)
         return sums

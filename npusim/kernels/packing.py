@@ -67,12 +67,12 @@ def pack_floats(bits: int) -> Kernel:
     return pack
 
 
-@variants(signed=(True, False))
-def pack_integers(signed: bool) -> Kernel:
+@variants(lambda signed, small: signed or not small, signed=(True, False), small=(False, True))
+def pack_integers(signed: bool, small: bool) -> Kernel:
     @emitted
     def pack(e: Emitter, chunk: Val, scratch: Val, job: Packing, plain: Plain) -> None:
         for (matrix,), panel, first in job.locate(e, chunk):
-            dot, width, lanes = Dot(e.isa, 8, signed), panel_width(e.isa), e.lanes
+            dot, width, lanes = Dot(e.isa, 8, signed, small), panel_width(e.isa), e.lanes
             for at in e.range(0, width, lanes):
                 column, lines = first + at, panel.cast(U32) + at
                 total = e.var(e.const(0, I32, lanes))

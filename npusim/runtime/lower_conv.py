@@ -40,10 +40,11 @@ def conv(plan: Plan, op: Op) -> None:
             _filters(plan, w, groups, w.dtype),
         )
     else:
-        held = Bytes.of(x.dtype, w.dtype)
+        held = Bytes.of(x.dtype, w)
         pixels = _padded(plan, op, held.dtype, held.bias)
         places = _offsets((*window, -(-channels // 4)), (*_tap_strides(op, pixels), 4))
-        multiplier, panels = held.multiplier(plan, len(places), places), _filters(plan, w, groups, w.dtype)
+        multiplier = held.multiplier(plan, len(places), places)
+        panels = _filters(plan, w, groups, w.dtype, held.dot.small)
 
     group_bytes = channels * pixels.strides[1] * pixels.itemsize
     batch = Axis(groups, groups, (group_bytes, panels.matrices.strides[0], 0, filters // groups))
@@ -111,7 +112,7 @@ def _cropped(view: View, axis: int, start: int, size: int) -> View:
     return view.part(axis, start, view._replace(shape=shape, sizes=sizes))
 
 
-def _filters(plan: Plan, w: Value, groups: int, dtype: DType) -> Panels:
+def _filters(plan: Plan, w: Value, groups: int, dtype: DType, small: bool = False) -> Panels:
     """A matrix for each group.
 
     Floats keep the order of `w`, which is the order of their sum. Bytes go tap by tap, with the channels
@@ -131,7 +132,7 @@ def _filters(plan: Plan, w: Value, groups: int, dtype: DType) -> Panels:
             rows[..., : block.shape[-1]] = block
             return rows.reshape(len(block), prod(row))
 
-        return pack_once(plan, w, ("filters", groups, dtype), type, read)
+        return pack_once(plan, w, ("filters", groups, dtype), type, read, small)
     source = plan.view(w).transpose(order)
     rows = plan.at(plan.buffer(type.nbytes), TensorType((filters, *row), dtype))
     if rows.shape != source.shape:

@@ -15,7 +15,7 @@ from npusim.runtime.words import ceil_div
 
 @lowers("matmul")
 def matmul(plan: Plan, op: Op) -> None:
-    a, b = op.operands[:2]
+    (a, b), small = op.operands[:2], False
     if a.type.quantised:
         left, multiplier = _quantised(plan, op)
     elif b.type.quantised:
@@ -24,8 +24,9 @@ def matmul(plan: Plan, op: Op) -> None:
         left = plan.rows(a, F32)
         multiplier = float_multiplier(plan, op, left.sizes[-1], np.arange(left.shape[-1]))
     else:
-        left, multiplier = _integer(plan, a, Bytes.of(a.dtype, b.dtype))
-    panels = matrix_panels(plan, b, op.attrs["transpose_b"])
+        held = Bytes.of(a.dtype, b)
+        (left, multiplier), small = _integer(plan, a, held), held.dot.small
+    panels = matrix_panels(plan, b, op.attrs["transpose_b"], small)
 
     shape, sizes = op.result.type.capacity[:-1], plan.sizes(op.result.shape[:-1])
     views = [

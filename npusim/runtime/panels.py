@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npusim.ir import I8, U8, Array, Data, DType, Shape, TensorType, Value
+from npusim.ir import I8, U8, Array, Data, DType, Extent, Shape, TensorType, Value
 from npusim.kernels import packing
 from npusim.kernels.isa import current_isa
 from npusim.kernels.jit import Kernel
-from npusim.kernels.memory import aligned_empty
 from npusim.kernels.panels import STRIP, CodeLayout, panel_count, panel_width, round_up
 from npusim.quant import Format, Quantised
+from npusim.runtime.pages import weight_memory
 from npusim.runtime.plan import Plan
 from npusim.runtime.steps import nest
 from npusim.runtime.views import View, dense_strides
@@ -37,6 +37,7 @@ class Form:
 
     element: DType | Format
     depth: int
+    small: bool = False  # as for `Dot`
 
     @property
     def layout(self) -> CodeLayout:
@@ -60,14 +61,19 @@ class Form:
         (matrix,) = parts
         plain = (matrix.sizes[-1], *matrix.strides[-2:])
         if self.element in (I8, U8):
-            return packing.pack_integers(self.element is I8), {"plain": plain}
+            return packing.pack_integers(self.element is I8, self.small), {"plain": plain}
         return packing.pack_floats(self.element.bits), {"plain": plain}
 
 
-def matrix_panels(plan: Plan, value: Value, transposed: bool) -> Panels:
+def is_weight(value: Value) -> bool:
+    """Whether a value can be packed ahead of time."""
+    return value.recipe is not None and not any(isinstance(size, Extent) for size in value.shape)
+
+
+def matrix_panels(plan: Plan, value: Value, transposed: bool, small: bool = False) -> Panels:
     """The panels of `[..., columns, depth]` if `transposed`, else of `[..., depth, columns]`."""
     order = (*range(value.rank - 2), *((value.rank - 2, value.rank - 1)[:: 1 if transposed else -1]))
-    if value.recipe is None or any(type(size) is not int for size in value.shape):
+    if value.recipe is None or not is_weight(value):
         key = ("panels", value, transposed)
         if key not in plan.memo:
             form = Form(value.type.element, int(value.shape[order[-1]]))
@@ -79,7 +85,7 @@ def matrix_panels(plan: Plan, value: Value, transposed: bool) -> Panels:
     def read(batch: Shape, columns: slice) -> Data:
         return recipe.read(*(slice(i, i + 1) for i in batch), columns)[(0,) * len(batch)]
 
-    return pack_once(plan, value, transposed, recipe.type, read)
+    return pack_once(plan, value, transposed, recipe.type, read, small)
 
 
 def pack_each_run(plan: Plan, form: Form, parts: list[View]) -> Panels:
@@ -99,10 +105,10 @@ def pack_each_run(plan: Plan, form: Form, parts: list[View]) -> Panels:
     return Panels(target, form.panel_bytes)
 
 
-def pack_once(plan: Plan, value: Value, key: Hashable, type: TensorType, read: Reader) -> Panels:
+def pack_once(plan: Plan, value: Value, key: Hashable, type: TensorType, read: Reader, small: bool) -> Panels:
     """Makes a weight of the matrices that `read` gives, which stand for `value` in the way that `key` names."""
     *batch, columns, depth = type.shape
-    form = Form(type.element, depth)
+    form = Form(type.element, depth, small)
     address = plan.weight(value, ("panels", key), partial(_make, form, tuple(batch), columns, read))
     size = panel_count(current_isa(), columns) * form.panel_bytes
     return Panels(_starts(address, tuple(batch), size), form.panel_bytes)
@@ -120,7 +126,8 @@ def _with_zeros(parts: list[View]) -> list[View]:
 def _make(form: Form, batch: Shape, columns: int, read: Reader) -> Array:
     isa = current_isa()
     width, step = panel_width(isa), round_up(max(1, _BLOCK_ELEMENTS // max(1, form.depth)), STRIP * isa.lanes)
-    packed = aligned_empty((*batch, panel_count(isa, columns), form.panel_bytes))
+    shape = (*batch, panel_count(isa, columns), form.panel_bytes)
+    packed = weight_memory(prod(shape)).reshape(shape)
     packed[..., columns // width :, :] = 0  # Stray subnormals in the padding could slow the arithmetic.
     for index in np.ndindex(batch):
         for first in range(0, columns, step):

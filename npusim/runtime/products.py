@@ -7,11 +7,11 @@ import numpy as np
 
 from npusim.ir import I8, I16, I32, U8, Array, DType, Held, Op, Value
 from npusim.kernels import matmul_float, matmul_integer
-from npusim.kernels.dots import Dot
-from npusim.kernels.isa import current_isa
+from npusim.kernels.dots import SMALL, Dot
+from npusim.kernels.isa import AVX2, current_isa
 from npusim.kernels.jit import Kernel
 from npusim.kernels.panels import STRIP
-from npusim.runtime.panels import Panels
+from npusim.runtime.panels import Panels, is_weight
 from npusim.runtime.plan import Plan, memory_order
 from npusim.runtime.region import Region
 from npusim.runtime.steps import nest_of
@@ -110,8 +110,9 @@ class Bytes(NamedTuple):
     bias: int
 
     @staticmethod
-    def of(activations: DType, weights: DType) -> "Bytes":
-        dot = Dot(current_isa(), 8, weights is I8)
+    def of(activations: DType, weights: Value) -> "Bytes":
+        isa = current_isa()
+        dot = Dot(isa, 8, weights.dtype is I8, small=isa == AVX2 and _is_small(weights))
         if dot.activation.bits == 16:
             return Bytes(dot, I16, 0)
         dtype = U8 if dot.signed else I8
@@ -119,10 +120,17 @@ class Bytes(NamedTuple):
 
     def multiplier(self, plan: Plan, lines: Word, places: Array) -> Multiplier:
         """`places` says where in a row each four values of k lie, in elements."""
-        kernel = matmul_integer.integer_matmul(self.dot.signed)
+        kernel = matmul_integer.integer_matmul(self.dot.signed, self.dot.small)
         arguments = {"lines": lines, "places": lookup(plan, places.astype(np.int32)), "bias": self.bias}
         row_bytes = 4 * len(places) * self.dtype.numpy.itemsize
         return Multiplier(kernel, arguments, matmul_integer.heights(self.dot)[0], row_bytes)
+
+
+def _is_small(weights: Value) -> bool:
+    if not (weights.recipe and is_weight(weights) and weights.dtype is I8):
+        return False
+    codes = weights.recipe.array()
+    return bool(codes.min(initial=0) >= -SMALL and codes.max(initial=0) <= SMALL)
 
 
 def copy_biased(plan: Plan, source: View, target: View, bias: int) -> None:

@@ -41,7 +41,7 @@ def test_each_form_gives_the_bits_of_the_portable_one(form):
             {
                 "quantised_matmul(4, none, 32, run)": ("vpdpbusd", 4 * 4 * 8),
                 "quantised_matmul(4, point, 32, runs)": ("vpdpbusd", 4 * 4 * 8),
-                "integer_matmul(True)": ("vpdpbusd", 6 * 4),
+                "integer_matmul(True, False)": ("vpdpbusd", 6 * 4),
                 "float_matmul(f32, f32)": ("vfmadd231ps", 6 * 4),
             },
         ),

@@ -171,3 +171,10 @@ def test_quantised_weights_may_have_a_batch_axis(left, constant):
     a, b = draw(rng, (2, 3, 5, 32), left), draw(rng, (3, 70, 32), Format(4))
     got = run("matmul", a, b, constant=constant, transpose_b=True)
     assert_within(got, reference("matmul", a, b, transpose_b=True), bound(a, b))
+
+
+@pytest.mark.parametrize("dtype", ["u8", "i8"])
+def test_weights_of_reduced_range_are_exact(dtype):
+    rng = np.random.default_rng(5)
+    a, b = draw(rng, (7, 301), dtype), rng.integers(-64, 64, (301, 50), np.int8, endpoint=True)
+    np.testing.assert_array_equal(run("matmul", a, b, constant=(1,)), a.astype(np.int64) @ b)
