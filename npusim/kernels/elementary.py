@@ -18,6 +18,8 @@ _LN2_LOW = 1.4286068203094173e-06
 _PI_LOW = 1.2246467991473532e-16  # What `math.pi` falls short by.
 _ONE_OVER_PI = 0x517CC1B727220A94FE13ABE8FA9A6EE06DB14ACC9E21C820FF28B1D5  # 224 bits after the point.
 
+# (exp(x) - 1 - x) / x**2 near 0, a minimax fit.
+_EXP = (0.49999994, 0.16666521, 0.04166839, 0.008368738, 0.0013814567)
 # -log(1 - erf(x)) / x - 1 on [0, 4], a minimax fit weighted by its effect on erf.
 _ERF = (
     0.12837921,
@@ -37,7 +39,7 @@ def exp(x: Val) -> Val:
     # Two factors, since neither 2**128 nor a subnormal can be made by shifting an exponent into place.
     half = shifted >> 1 << _mantissa_bits(x)
     other = (shifted << _mantissa_bits(x)) - half
-    return _polynomial(rest, _exp_series(x)) * half.bitcast(x.kind) * other.bitcast(x.kind)
+    return _small_expm1(rest).fma(half.bitcast(x.kind), half.bitcast(x.kind)) * other.bitcast(x.kind)
 
 
 def log(x: Val) -> Val:
@@ -92,6 +94,10 @@ def power(x: Val, y: Val) -> Val:
     return y.eq(0).select(1, y.eq(2).select(square(x), y.eq(3).select(cube(x), result)))
 
 
+def any_lane(mask: Val) -> Val:
+    return mask.bitcast(Kind("lanes", mask.lanes, signed=False)).ne(0)
+
+
 def _integer(x: Val) -> Kind:
     return I32 if x.kind == F32 else I64
 
@@ -106,14 +112,19 @@ def _clamp(x: Val, low: float, high: float) -> Val:
 
 
 def _polynomial(x: Val, coefficients: Sequence[float]) -> Val:
-    result = x.like(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        result = result.fma(x, coefficient)
+    """Takes the terms in pairs, which halves the chain of operations that wait for one another."""
+    highs, lows = coefficients[1::2], coefficients[::2]
+    pairs = [x.fma(high, low) for high, low in zip(highs, lows)] + [x.like(low) for low in lows[len(highs) :]]
+    result = pairs.pop()
+    while pairs:
+        result = result.fma(x * x, pairs.pop())
     return result
 
 
-def _exp_series(x: Val) -> list[float]:
-    return [1 / math.factorial(k) for k in range(8 if x.kind == F32 else 11)]
+def _small_expm1(x: Val) -> Val:
+    """`exp(x) - 1` for `x` within log(2) / 2 of 0."""
+    series = _EXP if x.kind == F32 else [1 / math.factorial(k) for k in range(2, 11)]
+    return (x * x).fma(_polynomial(x, series), x)
 
 
 def _split_exponent(x: Val, bias: int) -> tuple[Val, Val]:
@@ -129,7 +140,7 @@ def _expm1(x: Val) -> Val:
     """`exp(x) - 1` without cancellation, for `x` from -80 to 0."""
     shifted, rest = _split_exponent(x, bias=1)
     scale = (shifted << 23).bitcast(F32)
-    return (rest * rest).fma(_polynomial(rest, _exp_series(x)[2:]), rest).fma(scale, scale - 1)
+    return _small_expm1(rest).fma(scale, scale - 1)
 
 
 def _sine(e: Emitter, single: Val, phase: float) -> Val:
@@ -138,7 +149,7 @@ def _sine(e: Emitter, single: Val, phase: float) -> Val:
     turns = e.var(x.fma(1 / math.pi, phase).intrinsic("rint"))
     rest = e.var((turns - phase).fma(-_PI_LOW, (turns - phase).fma(-math.pi, x)))
     large = abs(single) > 2.0**24
-    with e.when(large.bitcast(Kind("lanes", large.lanes, signed=False)).ne(0)):
+    with e.when(any_lane(large)):
         # Each product with 28 bits of 1 / pi is exact, and only its remainder by 2 matters.
         whole, part = x.like(0), x.like(phase)
         for end in range(28, 225, 28):

@@ -8,20 +8,17 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from npusim.kernels import scalars
+from npusim.kernels.chains import CHAINS, dtype_of
 from npusim.kernels.jit import Kernel, emitted, variants
 from npusim.kernels.nest import vectors
-from npusim.kernels.scalars import FLOATS, STORAGE, narrow, widen
+from npusim.kernels.scalars import OPERATIONS, STORAGE, narrow, widen
 from npusim.kernels.simd import Emitter, Ptr
+from npusim.kernels.transpose import transpose
 from npusim.kernels.vector import I64, KINDS, U8, Kind, Val
 
 FRAME_HEADER_WORDS = 2
 SIZES = (1, 2, 4, 8)
 
-_OPERATIONS = {
-    **dict.fromkeys(FLOATS, scalars.ON_FLOATS),
-    **dict.fromkeys(("i32", "i64"), scalars.ON_INTEGERS),
-    "bool": scalars.ON_BOOLS,
-}
 _COMPARISONS = ("eq", "lt", "le")
 _BINARY = {"add", "sub", "mul", "div", "rem", "pow", "max", "min", "and", "or", "xor", *_COMPARISONS}
 _LONG = {"rem", "pow", "sin", "cos"}  # Too long, or too wide, to gain from unrolling.
@@ -49,10 +46,16 @@ class Places(NamedTuple):
     first: Val
     second: Val
     third: Val
+    fourth: Val
 
 
 def _map(
-    e: Emitter, frame: Val, places: Places, kinds: Sequence[Kind], compute: Callable[..., Val], unroll: int = 4
+    e: Emitter,
+    frame: Val,
+    places: Places,
+    kinds: Sequence[Kind],
+    compute: Callable[..., Val],
+    unroll: int = 4,
 ) -> None:
     """Stores `compute` of the operands' vectors. `kinds` lists the result's, then theirs."""
     words, width = e.pointer(frame, I64), unroll * e.lanes
@@ -74,20 +77,32 @@ def _map(
 
 
 def has_arithmetic(kind: str, dtype: str) -> bool:
-    return kind in _OPERATIONS.get(dtype, ()) and not (kind in _RARE and dtype in ("f16", "bf16"))
+    return kind in OPERATIONS.get(dtype, ()) and not (kind in _RARE and dtype in ("f16", "bf16"))
 
 
-@variants(has_arithmetic, kind=(*scalars.ON_FLOATS, *scalars.ON_BOOLS), dtype=tuple(_OPERATIONS))
+@variants(has_arithmetic, kind=(*scalars.ON_FLOATS, *scalars.ON_BOOLS), dtype=tuple(OPERATIONS))
 def arithmetic(kind: str, dtype: str) -> Kernel:
     gives = "bool" if kind in _COMPARISONS else dtype
 
     @emitted
     def instruction(e: Emitter, frame: Val, scratch: Val, places: Places) -> None:
         def compute(*operands: Val) -> Val:
-            return narrow(_OPERATIONS[dtype][kind](e, *(widen(x, dtype) for x in operands)), gives)
+            return narrow(OPERATIONS[dtype][kind](e, *(widen(x, dtype) for x in operands)), gives)
 
         kinds = [STORAGE[gives]] + [STORAGE[dtype]] * (2 if kind in _BINARY else 1)
         _map(e, frame, places, kinds, compute, unroll=1 if kind in _LONG else 4)
+
+    return instruction
+
+
+@variants(text=tuple(CHAINS))
+def chain(text: str) -> Kernel:
+    term, letters = CHAINS[text], CHAINS[text].letters()
+
+    @emitted
+    def instruction(e: Emitter, frame: Val, scratch: Val, places: Places) -> None:
+        kinds = [STORAGE[dtype] for dtype in (term.dtype, *map(dtype_of, letters))]
+        _map(e, frame, places, kinds, lambda *operands: term.evaluate(e, dict(zip(letters, operands))))
 
     return instruction
 
@@ -140,21 +155,8 @@ def _copy_strided(e: Emitter, target: Stream, source: Stream, rows: Val, columns
     for column in e.range(0, tiled_columns, side):
         for row in e.range(0, tiled_rows, side):
             tile = [source.row(e, row, kind, column + i).load(side) for i in range(side)]
-            for i, line in enumerate(_transposed(tile)):
+            for i, line in enumerate(transpose(tile)):
                 target.row(e, row + i, kind, column).store(line)
     for row in e.range(rows):
         for column in e.range((row < tiled_rows).select(tiled_columns, 0), columns):
             target.row(e, row, kind, column).store(source.row(e, row, kind, column).load())
-
-
-def _transposed(lines: list[Val]) -> list[Val]:
-    """Swaps the off-diagonal blocks of a square, then theirs, and so on."""
-    side, half = len(lines), len(lines) // 2
-    while half:
-        upper = [lane + side - half if lane & half else lane for lane in range(side)]
-        lower = [lane + half for lane in upper]
-        lines = [
-            lines[i & ~half].shuffle(lower if i & half else upper, lines[i | half]) for i in range(side)
-        ]
-        half //= 2
-    return lines

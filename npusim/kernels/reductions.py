@@ -10,6 +10,7 @@ from npusim.kernels.simd import Emitter
 from npusim.kernels.vector import F16, F32, KINDS, Kind, Val
 
 LANES = 16
+_ROWS = 4
 Combine = Callable[[Val, Val], Val]
 
 COMBINE: dict[str, Combine] = {
@@ -78,25 +79,27 @@ def reduce_columns(kind: str, acc: str) -> Kernel:
     ) -> None:
         across = columns.total.ceil_div(columns.each)
         left, right = columns.of(chunk % across)
-        for x, start, out in nest.walk(e, 3, *rows.of(chunk // across)):
+        # A few rows at a time go across the chunk, so that memory is read in long runs.
+        height = columns.total.eq(1).select(length.max(1), _ROWS)
 
-            def sweep(column: Val, lanes: int, count: Val | None, x: Val, start: Val, out: Val) -> None:
-                total = e.var(e.const(0, element, lanes))
-                for fresh in e.either(initial.ne(0)):
-                    resumed = e.pointer(start, element) + column
-                    total.set(e.pointer(initial, element)[0] if fresh else resumed.load(lanes, count))
-                for i in e.range(length):
-                    total.set(
-                        combine(total, (e.pointer(x + i * stride, element) + column).load(lanes, count))
-                    )
-                    with e.when(out_stride.ne(0)):
-                        (e.pointer(out + i * out_stride, element) + column).store(total, count)
-                with e.when(out_stride.eq(0)):
-                    (e.pointer(out, element) + column).store(total, count)
+        def sweep(addresses: list[Val], top: Val, column: Val, lanes: int, count: Val | None) -> None:
+            x, start, out = (address + column * (element.bits // 8) for address in addresses)
+            total = e.var(e.const(0, element, lanes))
+            for fresh in e.either(top.eq(0) & initial.ne(0)):
+                so_far = e.pointer(top.eq(0).select(start, out + (top - 1) * out_stride), element)
+                total.set(e.pointer(initial, element)[0] if fresh else so_far.load(lanes, count))
+            for i in e.range(top, (top + height).min(length)):
+                total.set(combine(total, e.pointer(x + i * stride, element).load(lanes, count)))
+                with e.when(out_stride.ne(0)):
+                    e.pointer(out + i * out_stride, element).store(total, count)
+            with e.when(out_stride.eq(0)):
+                e.pointer(out, element).store(total, count)
 
-            for single in e.either(columns.total.eq(1)):
-                pieces = [(e.index(0), 1, None)] if single else vectors(e, right - left, 8 * e.lanes, e.lanes)
-                for offset, lanes, count in pieces:
-                    sweep(left + offset, lanes, count, x, start, out)
+        for addresses in nest.walk(e, 3, *rows.of(chunk // across)):
+            for top in e.range(0, length.max(1), height):
+                for single in e.either(columns.total.eq(1)):
+                    pieces = [(0, 1, None)] if single else vectors(e, right - left, 8 * e.lanes, e.lanes)
+                    for offset, lanes, count in pieces:
+                        sweep(addresses, top, left + offset, lanes, count)
 
     return reduce

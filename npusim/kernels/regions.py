@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from npusim.kernels.instructions import FRAME_HEADER_WORDS
+from npusim.kernels.instructions import FRAME_HEADER_WORDS, Places
 from npusim.kernels.jit import emitted
 from npusim.kernels.nest import Share, bands
 from npusim.kernels.simd import Emitter, Index, Ptr
 from npusim.kernels.vector import I64, U8, Val
 
-INSTRUCTION_WORDS = 5  # A kernel's address, and its four places.
+INSTRUCTION_WORDS = 1 + len(Places._fields)  # A kernel's address comes first.
 
 
 class Region(NamedTuple):

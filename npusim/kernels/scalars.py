@@ -10,7 +10,9 @@ from npusim.kernels.vector import F32, I8, I32, I64, KINDS, MASK, U8, Kind, Val
 FLOATS = ("f32", "f16", "bf16")
 STORAGE: dict[str, Kind] = {
     **{name: KINDS[name] for name in (*FLOATS, "i8", "u8", "i16", "i32", "i64")},
-    **{"i4": I8, "u4": U8, "bool": U8},
+    "i4": I8,
+    "u4": U8,
+    "bool": U8,
 }
 _BITS = {"i4": 4, "u4": 4}
 
@@ -122,3 +124,4 @@ ON_INTEGERS: dict[str, Operation] = {
     "pow": _power_of_integers,
 }
 ON_BOOLS = _pure(xor=operator.xor, **{"and": operator.and_, "or": operator.or_, "not": operator.invert})
+OPERATIONS = {**dict.fromkeys(FLOATS, ON_FLOATS), "i32": ON_INTEGERS, "i64": ON_INTEGERS, "bool": ON_BOOLS}

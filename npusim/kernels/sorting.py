@@ -1,5 +1,6 @@
 """A stable sort of rows that stops at the first `keep` entries, so that top-k costs little more than a scan."""
 
+from npusim.kernels.elementary import any_lane
 from npusim.kernels.jit import Kernel, emitted, variants
 from npusim.kernels.nest import Nest, Share
 from npusim.kernels.simd import Emitter, Ptr
@@ -11,9 +12,9 @@ ENTRY_BYTES = 16  # A key and an index, both i64.
 def _key(x: Val) -> Val:
     """An integer that orders as `x` does, with both zeros equal and NaN the greatest."""
     if x.kind != F32:
-        return x.to(I64)
-    size = abs(x).bitcast(I32)
-    return x.ne(x).select(0x7FFFFFFF, (x < 0).select(-size, size)).to(I64)
+        return x
+    size, sign = x.bitcast(I32) & 0x7FFFFFFF, x.bitcast(I32) >> 31
+    return (size > 0x7F800000).select(0x7FFFFFFF, (size ^ sign) - sign)
 
 
 def _merge(e: Emitter, source: Ptr, target: Ptr, begin: Val, middle: Val, end: Val) -> None:
@@ -42,24 +43,36 @@ def _leading_zeros(x: Val) -> Val:
 @variants(dtype=("f32", "i32", "i64"))
 def sort(dtype: str) -> Kernel:
     """The nest walks the input, the values and the indices. The scratch holds twice `room` + 1 entries."""
+    whole = I64 if dtype == "i64" else I32
 
     @emitted
     def kernel(
-        e: Emitter, chunk: Val, scratch: Val, nest: Nest, rows: Share, length: Val, keep: Val, room: Val, flip: Val
+        e: Emitter,
+        chunk: Val,
+        scratch: Val,
+        nest: Nest,
+        rows: Share,
+        length: Val,
+        keep: Val,
+        room: Val,
+        flip: Val,
     ) -> None:
         entries = e.pointer(scratch, I64)
         spare = entries + (room + 1) * 2
         for source, values, indices in nest.walk(e, 3, *rows.of(chunk)):
-            x, count, worst = e.pointer(source, KINDS[dtype]), e.var(0), e.var((1 << 63) - 1)
-            for i in e.range(length):
-                key = _key(x[i]) ^ flip
-                with e.when(key <= worst):
-                    entries[count * 2], entries[count * 2 + 1] = key, i
-                    count.set(count + 1)
-                    with e.when(count.eq(room) & (i + 1 < length)):
-                        _sort(e, entries, spare, count.get())
-                        count.set(keep)
-                        worst.set(entries[keep * 2 - 2])
+            x, count = e.pointer(source, KINDS[dtype]), e.var(0)
+            worst = e.var(e.const((1 << whole.bits - 1) - 1, whole))
+            for first in e.range(0, length, e.lanes):
+                keys = _key((x + first).load(e.lanes, length - first)) ^ flip.to(whole)
+                with e.when(any_lane(keys <= worst)):
+                    for i in e.range(first, (first + e.lanes).min(length)):
+                        key = _key(x[i]) ^ flip.to(whole)
+                        entries[count * 2], entries[count * 2 + 1] = key.to(I64), i
+                        count.set(count + (key <= worst).to(I64))
+                        with e.when(count.eq(room) & (i + 1 < length)):
+                            _sort(e, entries, spare, count.get())
+                            count.set(keep)
+                            worst.set(entries[keep * 2 - 2].to(whole))
             _sort(e, entries, spare, count.get())
             for i in e.range(count.min(keep)):
                 e.pointer(indices, I64)[i] = entries[i * 2 + 1]

@@ -2,12 +2,13 @@
 
 from math import prod
 
-from npusim.ir import F32, I32, I64, DType, Op, Value
+from npusim.ir import F32, I32, I64, DType, Op, Shape, Value
 from npusim.kernels import indexing, instructions
 from npusim.runtime.lower_quantised import gather_quantised
 from npusim.runtime.plan import Plan, lowers
 from npusim.runtime.steps import Share, nest, nest_of, share
 from npusim.runtime.views import View, axes_of, merged
+from npusim.runtime.words import Word
 
 _SCATTER_COLUMNS = 1024
 
@@ -18,7 +19,7 @@ def computed_in(dtype: DType) -> DType:
 
 @lowers("concat")
 def concat(plan: Plan, op: Op) -> None:
-    whole = plan.view(op.result) if plan.is_placed(op.result) else plan.output(op.result)
+    whole = plan.concatenation(op.result)
     axis, start = op.attrs["axis"], 0
     for operand in op.operands:
         part = plan.view(operand)
@@ -27,46 +28,57 @@ def concat(plan: Plan, op: Op) -> None:
         start += part.shape[axis]
 
 
+def _bounds(plan: Plan, op: Op, axis: int) -> tuple[Word, Word, Word]:
+    size = op.operands[0].shape[axis]
+    return plan.size(size), plan.status, plan.fault(repr(op), f"is outside an axis of {size!r} entries")
+
+
 def _check_indices(plan: Plan, op: Op, axis: int) -> Value:
     """The op's indices as dense i64, counted from the front. One out of range stops the run."""
-    given, size = op.operands[1], op.operands[0].shape[axis]
+    given = op.operands[1]
     checked = Value(given.type.with_element(I64), given.name)
     loops, total = nest([plan.view(given), plan.output(checked)])
-    each = share(total, 2)
-    plan.call(
-        indexing.check_indices,
-        each.chunks,
-        nest=loops,
-        share=each,
-        wide=int(given.dtype is I64),
-        size=plan.size(size),
-        status=plan.status,
-        fault=plan.fault(repr(op), f"is outside an axis of {size!r} entries"),
-    )
+    each, kernel = share(total, 2), indexing.check_indices(given.dtype.value)
+    plan.call(kernel, each.chunks, nest=loops, share=each, bounds=_bounds(plan, op, axis))
     return checked
 
 
 @lowers("gather")
 def gather(plan: Plan, op: Op) -> None:
-    table, axis = op.operands[0], op.attrs["axis"]
-    checked = _check_indices(plan, op, axis)
+    (table, indices), axis = op.operands, op.attrs["axis"]
     if table.type.quantised:
-        gather_quantised(plan, Op(op.kind, (table, checked), op.results, op.attrs, op.name, op.sources))
+        operands = table, _check_indices(plan, op, axis)
+        gather_quantised(plan, Op(op.kind, operands, op.results, op.attrs, op.name, op.sources))
         return
-    x, indices, out = plan.view(table), plan.view(checked), plan.output(op.result)
-    before, after = x.strides[:axis], x.strides[axis + 1 :]
+    strides = plan.view(table).strides
+    before, after = strides[:axis], strides[axis + 1 :]
+    in_indices = (*[0] * axis, *plan.view(indices).strides, *[0] * len(after))
+    _gather(plan, op, (*before, *[0] * indices.rank, *after), in_indices)
+
+
+def _gather(plan: Plan, op: Op, in_table: Shape, in_indices: Shape) -> None:
+    """Takes the strides that each axis of the result has in the table and in the indices."""
+    (x, indices), out, axis = map(plan.view, op.operands), plan.output(op.result), op.attrs["axis"]
+    if 0 in x.shape or 0 in out.shape:  # Nothing is read, but an index may still be wrong.
+        _check_indices(plan, op, axis)
+        return
     views = [
-        out._replace(address=x.address, strides=(*before, *[0] * checked.rank, *after)),
-        View(indices.address, I64, out.shape, (*[0] * axis, *indices.strides, *[0] * len(after)), out.sizes),
+        out._replace(address=x.address, strides=in_table),
+        out._replace(address=indices.address, dtype=indices.dtype, strides=in_indices),
         out,
     ]
     axes = merged(axes_of(views))
     run = axes.pop() if axes and axes[-1].strides == (x.itemsize, 0, x.itemsize) else None
     loops, total = nest_of(axes, [view.address for view in views])
     each = share(total, run.capacity + 4 if run else 2)
-    size = (run.size if run else 1) * x.itemsize
     plan.call(
-        indexing.gather, each.chunks, nest=loops, share=each, stride=x.strides[axis] * x.itemsize, run=size
+        indexing.gather(indices.dtype.value),
+        each.chunks,
+        nest=loops,
+        share=each,
+        bounds=_bounds(plan, op, axis),
+        stride=x.strides[axis] * x.itemsize,
+        run=(run.size if run else 1) * x.itemsize,
     )
 
 
@@ -87,9 +99,9 @@ def scatter(plan: Plan, op: Op) -> None:
     (result,) = _writable(plan, op)
     out = result if mode == "set" else plan.arranged(result, computed_in(result.dtype))
     if mode == "set":
-        instruction = [instructions.copy(out.itemsize).address, 0, 1, 0, 0]
+        instruction = [instructions.copy(out.itemsize).address, 0, 1, 0, 0, 0]
     else:
-        instruction = [instructions.arithmetic(mode, out.dtype.value).address, 0, 0, 1, 0]
+        instruction = [instructions.arithmetic(mode, out.dtype.value).address, 0, 0, 1, 0, 0]
     columns = Share(prod(out.shape[1:]), _SCATTER_COLUMNS)
     plan.call(
         indexing.scatter,

@@ -12,7 +12,7 @@ from npusim.kernels import norms
 from npusim.kernels.jit import Kernel
 from npusim.ops.idioms import reshaped
 from npusim.runtime.plan import Plan, lowers
-from npusim.runtime.steps import nest, share
+from npusim.runtime.steps import CHUNK_ELEMENTS, nest, share
 from npusim.runtime.views import dense_strides
 
 KINDS = ("softmax", "log_softmax", "layer_norm", "rms_norm")
@@ -60,5 +60,9 @@ def _over_rows(plan: Plan, op: Op, kernel: Kernel, **arguments: Any) -> None:
     out, stride = epilogue.direct or (0, 4 * x.shape[-1])
     rows = (loops, each, x.sizes[-1], epilogue.address, out, stride)
     plan.call(
-        kernel, each.chunks, scratch=0 if epilogue.direct else each.each * stride, rows=rows, **arguments
+        kernel,
+        each.chunks,
+        scratch=0 if epilogue.direct else max(4 * CHUNK_ELEMENTS, stride),
+        rows=rows,
+        **arguments,
     )

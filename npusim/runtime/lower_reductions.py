@@ -13,9 +13,10 @@ from npusim.runtime.lower_movement import computed_in
 from npusim.runtime.plan import Plan, lowers
 from npusim.runtime.steps import CHUNK_ELEMENTS, Share, nest, nest_of, share
 from npusim.runtime.views import Axis, View, axes_of, merged
-from npusim.runtime.words import Word
+from npusim.runtime.words import Word, ceil_div, maximum, minimum
 
 _COLUMNS = 128  # A whole number of the widest step of `reduce_columns`.
+_WIDEST = 2048  # Its running values stay in the first-level cache.
 
 
 @contextmanager
@@ -76,9 +77,11 @@ def _down_columns(
     views = [view.without(axis) for view in (x, start or out, out)]
     axes = merged(axes_of(views))
     columns = axes.pop() if axes and axes[-1].strides == (x.itemsize,) * 3 else Axis(1, 1, ())
-    across = Share(columns.size, _COLUMNS * max(1, CHUNK_ELEMENTS // _COLUMNS // max(1, x.shape[axis])))
+    least = _COLUMNS * max(1, CHUNK_ELEMENTS // _COLUMNS // max(1, x.shape[axis]))
+    fair = ceil_div(columns.size, plan.threads * _COLUMNS) * _COLUMNS
+    across = Share(columns.size, maximum(least, minimum(fair, _WIDEST)))
     loops, total = nest_of(axes, [view.address for view in views])
-    down = share(total, x.shape[axis] * max(4, min(columns.capacity, across.each)))
+    down = share(total, x.shape[axis] * max(4, columns.capacity))
     plan.call(
         reductions.reduce_columns(kind, acc),
         down.chunks * across.chunks,
@@ -98,7 +101,7 @@ def sort(plan: Plan, op: Op) -> None:
     order = [*(other for other in range(values.rank) if other != axis), axis]
     x = plan.arranged(plan.view(op.operands[0]).transpose(order), computed_in(values.dtype))
     length, keep = x.shape[-1], max(1, *(_entries_read(plan, result, axis) for result in op.results))
-    room = min(length, max(2 * keep, 32))
+    room = min(length, max(2 * keep, 16))
     with _wide_output(plan, values, order) as out:
         views = [x, out, plan.output(indices, order).transpose(order)]
         loops, total = nest([view.without(values.rank - 1) for view in views])

@@ -9,10 +9,11 @@ from npusim.runtime.views import View
 
 @lowers("reshape")
 def reshape(plan: Plan, op: Op) -> None:
-    shape, sizes = op.result.type.capacity, plan.sizes(op.result.shape)
-    view = plan.view(op.operands[0]).reshape(shape, sizes) or plan.dense(op.operands[0]).reshape(shape, sizes)
-    assert view
-    plan.bind(op.result, view)
+    source, type = op.operands[0], op.result.type
+    if view := plan.view(source).reshape(type.capacity, plan.sizes(type.shape)):
+        plan.bind(op.result, view)
+    else:
+        plan.copy(plan.view(source), plan.at(plan.output(op.result).address, source.type))
 
 
 @lowers("transpose")

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from npusim.ir import F32, I32, Array, DType, Extent, Graph, Op, Recipe, Shape, TensorType, Value
+from npusim.ir import F32, I32, Array, DType, Extent, Graph, Held, Op, Recipe, Shape, TensorType, Value
 from npusim.quant import Quantised
-from npusim.runtime.region import Node, Region
+from npusim.runtime.nodes import Node
+from npusim.runtime.region import Region
 from npusim.runtime.steps import Steps
 from npusim.runtime.views import QuantisedView, View, dense_strides, host_bytes, stored_types
 from npusim.runtime.weights import Weight, shared_weight
@@ -18,6 +19,7 @@ Lowering = TypeVar("Lowering", bound=Callable[["Plan", Op], None])
 LOWERINGS: dict[str, Callable[["Plan", Op], None]] = {}
 
 _LITERAL_BYTES = 64  # A constant of up to this size is kept among the arguments.
+_MOST_NESTED = 4  # Concatenations that are made in place within one another.
 _POWERS = {2.0: "square", 3.0: "cube"}
 
 
@@ -126,9 +128,6 @@ class Plan(Steps):
     def is_output(self, value: Value) -> bool:
         return value in self._outputs
 
-    def is_placed(self, value: Value) -> bool:
-        return value in self._views
-
     def output_parts(self, value: Value, order: Sequence[int] | None = None) -> list[View]:
         """Places a value that is about to be made."""
         row_major = order is None or list(order) == sorted(order)
@@ -208,17 +207,24 @@ class Plan(Steps):
             for operand in operands:
                 if operand not in nodes:
                     view = self.view(operand).broadcast(type.capacity, self.sizes(type.shape))
-                    nodes[operand] = region.load(view)
+                    nodes[operand] = region.load(view, _number(operand))
             nodes[op.result] = region.apply(kind, [nodes[operand] for operand in operands], type.dtype)
         return nodes
 
-    def _place_in_concat(self, value: Value) -> View | None:
+    def concatenation(self, value: Value, depth: int = 0) -> View:
+        """The memory for the result of a `concat`, which its parts may ask for first."""
+        if value not in self._views:
+            outer = self._place_in_concat(value, depth + 1) if depth < _MOST_NESTED else None
+            self.bind(value, outer or self.output(value))
+        return self.view(value)
+
+    def _place_in_concat(self, value: Value, depth: int = 0) -> View | None:
         """A value's part of the concatenation that is its only reader."""
         users = self.graph.users[value]
         if len(users) != 1 or users[0].kind != "concat" or len(users[0].operands) > 8:
             return None
         operands, axis, result = users[0].operands, users[0].attrs["axis"], users[0].result
-        whole = self.view(result) if self.is_placed(result) else self.output(result)
+        whole = self.concatenation(result, depth)
         start = sum(part.shape[axis] for part in operands[: operands.index(value)])
         self.joined.add(value)
         return whole.part(axis, start, self.at(0, value.type))
@@ -230,8 +236,12 @@ def memory_order(view: View) -> list[int]:
 
 
 def _number(value: Value) -> float:
-    """The value of a constant with one element, and otherwise NaN."""
-    data = value.small() if value.type.size == 1 else None
+    """The value of a float constant with one element, and otherwise NaN."""
+    data = (
+        value.small()
+        if value.type.size == 1 and value.type.is_float and isinstance(value.recipe, Held)
+        else None
+    )
     return float("nan") if data is None else float(data.item())
 
 

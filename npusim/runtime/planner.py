@@ -25,9 +25,10 @@ def make_plan(graph: Graph, inputs: Sequence[Port], outputs: Sequence[Port]) -> 
         plan.bind(graph.inputs[port.name], *_views(plan, port, graph.inputs[port.name]))
     for port in outputs:
         value = graph.outputs[port.name]
+        plan.homes.setdefault(value, _views(plan, port, value))
         while value.producer and value.producer.kind == "reshape":
             value = value.producer.operands[0]
-        plan.homes.setdefault(value, _views(plan, port, value))
+            plan.homes.setdefault(value, _views(plan, port, value))
     owners = _follow_states(plan, groups)
 
     for group in groups:

@@ -1,11 +1,12 @@
 """Builds the program that the region kernel runs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from math import nan
 
 from npusim.ir import BOOL, F32, I32, DType
 from npusim.kernels import instructions, regions
 from npusim.kernels.jit import Kernel
+from npusim.runtime.nodes import Node, chained
 from npusim.runtime.steps import CHUNK_ELEMENTS, Share, Steps
 from npusim.runtime.views import Axis, View, axes_of, merged
 from npusim.runtime.words import Table, Word, product
@@ -15,28 +16,6 @@ _TILE = 32  # The columns of a block that is read transposed.
 _FEW_COLUMNS = 8  # Below this, strided loops along another axis beat partial vectors.
 
 
-@dataclass(eq=False, slots=True)
-class Node:
-    """A value in a region: in memory if it has a view, and computed if it has a kernel.
-
-    With neither, it is the block that a kernel hands to its epilogue.
-    """
-
-    dtype: DType
-    view: View | None = None
-    kernel: Kernel | None = None
-    operands: Sequence["Node"] = ()
-    moves: bool = False  # Whether the kernel is a copy, which takes any strides.
-
-    @property
-    def itemsize(self) -> int:
-        return self.dtype.numpy.itemsize
-
-
-def _copy_of(node: Node, view: View | None = None) -> Node:
-    return Node(node.dtype, view, instructions.copy(node.itemsize), (node,), moves=True)
-
-
 class Region:
     """Elementwise work on views of one shape, in the order in which it is added."""
 
@@ -44,22 +23,22 @@ class Region:
         self._tensors: dict[Node, View] = {}
         self._program: list[Node] = []
 
-    def load(self, view: View) -> Node:
-        node = Node(view.dtype, view)
+    def load(self, view: View, number: float = nan) -> Node:
+        node = Node(view.dtype, view, number=number)
         self._tensors[node] = view
         return node
 
     def store(self, node: Node, view: View) -> None:
         node = self.cast(node, view.dtype)
         if node.view or not node.kernel:
-            self._program.append(node := _copy_of(node))
+            self._program.append(node := node.copied())
         node.view = self._tensors[node] = view
 
     def cast(self, node: Node, to: DType) -> Node:
         if node.dtype is to:
             return node
         if instructions.has_cast(node.dtype.value, to.value):
-            return self._compute(to, instructions.cast(node.dtype.value, to.value), [node])
+            return self._compute("cast", to, instructions.cast(node.dtype.value, to.value), [node])
         return self.cast(self.cast(node, F32 if to.is_float or node.dtype.is_float else I32), to)
 
     def apply(self, kind: str, operands: Sequence[Node], gives: DType) -> Node:
@@ -68,15 +47,15 @@ class Region:
         if kind == "cast":
             return self.cast(operands[0], gives)
         if kind == "select":
-            return self._compute(gives, instructions.select(gives.numpy.itemsize), operands)
+            return self._compute(kind, gives, instructions.select(gives.numpy.itemsize), operands)
         if instructions.has_arithmetic(kind, dtype.value):
-            return self._compute(gives, instructions.arithmetic(kind, dtype.value), operands)
+            return self._compute(kind, gives, instructions.arithmetic(kind, dtype.value), operands)
         wide = F32 if dtype.is_float else I32
         result = self.apply(kind, [self.cast(x, wide) for x in operands], BOOL if gives is BOOL else wide)
         return self.cast(result, gives)
 
-    def _compute(self, dtype: DType, kernel: Kernel, operands: Sequence[Node]) -> Node:
-        self._program.append(Node(dtype, None, kernel, operands))
+    def _compute(self, kind: str, dtype: DType, kernel: Kernel, operands: Sequence[Node]) -> Node:
+        self._program.append(Node(dtype, None, kernel, operands, kind))
         return self._program[-1]
 
     def run(self, steps: Steps, order: Sequence[int]) -> None:
@@ -92,8 +71,9 @@ class Region:
             rows.append(rows.pop(transposed))
         width = _BLOCK if transposed is None or rows[-1].capacity < _FEW_COLUMNS else _TILE
         height = _BLOCK // width
-        across = Share(columns.size, min(columns.capacity, CHUNK_ELEMENTS // height))
-        down = Share(product(axis.size for axis in rows), CHUNK_ELEMENTS // across.each // height * height)
+        breadth = min(columns.capacity, CHUNK_ELEMENTS // height)
+        across = Share(columns.size, breadth)
+        down = Share(product(axis.size for axis in rows), CHUNK_ELEMENTS // breadth // height * height)
         table = self._encode(steps, rows, columns, width)
         steps.call(regions.elementwise, down.chunks * across.chunks, region=table, rows=down, columns=across)
 
@@ -129,7 +109,7 @@ class Region:
             for word in (view.address, columns.strides[index], *(axis.strides[index] for axis in rows))
         ]
         encoder = _Encoder(list(self._tensors), columns.strides)
-        code = encoder.encode(self._program)
+        code = encoder.encode(chained(self._program))
         frame = 8 * instructions.FRAME_HEADER_WORDS + 24 * (1 + len(self._tensors) + len(encoder.registers))
         frame += -frame % 64
         registers = []
@@ -172,7 +152,8 @@ class _Encoder:
                     self.registers.append(node.itemsize)
                 self._places[node] = free[node.itemsize].pop()
             assert node.kernel
-            code += [node.kernel.address, self._places[node], *operands, *[0] * (3 - len(operands))]
+            code += [node.kernel.address, self._places[node], *operands]
+            code += [0] * (-len(code) % regions.INSTRUCTION_WORDS)
         return code
 
     def _staged(self, program: list[Node]) -> list[Node]:
@@ -182,11 +163,11 @@ class _Encoder:
         staged: dict[Node, Node] = {}
         for node in program:
             for operand in node.operands:
-                if operand in self._strided and operand not in staged and not node.moves:
-                    staged[operand] = _copy_of(operand)
+                if operand in self._strided and operand not in staged and node.kind != "copy":
+                    staged[operand] = operand.copied()
                     result.append(staged[operand])
             node.operands = [staged.get(operand, operand) for operand in node.operands]
-            if node in self._strided and not node.moves:
+            if node in self._strided and node.kind != "copy":
                 staged[node] = Node(node.dtype, None, node.kernel, node.operands)
                 result.append(staged[node])
                 node.kernel, node.operands = instructions.copy(node.itemsize), [staged[node]]

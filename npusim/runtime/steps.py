@@ -26,7 +26,7 @@ class Share(NamedTuple):
     """The arguments of a `kernels.nest.Share`."""
 
     total: Word
-    each: int
+    each: Word
 
     @property
     def chunks(self) -> Word:

@@ -42,7 +42,7 @@ from npusim.kernels.indexing import gather
 
 table, out, index = np.array([5, 6, 7]), np.zeros(1, np.int64), np.array([2])
 axes, starts = np.array([1, 0, 0, 0]), np.array([array.ctypes.data for array in (table, index, out)])
-gather.run(1, nest=(1, axes.ctypes.data, starts.ctypes.data), share=(1, 1), stride=8, run=8)
+gather("i64").run(1, bounds=(3, 0, 0), nest=(1, axes.ctypes.data, starts.ctypes.data), share=(1, 1), stride=8, run=8)
 print(out[0], "compiled" if "numba" in sys.modules else "loaded")
 """
 
@@ -94,12 +94,14 @@ def test_a_key_follows_just_the_sources_that_its_kernel_imports(tmp_path):
     def key_after_editing(name):
         with (kernels / name).open("a") as file:
             file.write("# An edit.\n")
-        return printed(start("from npusim.kernels.indexing import gather; print(gather.key)", tmp_path))
+        return printed(
+            start("from npusim.kernels.indexing import gather; print(gather('i64').key)", tmp_path)
+        )
 
     from npusim.kernels.indexing import gather
 
-    assert key_after_editing("sorting.py") == [gather.key]
-    assert key_after_editing("elementary.py") != [gather.key]
+    assert key_after_editing("sorting.py") == [gather("i64").key]
+    assert key_after_editing("elementary.py") != [gather("i64").key]
 
 
 def test_warm_refuses_a_cache_that_it_cannot_write(tmp_path, monkeypatch, capsys):
