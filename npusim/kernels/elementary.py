@@ -60,12 +60,16 @@ def log(x: Val) -> Val:
 
 def erf(x: Val) -> Val:
     size = x.like(4).min(abs(x))
-    return _expm1(-size.fma(_polynomial(size, _ERF), size)).intrinsic("copysign", x)
+    _, below_one = _decay(-size.fma(_polynomial(size, _ERF), size))
+    return below_one.intrinsic("copysign", x)
 
 
 def tanh(x: Val) -> Val:
-    below_one = _expm1(x.like(10).min(abs(x)) * -2)
-    return (below_one / (below_one + 2)).intrinsic("copysign", x)
+    decay, below_one = _decay(x.like(10).min(abs(x)) * -2)
+    # Near 1 the result is 1 less a small term, and so is nearly always the closest float.
+    near_one = decay < 1 / 3
+    size = near_one.select(decay * -2, below_one) / (below_one + 2) + near_one.select(x.like(1), 0)
+    return size.intrinsic("copysign", x)
 
 
 def sin(e: Emitter, x: Val) -> Val:
@@ -136,11 +140,11 @@ def _split_exponent(x: Val, bias: int) -> tuple[Val, Val]:
     return shifted.bitcast(_integer(x)), n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
 
 
-def _expm1(x: Val) -> Val:
-    """`exp(x) - 1` without cancellation, for `x` from -80 to 0."""
+def _decay(x: Val) -> tuple[Val, Val]:
+    """`exp(x)`, and `exp(x) - 1` without cancellation, for `x` from -80 to 0."""
     shifted, rest = _split_exponent(x, bias=1)
-    scale = (shifted << 23).bitcast(F32)
-    return _small_expm1(rest).fma(scale, scale - 1)
+    scale, small = (shifted << 23).bitcast(F32), _small_expm1(rest)
+    return small.fma(scale, scale), small.fma(scale, scale - 1)
 
 
 def _sine(e: Emitter, single: Val, phase: float) -> Val:

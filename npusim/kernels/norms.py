@@ -8,7 +8,7 @@ from typing import NamedTuple
 from npusim.kernels.elementary import exp, log
 from npusim.kernels.jit import Float, Kernel, emitted, variants
 from npusim.kernels.nest import Nest, Share, vectors
-from npusim.kernels.reductions import LANES, fold
+from npusim.kernels.reductions import LANES
 from npusim.kernels.regions import finish
 from npusim.kernels.simd import Emitter, Ptr
 from npusim.kernels.vector import F32, I32, Val
@@ -32,7 +32,17 @@ class Rows(NamedTuple):
 
         def flush() -> None:
             with e.when(~direct):
-                finish(e, self.epilogue, scratch, e.pointer(scratch, F32), self.stride, top, pending, 0, self.length)
+                finish(
+                    e,
+                    self.epilogue,
+                    scratch,
+                    e.pointer(scratch, F32),
+                    self.stride,
+                    top,
+                    pending,
+                    0,
+                    self.length,
+                )
             pending.set(0)
 
         for x, row in self.nest.walk(e, 2, first, end):
@@ -57,7 +67,7 @@ def _sum(e: Emitter, x: Ptr, length: Val, term: Callable[[Val], Val], keep: Ptr 
                 total.set(total + half)
         else:
             total.set(total + (e.iota(lanes) < count.to(I32)).select(terms, 0))
-    return fold(total.get(), operator.add)
+    return total.reduce(operator.add)
 
 
 def _peak(e: Emitter, x: Ptr, length: Val) -> Val:
@@ -66,7 +76,7 @@ def _peak(e: Emitter, x: Ptr, length: Val) -> Val:
     for i, lanes, count in vectors(e, length, 2 * LANES, LANES):
         values = (x + i).load(lanes, count, fill=-math.inf)
         peak.set(peak.max(Val.max(*values.halves()) if count is None else values))
-    return fold(peak.get(), Val.max)
+    return peak.reduce(Val.max)
 
 
 def _map(e: Emitter, x: Ptr, out: Ptr, length: Val, function: Callable[[Val], Val]) -> None:
@@ -78,12 +88,14 @@ def _map(e: Emitter, x: Ptr, out: Ptr, length: Val, function: Callable[[Val], Va
 def softmax(logarithm: bool) -> Kernel:
     def one_row(e: Emitter, x: Ptr, out: Ptr, length: Val) -> None:
         peak = _peak(e, x, length)
-        total = _sum(e, x, length, lambda value: exp(value - peak), None if logarithm else out)
         if logarithm:
-            level = log(total)
+            others = _sum(e, x, length, lambda value: (value - peak).eq(0).select(0, exp(value - peak)))
+            excess = others + (_sum(e, x, length, lambda value: (value - peak).eq(0).to(F32)) - 1)
+            rounded = excess + 1
+            level = log(rounded) + (excess - (rounded - 1)) / rounded
             _map(e, x, out, length, lambda value: value - peak - level)
         else:
-            factor = 1 / total
+            factor = 1 / _sum(e, x, length, lambda value: exp(value - peak), keep=out)
             _map(e, out, out, length, lambda weight: weight * factor)
 
     @emitted

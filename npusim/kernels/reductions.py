@@ -22,13 +22,6 @@ COMBINE: dict[str, Combine] = {
 _ACCUMULATORS = ("f32", "f16", "i32", "i64")
 
 
-def fold(lanes: Val, combine: Combine) -> Val:
-    """One value from all lanes: the upper half joins the lower, again and again."""
-    while lanes.lanes > 1:
-        lanes = combine(*lanes.halves())
-    return lanes
-
-
 def _arithmetic(kind: str, acc: str) -> tuple[Kind, Combine]:
     """The type that elements and accumulators are held in, and the step."""
     if acc == "f16":
@@ -50,7 +43,7 @@ def reduce_rows(kind: str, acc: str) -> Kernel:
                 step = combine(total, (x + i).load(lanes, count))
                 total.set(step if count is None else (e.iota(lanes, count.kind) < count).select(step, total))
             for unfolded in e.either(raw.ne(0)):
-                out.store(total if unfolded else fold(total.get(), combine))
+                out.store(total if unfolded else total.reduce(combine))
 
     return reduce
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from npusim.ir import F32, I32, Array, DType, Extent, Graph, Held, Op, Recipe, Shape, TensorType, Value
+from npusim.ir import F32, I32, Array, DType, Extent, Graph, Op, Recipe, Shape, TensorType, Value
 from npusim.quant import Quantised
 from npusim.runtime.nodes import Node
 from npusim.runtime.region import Region
@@ -237,11 +237,7 @@ def memory_order(view: View) -> list[int]:
 
 def _number(value: Value) -> float:
     """The value of a float constant with one element, and otherwise NaN."""
-    data = (
-        value.small()
-        if value.type.size == 1 and value.type.is_float and isinstance(value.recipe, Held)
-        else None
-    )
+    data = value.small() if value.type.size == 1 and value.type.is_float else None
     return float("nan") if data is None else float(data.item())
 
 
