@@ -37,7 +37,7 @@ def diff(
             title = f"{before} on {each.before.target} -> {after} on {each.after.target}"
             print_diff(each, console(), title if phase == "report" else f"{phase}: {title}")
     if html:
-        from npusim.report.pages import diff_page
+        from npusim.report.pages.diff import diff_page
 
         write_text(html, diff_page(diffs, before.name, after.name))
     for phase, each in diffs.items():

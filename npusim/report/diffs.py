@@ -9,11 +9,11 @@ from rich.console import Console
 
 from npusim.explore import Diff, Match
 from npusim.report import units
-from npusim.report.folding import common_name, cycles_by_bound, pattern
+from npusim.report.folding import common_name, pattern
 from npusim.report.summary import Fact, origins, warnings
 from npusim.report.tables import Cell, Table
 from npusim.report.terminal import largest, plain, print_facts, print_notes, print_table
-from npusim.timing import OpReport
+from npusim.timing import OpReport, cycles_by_bound
 
 MAX_KINDS = 3
 

@@ -1,11 +1,11 @@
 """Repeated layers as one row."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from npusim.timing import OpReport
+from npusim.timing import OpReport, cycles_by_bound
 
 _NUMBER = re.compile(r"(\d+)")
 
@@ -19,14 +19,6 @@ def common_name(names: Iterable[str]) -> str:
     """Names of one pattern as one, with `*` for only those numbers that differ."""
     columns = zip(*map(_NUMBER.split, names))
     return "".join(column[0] if len(set(column)) == 1 else "*" for column in columns)
-
-
-def cycles_by_bound(ops: Iterable[OpReport]) -> list[tuple[str, int]]:
-    """The cycles under each limit, the largest first."""
-    cycles: Counter[str] = Counter()
-    for op in ops:
-        cycles[op.bound] += op.cycles
-    return cycles.most_common()
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,34 @@
-"""What a notebook shows for a report or a graph. It has no scripts, so it shows in any viewer."""
+"""What a notebook shows for a report, a graph or a sweep. It has no scripts, so it shows in any viewer."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 
+from npusim.explore import Sweep
 from npusim.ir import Graph, Value
-from npusim.report import units
+from npusim.report import sweeps, units
 from npusim.report.folding import common_name, fold, pattern
 from npusim.report.pages.cost import notes, op_table
 from npusim.report.pages.layout import Section, render
 from npusim.report.summary import Fact, facts, some, warnings
 from npusim.report.tables import Cell, Table
+from npusim.report.terminal import MAX_ROWS
 from npusim.timing import Report
 
 
-def fragment(section: Section) -> str:
+def _fragment(section: Section) -> str:
     return render("fragment.html", section=section)
 
 
 def report_html(report: Report) -> str:
     table = op_table(report, fold(report.ops))
-    return fragment(Section(report.target, facts(report), warnings(report), (), [table], notes(report)))
+    return _fragment(Section(report.target, facts(report), warnings(report), (), [table], notes(report)))
+
+
+def sweep_html(sweep: Sweep) -> str:
+    table = sweeps.best_table(sweep, MAX_ROWS)
+    return _fragment(
+        Section(table.title, sweeps.sweep_facts(sweep), sweeps.sweep_warnings(sweep), (), [table])
+    )
 
 
 def graph_html(graph: Graph) -> str:
@@ -44,7 +53,7 @@ def graph_html(graph: Graph) -> str:
         Fact("Ops", f"{len(graph.ops):,}"),
         Fact("Weights", units.size(weights), units.plural(len(graph.constants), "constant")),
     ]
-    return fragment(
+    return _fragment(
         Section(facts=totals, tables=[Table("", "", ["name", "op", "from", "to", "count"], rows)])
     )
 

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from npusim.report import units
-from npusim.report.folding import cycles_by_bound
-from npusim.timing import OpReport, Report
+from npusim.timing import OpReport, Report, cycles_by_bound
 
 MAX_NAMES = 5
 

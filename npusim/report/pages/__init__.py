@@ -1,6 +1,8 @@
-"""Results as HTML pages. Each function returns one self-contained file that works offline."""
+"""Results as HTML pages. Each is one self-contained file that works offline.
+
+The pages of `diff`, `sweep`, `compare` and `verify` are in the modules of those names.
+"""
 
 from npusim.report.pages.cost import report_page
-from npusim.report.pages.diff import diff_page
 
-__all__ = ["diff_page", "report_page"]
+__all__ = ["report_page"]

@@ -15,7 +15,7 @@ MAX_POINTS = 500
 MAX_BARS = 12
 
 _ENGINES = ("dma", "vector", "matrix")  # from the bottom up
-_SECONDS = {"labelExpr": "datum.value ? format(datum.value, '~s') + 's' : '0'", "tickCount": 10}
+_SECONDS = vega.prefixed("s") | {"tickCount": 10, "grid": False}
 _GUTTER = {"minExtent": 58, "maxExtent": 58}  # lines up the charts that share the axis of time
 
 
@@ -61,14 +61,17 @@ def _spans(report: Report) -> Iterator[dict[str, Any]]:
 
 def _over_time(report: Report) -> Spec:
     scale = {"domain": [0, report.seconds], "nice": False}
-    return {"x": vega.number("start", axis=_SECONDS | {"grid": False}, scale=scale), "x2": {"field": "end"}}
+    return {"x": vega.number("start", axis=_SECONDS, scale=scale), "x2": {"field": "end"}}
 
 
 def _timeline(report: Report, spans: list[dict[str, Any]]) -> Chart:
     lanes = {
         "values": [0.42, 1.42, 2.42, 3.15],
         "labelExpr": f"{[*_ENGINES, 'limit']}[floor(datum.value)]",
-        "grid": False, "ticks": False, "domain": False, "labelPadding": 8,
+        "grid": False,
+        "ticks": False,
+        "domain": False,
+        "labelPadding": 8,
     }
     colour = vega.colours("lane", vega.BOUNDS, [*_ENGINES, *(span["limit"] for span in spans)])
     busy = [vega.number(engine, f"{engine} busy", format=".0%") for engine in reversed(_ENGINES)]
@@ -157,7 +160,7 @@ def _roofline(report: Report, folds: Sequence[Fold]) -> Chart:
     intensities = [row.total("macs") / traffic for row in folds if (traffic := row.total("dram_bytes"))]
     corners = intensities + [peak / bandwidth for peak in peaks.values() if bandwidth] or [1.0]
     left, right = min(corners) / 4, max(corners) * 4
-    points = []
+    points: list[dict[str, Any]] = []
     for row in folds:
         macs, traffic = row.total("macs"), row.total("dram_bytes")
         # An op whose weights came early adds less to the total than its engines need.
@@ -174,16 +177,15 @@ def _roofline(report: Report, folds: Sequence[Fold]) -> Chart:
                 "traffic": units.size(traffic),
             }
         )
-    roofs = [
+    roofs: list[dict[str, Any]] = [
         {"type": kind, "x": x, "y": (min(peak, x * bandwidth) if bandwidth else peak) * clock}
         for kind, peak in peaks.items()
         for x in (left, peak / bandwidth if bandwidth else left, right)
     ]
-    ticks = {"format": "~s", "tickCount": 4}
-    scale = {"type": "log", "nice": False, "padding": 14}
+    heights = [place["y"] for place in points + roofs]
     plane = {
-        "x": vega.number("x", "MACs per byte of DRAM traffic", scale=scale, axis=ticks | {"format": ",~r"}),
-        "y": vega.number("y", "MACs per second", scale=scale, axis=ticks),
+        "x": vega.number("x", "MACs per byte of DRAM traffic", **vega.logarithmic(left, right, units.count)),
+        "y": vega.number("y", "MACs per second", **vega.logarithmic(min(heights), max(heights), units.count)),
     }
     spec = vega.chart(
         250,

@@ -39,7 +39,7 @@ def _changes(rows: list[Row]) -> Chart:
     layer = vega.layer(
         bars,
         {"type": "bar", "height": {"band": 0.72}},
-        x=vega.number("cycles", "change in cycles", axis={"format": "+~s", "tickCount": 5}),
+        x=vega.number("cycles", "change in cycles", axis=vega.prefixed(sign="+")),
         y=vega.names("name"),
         color=vega.colours("is", {"faster": vega.GREEN, "slower": vega.RED}, ["faster", "slower"]),
         tooltip=[*vega.tooltip("name", "op"), vega.number("cycles", "cycles", format="+,")],
@@ -61,7 +61,7 @@ def _progress(diff: Diff) -> Chart:
         points,
         {"type": "line"},
         x=vega.number("ops", "ops done", axis={"tickMinStep": 1, "grid": False}, scale={"nice": False}),
-        y=vega.number("cycles", "cycles so far", axis={"format": "~s", "tickCount": 5}),
+        y=vega.number("cycles", "cycles so far", axis=vega.prefixed()),
         color=vega.colours("side", {"before": vega.GREY, "after": vega.BLUE}, ["before", "after"]),
     )
     return Chart("Through the model", "Where the two part.", vega.chart(260, lines), half=True)

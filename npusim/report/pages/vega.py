@@ -1,6 +1,8 @@
 """Short ways to write the Vega-Lite that the charts have in common."""
 
-from collections.abc import Iterable, Mapping
+import json
+from collections.abc import Callable, Iterable, Mapping
+from math import ceil, floor, log10
 from typing import Any
 
 from npusim.report.pages.layout import Spec
@@ -32,7 +34,8 @@ _CONFIG = {
 def chart(height: int, *layers: Spec, **properties: Any) -> Spec:
     """Layers drawn over each other, as wide as the page has room for."""
     size = {"width": "container", "height": height, "autosize": {"type": "fit-x", "contains": "padding"}}
-    return {"layer": list(layers), "background": "transparent", "config": _CONFIG} | size | properties
+    drawn = [layer for layer in layers if layer["data"]["values"]]
+    return {"layer": drawn, "background": "transparent", "config": _CONFIG} | size | properties
 
 
 def layer(rows: Iterable[Mapping[str, Any]], mark: Spec, **encoding: Any) -> Spec:
@@ -45,6 +48,27 @@ def number(field: str, title: str | None = None, **properties: Any) -> Spec:
 
 def category(field: str, title: str | None = None, **properties: Any) -> Spec:
     return {"field": field, "type": "nominal", "title": title} | properties
+
+
+def prefixed(unit: str = "", sign: str = "") -> Spec:
+    """An axis whose labels each take their own SI prefix."""
+    return {"labelExpr": f"datum.value ? format(datum.value, '{sign}~s') + '{unit}' : '0'", "tickCount": 6}
+
+
+def ticks(labels: Mapping[float, str]) -> Spec:
+    """An axis with these ticks and no others."""
+    values = list(labels)
+    expression = f"{json.dumps(list(labels.values()))}[indexof({json.dumps(values)}, datum.value)]"
+    return {"values": values, "labelExpr": expression, "labelOverlap": True, "labelSeparation": 6}
+
+
+def logarithmic(low: float, high: float, show: Callable[[float], str]) -> Spec:
+    """A scale and an axis with a few round ticks."""
+    decades = range(floor(log10(low)), ceil(log10(high)) + 1)
+    steps = (1,) if len(decades) > 5 else (1, 3) if len(decades) > 3 else (1, 2, 5)
+    values = [float(f"{step}e{decade}") for decade in decades for step in steps]
+    scale = {"type": "log", "nice": False, "padding": 16}
+    return {"scale": scale, "axis": ticks({value: show(value) for value in values})}
 
 
 def names(field: str) -> Spec:

@@ -1,0 +1,105 @@
+"""`npusim sweep`: one model on many designs."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from npusim.cli.checkpoints import Batch, KvCache, MaxContext, MaxPrompt, NewTokens, PromptTokens
+from npusim.cli.console import console, fail, print_json, progress_bar
+from npusim.cli.options import Html, Json, Model, ModelOptions, Texts, pairs, with_model_options
+from npusim.errors import NpusimError
+
+
+@with_model_options()
+def sweep(
+    model: Model,
+    vary: Annotated[
+        list[str],
+        Option(
+            metavar="KEY=VALUES",
+            help="A key and its values: 1,2,4 or 1..8 or 1MiB..8MiB:x2 or 8GB..32GB:+8GB.",
+        ),
+    ],
+    options: ModelOptions,
+    output: Annotated[
+        Path,
+        Option("--output", "-o", metavar="FILE.csv", help="One row a design. A file of this sweep resumes."),
+    ] = Path("sweep.csv"),
+    restart: Annotated[bool, Option("--restart", help="Replace the file instead of resuming it.")] = False,
+    goal: Annotated[
+        Texts, Option(metavar="'COLUMN>=N'", help="Show the smallest designs that reach this, or <= it.")
+    ] = None,
+    minimise: Annotated[
+        Texts, Option(metavar="COLUMN", help="An objective of the front. Default: time against resources.")
+    ] = None,
+    maximise: Annotated[Texts, Option(metavar="COLUMN", help="An objective of which more is better.")] = None,
+    prompt_tokens: PromptTokens = None,
+    new_tokens: NewTokens = None,
+    batch: Batch = None,
+    max_prompt: MaxPrompt = None,
+    max_context: MaxContext = None,
+    kv_cache: KvCache = None,
+    jobs: Annotated[
+        int | None, Option(min=1, metavar="N", help="Local processes. Default: all available cores.")
+    ] = None,
+    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE.png", help="Also draw the front, as PNG or SVG.")
+    ] = None,
+    html: Html = None,
+    json: Json = False,
+) -> None:
+    """Estimate a model on every combination of some values.
+
+    A KEY is any key of a target (see `npusim targets --keys`), or target, weights, activations, amp or
+    shape.NAME; for a checkpoint also prompt_tokens, new_tokens, batch, max_prompt, max_context or kv_cache.
+    It exits with 1 if no design runs, or none meets the goal.
+    """
+    from npusim import explore
+    from npusim.cli.arrays import read_constants
+    from npusim.files import write_text
+    from npusim.report.pages.sweep import check_picture, save_plot, sweep_page
+    from npusim.report.sweeps import print_sweep
+
+    axes: dict[str, str] = {}
+    for key, values in pairs(vary, "--vary", "cores=1,2,4"):
+        axes[key] = f"{axes[key]},{values}" if key in axes else values
+    if plot:
+        check_picture(plot)
+    if output.resolve() in [path.resolve() for path in (Path(model), html, plot) if path]:
+        raise NpusimError(f"{output} is named twice; give the CSV file a name of its own")
+    with progress_bar("Sweeping") as progress:
+        result = explore.sweep(
+            model,
+            axes,
+            output,
+            goals=goal or (),
+            minimise=minimise or (),
+            maximise=maximise or (),
+            restart=restart,
+            jobs=jobs,
+            scheduler=scheduler,
+            progress=progress,
+            shapes=options.shapes(),
+            constants=read_constants(options.constant),
+            fuse_functions=options.fuse_functions,
+            prompt_tokens=prompt_tokens,
+            new_tokens=new_tokens,
+            batch=batch,
+            max_prompt=max_prompt,
+            max_context=max_context,
+            kv_cache=kv_cache,
+            **options.arguments(),
+        )
+    if json:
+        print_json(result.to_dict())
+    else:
+        print_sweep(result, console(), f"{model}: every design is in {output}")
+    if html:
+        write_text(html, sweep_page(result, Path(model).name))
+    if plot and any(row.runs for row in result.rows):
+        save_plot(result, plot)
+    if result.failure:
+        fail(result.failure, "failed")
+        raise Exit(1)

@@ -1,0 +1,151 @@
+"""What a sweep found, in words and tables."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rich.console import Console
+
+from npusim.explore import Effect, Row, Sweep
+from npusim.explore.space import is_number, spelled
+from npusim.report import units
+from npusim.report.summary import MAX_NAMES, Fact
+from npusim.report.tables import Cell, Table
+from npusim.report.terminal import MAX_ROWS, plain, print_facts, print_notes, print_table
+
+_UNITS: dict[str, Callable[[float], str]] = {  # by the end of a column's name
+    "bytes_per_second": units.bandwidth,
+    "bytes": units.size,
+    "hz": units.frequency,
+    "seconds": units.duration,
+    "joules": units.energy,
+    "joules_per_token": units.energy,
+    "tokens_per_second": "{:,.2f}".format,
+    "macs": units.count,
+}
+
+
+def print_sweep(sweep: Sweep, console: Console, title: str) -> None:
+    """Prints the best designs, the totals, and what each key did."""
+    console.print(plain(title, "bold"))
+    table = best_table(sweep, MAX_ROWS)
+    if table.rows:
+        console.print(plain(f"{table.title}. {table.caption}"))
+        print_table(table, console)
+    print_facts(sweep_facts(sweep), console)
+    print_notes("Keys", [describe(effect) for effect in sweep.effects if not effect.idle], console)
+    print_notes("Left out", refusals(sweep), console)
+    for warning in sweep_warnings(sweep):
+        console.print(plain(warning, "bold yellow"))
+
+
+def show(column: str, value: Any) -> str:
+    """A value with the unit of its column."""
+    if not is_number(value):
+        return spelled(value)
+    unit = next((unit for ending, unit in _UNITS.items() if column.endswith(ending)), None)
+    if unit and abs(value) < 1e30:
+        return unit(value)
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+
+
+def measure(sweep: Sweep) -> str:
+    """The column that designs are ranked and plotted by."""
+    columns = [*(goal.column for goal in sweep.goals), *sweep.objectives]
+    return next((column for column in columns if column not in sweep.axes), "seconds")
+
+
+def ranked(sweep: Sweep, rows: Sequence[Row]) -> list[Row]:
+    """Best first."""
+    column = measure(sweep)
+    sign = sweep.objectives.get(column, -1 if column == "tokens_per_second" else 1)
+    return sorted(rows, key=lambda row: (not row.runs, row[column] is None, sign * (row[column] or 0)))
+
+
+def sweep_facts(sweep: Sweep) -> list[Fact]:
+    counts = Counter(row.outcome.status for row in sweep.rows)
+    detail = ", ".join(f"{number:,} {status}" for status, number in counts.most_common())
+    if sweep.resumed:
+        detail += f"; {sweep.resumed:,} taken from the file"
+    found = [Fact("Designs", f"{len(sweep.rows):,}", detail)]
+    found.append(Fact("On the front", f"{len(sweep.front):,}", f"of {', '.join(sweep.objectives)}"))
+    if sweep.goals:
+        found.append(Fact("Meet the goal", f"{sum(map(sweep.meets_goals, sweep.rows)):,}", _goals(sweep)))
+    if rates := [row["tokens_per_second"] for row in sweep.rows if row.runs and row["tokens_per_second"]]:
+        found.append(Fact("Fastest", f"{max(rates):,.2f} tokens/s", f"the slowest gives {min(rates):,.2f}"))
+    elif times := [row["seconds"] for row in sweep.rows if row.runs]:
+        slowest = f"the slowest takes {units.duration(max(times))}"
+        found.append(Fact("Fastest", units.duration(min(times)), slowest))
+    return found
+
+
+def sweep_warnings(sweep: Sweep) -> list[str]:
+    found = [describe(effect) for effect in sweep.effects if effect.idle]
+    if any(row.outcome.status == "incomplete" for row in sweep.rows):
+        found.append("Incomplete designs leave ops to the host, whose time is not counted.")
+    if sweep.failure:
+        found.append(sweep.failure)
+    return found
+
+
+def describe(effect: Effect) -> str:
+    if effect.idle:
+        return f"{effect.key} changed nothing: {effect.reason}."
+    text = f"{effect.key} changes the time by up to {effect.ratio:,.2f}x"
+    if effect.ratio == 1:
+        text = f"{effect.key} decides only whether a design runs"
+    elif effect.flat_from is not None:
+        text += f", and by under 1% from {show(effect.key, effect.flat_from)} up: {effect.reason}"
+    return text + "."
+
+
+def refusals(sweep: Sweep) -> list[str]:
+    """The commonest reasons for which designs do not run."""
+    reasons = Counter(row.outcome.reason for row in sweep.rows if not row.runs).most_common(MAX_NAMES)
+    return [f"{units.plural(number, 'design')}: {reason}" for reason, number in reasons]
+
+
+def best_table(sweep: Sweep, limit: int) -> Table:
+    if sweep.goals:
+        title, rows = f"Smallest designs with {_goals(sweep)}", sweep.smallest
+        caption = "None with less of the swept resources does it."
+    else:
+        title, rows, caption = "Pareto front", sweep.front, "No other design is as good in every way."
+    if len(rows) > limit:
+        caption += f" These {limit} of {len(rows):,} are spread evenly from its best to its worst."
+    rows = ranked(sweep, rows)
+    shown = [rows[i * (len(rows) - 1) // (limit - 1)] for i in range(limit)] if len(rows) > limit else rows
+    return Table(title, caption, _columns(sweep), [_cells(sweep, row) for row in shown])
+
+
+def design_table(sweep: Sweep, limit: int) -> Table:
+    rows = sorted(ranked(sweep, sweep.rows), key=lambda row: not row.pareto)[:limit]
+    caption = "" if len(rows) == len(sweep.rows) else f"The first {limit:,}, with the front first."
+    cells = [[*_cells(sweep, row), _status(row)] for row in rows]
+    return Table("All designs", caption, [*_columns(sweep), "status"], cells)
+
+
+def _goals(sweep: Sweep) -> str:
+    return " and ".join(map(str, sweep.goals))
+
+
+def _columns(sweep: Sweep) -> list[str]:
+    speed = ["tokens_per_second", "first_token_seconds"] if sweep.setup.checkpoint else ["seconds", "cycles"]
+    asked = [*sweep.objectives, *(goal.column for goal in sweep.goals)]
+    return list(dict.fromkeys([*sweep.axes, *speed, *asked, "bound"]))
+
+
+def _cells(sweep: Sweep, row: Row) -> list[Cell]:
+    cells = []
+    for column in _columns(sweep):
+        value = row[column]
+        text = "" if value is None and column not in row.design else show(column, value)
+        cells.append(Cell(text, value if is_number(value) else None, tone=text if column == "bound" else ""))
+    return cells
+
+
+def _status(row: Row) -> Cell:
+    status = row.outcome.status + (", on the front" if row.pareto else "")
+    if row.outcome.reason:
+        return Cell(status, details=[row.outcome.reason])
+    return Cell(status, tone="good" if row.pareto else "")

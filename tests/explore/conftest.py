@@ -1,0 +1,20 @@
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """Two linear layers with a softmax between them, over an open number of `rows`."""
+    weights = [numpy_helper.from_array(np.ones((256, 256), np.float32), name) for name in ("w1", "w2")]
+    nodes = [
+        helper.make_node("MatMul", ["x", "w1"], ["a"], name="first"),
+        helper.make_node("Softmax", ["a"], ["b"], name="softmax"),
+        helper.make_node("MatMul", ["b", "w2"], ["y"], name="second"),
+    ]
+    x, y = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, ["rows", 256])] for name in "xy")
+    graph = helper.make_graph(nodes, "two layers", x, y, weights)
+    path = tmp_path_factory.mktemp("model") / "model.onnx"
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]), path)
+    return path

@@ -1,0 +1,62 @@
+import os
+import signal
+import socket
+import sys
+from dataclasses import replace
+
+import pytest
+
+from npusim import NpusimError
+from npusim.explore import sweep, workers
+from npusim.explore.evaluate import evaluate
+
+VARY = {"cores": "0..7", "dram.bytes_per_second": "1GB..10GB:+1GB"}
+FIXED = {"shapes": {"rows": 64}}
+
+
+@pytest.fixture(scope="module")
+def alone(model):
+    return sweep(model, VARY, jobs=1, **FIXED)
+
+
+def test_processes_give_the_same_rows(model, alone):
+    assert sweep(model, VARY, jobs=2, **FIXED).rows == alone.rows
+
+
+def test_a_cluster_gives_the_same_rows_when_a_worker_is_killed_midway(model, alone):
+    distributed = pytest.importorskip("distributed")
+    local = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1, "n_workers": 2}
+    with distributed.LocalCluster(**local) as cluster:
+        nanny, busy = cluster.workers[0], []
+
+        def kill_once(done, total):
+            if done and not busy:
+                busy.append(len(cluster.scheduler.workers[nanny.worker_address].processing))
+                os.kill(nanny.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+
+        result = sweep(model, VARY, scheduler=cluster.scheduler_address, progress=kill_once, **FIXED)
+    assert busy[0] > 0
+    assert result.rows == alone.rows
+
+
+def test_a_worker_with_another_model_stops_the_sweep(model, tmp_path):
+    (copy := tmp_path / "model.onnx").write_bytes(model.read_bytes())
+    setup = sweep(copy, {"cores": 1}, **FIXED).setup
+    copy.write_bytes(model.read_bytes().replace(b"second", b"latter"))
+    with pytest.raises(NpusimError, match="the same files"):
+        evaluate(replace(setup, nonce="on another machine"), {0: {"cores": 1}})
+
+
+def test_a_scheduler_that_does_not_answer_is_named(model, monkeypatch):
+    pytest.importorskip("distributed")
+    monkeypatch.setattr(workers, "CONNECT_SECONDS", 0.1)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(NpusimError, match="no Dask scheduler answers at tcp://127"):
+            sweep(model, VARY, scheduler=f"tcp://127.0.0.1:{closed.getsockname()[1]}", **FIXED)
+
+
+def test_without_dask_the_extra_is_named(model, monkeypatch):
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    with pytest.raises(NpusimError, match=r"\[dask\]"):
+        sweep(model, VARY, scheduler="unused", **FIXED)
