@@ -7,7 +7,8 @@ from onnx import TensorProto, helper, numpy_helper
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """Two linear layers with a softmax between them, over an open number of `rows`."""
-    weights = [numpy_helper.from_array(np.ones((256, 256), np.float32), name) for name in ("w1", "w2")]
+    values = np.random.default_rng(0).standard_normal((2, 256, 256), np.float32)
+    weights = list(map(numpy_helper.from_array, values, ("w1", "w2")))
     nodes = [
         helper.make_node("MatMul", ["x", "w1"], ["a"], name="first"),
         helper.make_node("Softmax", ["a"], ["b"], name="softmax"),

@@ -51,8 +51,8 @@ def test_more_values_extend_the_file(model, clean, tmp_path):
 
 
 def rounded(text):
-    rows = list(csv.DictReader(text.splitlines()))
-    return text.replace(rows[-1]["seconds"], f"{float(rows[-1]['seconds']):.1E}")
+    seconds = list(csv.DictReader(text.splitlines()))[-1]["seconds"]
+    return f"{float(seconds):.1E}".join(text.rsplit(seconds, 1))
 
 
 def reordered(text):
@@ -99,7 +99,12 @@ def test_any_other_file_is_refused_and_left_alone(model, clean, tmp_path, resave
 
 @pytest.mark.parametrize(
     "other",
-    [{"weights": "int8"}, {"set": {"launch_cycles": 1}}, {"shapes": {"rows": 8}}, {"vary": VARY | {"cores": 1}}],
+    [
+        {"weights": "int8"},
+        {"set": {"launch_cycles": 1}},
+        {"shapes": {"rows": 8}},
+        {"vary": VARY | {"cores": 1}},
+    ],
 )
 def test_rows_of_another_sweep_are_neither_used_nor_lost(model, clean, tmp_path, other):
     (path := tmp_path / "out.csv").write_text(clean)

@@ -37,7 +37,10 @@ def test_values(key, written, expected):
         ({}, "needs a key"),
         ({"core": "1,2"}, "did you mean 'cores'"),
         ({"cores": ""}, "at least one value"),
-        *(({"cores": text}, "rising range") for text in ("4..1", "0..8:x2", "1..8:x1", "1..8:+0", "1..z", "1..8:2")),
+        *(
+            ({"cores": text}, "rising range")
+            for text in ("4..1", "0..8:x2", "1..8:x1", "1..8:+0", "1..z", "1..8:2")
+        ),
         ({"cores": "1..1e18"}, "limit of 100,000"),
         ({"cores": range(10**12)}, "limit of 100,000"),
         ({"cores": "1..1000", "matrix.rows": "1..1000"}, "limit of 100,000"),
