@@ -28,7 +28,7 @@ _WORKLOAD = llm.estimate.__kwdefaults__ or {}
 def lowering_key(setup: Setup, design: Design) -> str:
     """Equal for designs with the same lowered graph. A plugin's passes may read any key."""
     timing = (key for key in design if is_target_key(key) and not key.startswith(LOWERING_KEYS))
-    ignored = set() if setup.options["plugins"] else set(timing)
+    ignored = set() if setup.options["plugin"] else set(timing)
     return digest({key: spelled(value) for key, value in design.items() if key not in ignored})
 
 
@@ -140,7 +140,7 @@ def _lowerings(setup: Setup, key: str) -> dict[Step | None, Lowered]:
 @lru_cache(maxsize=2)
 def _graph(setup: Setup, shapes: str) -> Graph:
     options = {name: value for name, value in setup.options.items() if name in ONNX_OPTIONS}
-    with load_plugins(setup.options["plugins"]).scope():
+    with load_plugins(setup.options["plugin"]).scope():
         return from_text(setup.model) if setup.inline else load(setup.model, json.loads(shapes), **options)
 
 

@@ -86,7 +86,7 @@ def front(rows: Sequence[Row], objectives: Objectives, among: Iterable[int]) -> 
 
 def undominated(costs: Sequence[Sequence[float]]) -> list[int]:
     # In sorted order, whatever beats a point comes before it.
-    order = np.array(sorted(range(len(costs)), key=costs.__getitem__))
+    order = np.array(sorted(range(len(costs)), key=lambda index: tuple(costs[index])))
     points, kept = np.array(costs, dtype=float)[order], []
     while len(order):
         same = (points == points[0]).all(axis=1)

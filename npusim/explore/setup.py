@@ -61,7 +61,7 @@ class Setup:
             {spelled(name): spelled(name) for name in axes["target"]} if "target" in axes else {"": target}
         )
         targets = {label: load_target(base, settings) for label, base in bases.items()}
-        fixed["plugins"] = Options(plugins=fixed.get("plugins", ())).plugins
+        fixed["plugin"] = Options(plugins=fixed.get("plugin", ())).plugins
         _check_keys([*axes, *fixed, *(SHAPE + name for name in fixed.get("shapes", ()))], checkpoint, inline)
         return cls(name, inline, checkpoint, targets, fixed, _fingerprint(name, inline, checkpoint, fixed))
 
@@ -122,7 +122,7 @@ def _fingerprint(model: str, inline: bool, checkpoint: bool, options: Mapping[st
     files = {
         "model": model if inline or checkpoint else _content(model),
         "amp_lists": _content(options.get("amp_lists")),
-        "plugins": list(map(_content, options["plugins"])),
+        "plugin": list(map(_content, options["plugin"])),
     }
     return digest([_code(), {**options, **files}])
 

@@ -27,7 +27,7 @@ _ELSE = "write to another file, or add --restart to replace this one"
 
 class Store:
     def __init__(
-        self, path: Path, keys: Sequence[str], checkpoint: bool, identity: Callable[[Design], str]
+        self, path: Path, keys: Iterable[str], checkpoint: bool, identity: Callable[[Design], str]
     ) -> None:
         self.path, self.keys, self.identity = path, list(keys), identity
         if path.exists() and not path.is_file():

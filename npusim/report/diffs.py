@@ -1,7 +1,7 @@
 """What changed between two reports, in words and as a table."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -10,14 +10,14 @@ from rich.console import Console
 from npusim.explore import Diff, Match
 from npusim.report import units
 from npusim.report.folding import common_name, pattern
-from npusim.report.summary import Fact, origins, warnings
+from npusim.report.summary import Fact, Figure, origins, warnings
 from npusim.report.tables import Cell, Table
 from npusim.report.terminal import largest, plain, print_facts, print_notes, print_table
 from npusim.timing import OpReport, cycles_by_bound
 
 MAX_KINDS = 3
 
-_TOTALS: list[tuple[str, str, Callable[[float], str]]] = [
+_TOTALS: list[Figure] = [
     ("Time", "seconds", units.duration),
     ("Cycles", "cycles", "{:,}".format),
     ("MACs", "macs", units.count),

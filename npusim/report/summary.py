@@ -1,12 +1,16 @@
 """What a report amounts to, in the words that the terminal and the pages share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from npusim.report import units
 from npusim.timing import OpReport, Report, cycles_by_bound
 
 MAX_NAMES = 5
+MAX_ORIGINS = 200
+
+Figure = tuple[str, str, Callable[[float], str]]
+"""A heading, the field under it, and how its values are written."""
 
 
 class Fact(NamedTuple):
@@ -39,6 +43,12 @@ def facts(report: Report, tokens: int = 0) -> list[Fact]:
     return found
 
 
+def figures(report: Report) -> list[Figure]:
+    """What a table of ops shows beside their cycles."""
+    energy: list[Figure] = [] if report.joules is None else [("energy", "joules", units.energy)]
+    return [("MACs", "macs", units.count), ("DRAM", "dram_bytes", units.size), *energy]
+
+
 def warnings(report: Report) -> list[str]:
     """Why the figures cannot be taken as they stand."""
     found = [
@@ -52,9 +62,13 @@ def warnings(report: Report) -> list[str]:
     return found
 
 
-def origins(ops: Iterable[OpReport], prefix: str = "") -> list[str]:
+def origins(ops: Sequence[OpReport], prefix: str = "") -> list[str]:
     """A line for each op that leads back to the nodes of the user's model."""
-    return [f"{prefix}{op.name}: {op.cycles:,} cycles, from {', '.join(op.sources) or '-'}" for op in ops]
+    lines = [
+        f"{prefix}{op.name}: {op.cycles:,} cycles, from {', '.join(op.sources) or '-'}"
+        for op in ops[:MAX_ORIGINS]
+    ]
+    return lines + ([f"{prefix}and {len(ops) - MAX_ORIGINS:,} more"] if len(ops) > MAX_ORIGINS else [])
 
 
 def some(names: Sequence[str]) -> str:

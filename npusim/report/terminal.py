@@ -10,7 +10,7 @@ from rich.text import Text
 
 from npusim.report import tables, units
 from npusim.report.folding import Fold, fold
-from npusim.report.summary import Fact, facts, warnings
+from npusim.report.summary import Fact, facts, figures, warnings
 from npusim.timing import Report
 
 MAX_ROWS = 30
@@ -99,9 +99,7 @@ def _labelled() -> Table:
 
 
 def _op_table(report: Report, width: int) -> Table:
-    extra = [("MACs", "macs", units.count), ("DRAM", "dram_bytes", units.size)] if width >= WIDE else []
-    if report.joules is not None:
-        extra.append(("energy", "joules", units.energy))
+    extra = [column for column in figures(report) if width >= WIDE or column[0] == "energy"]
     shown, rest = largest(fold(report.ops), lambda row: row.cycles)
     if rest:
         shown.append(Fold("(all others)", "", [op for row in rest for op in row.ops]))

@@ -1,30 +1,25 @@
 """The page of `run` and `estimate`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from npusim.report import units
 from npusim.report.folding import Fold, fold
 from npusim.report.pages.cost_charts import cost_charts
 from npusim.report.pages.layout import Notes, Section, render_page
-from npusim.report.summary import Fact, facts, origins, warnings
+from npusim.report.summary import Fact, Figure, facts, figures, origins, warnings
 from npusim.report.tables import Cell, Table
 from npusim.timing import Report
-
-_Column = tuple[str, str, Callable[[float], str]]
-_COLUMNS: list[_Column] = [
-    ("matrix", "matrix_cycles", units.count),
-    ("vector", "vector_cycles", units.count),
-    ("dma", "dma_cycles", units.count),
-    ("MACs", "macs", units.count),
-    ("DRAM", "dram_bytes", units.size),
-]
 
 
 def report_page(reports: Report | Mapping[str, Report], title: str, headline: Sequence[Fact] = ()) -> str:
     """The page of one report, or of several by their phase, under any facts about the whole."""
     phases = {"": reports} if isinstance(reports, Report) else reports
     sections = [Section(facts=headline)] if headline else []
-    sections += [_section(report, phase.capitalize()) for phase, report in phases.items()]
+    sections += [
+        _section(report, phase.capitalize())
+        for phase, report in phases.items()
+        if report.cycles or len(phases) == 1
+    ]
     return render_page(title, f"on {next(iter(phases.values())).target}", sections)
 
 
@@ -49,7 +44,10 @@ def notes(report: Report) -> list[Notes]:
 
 
 def op_table(report: Report, folds: Sequence[Fold]) -> Table:
-    columns = _COLUMNS + ([("energy", "joules", units.energy)] if report.joules is not None else [])
+    columns: list[Figure] = [
+        (engine, f"{engine}_cycles", units.count) for engine in ("matrix", "vector", "dma")
+    ]
+    columns += figures(report)
     longest = max((row.cycles for row in folds), default=0) or 1
     rows = [
         [

@@ -13,6 +13,8 @@ from npusim.report.tables import Table
 Spec = dict[str, Any]
 """A Vega-Lite chart, or a part of one."""
 
+_GLOBALS = "window.vegaEmbed = vegaEmbed;"
+
 
 @dataclass(frozen=True)
 class Chart:
@@ -59,4 +61,4 @@ def _environment() -> Environment:
 def _chart_library() -> str:
     import vl_convert
 
-    return vl_convert.javascript_bundle()
+    return vl_convert.javascript_bundle(_GLOBALS)
