@@ -1,4 +1,9 @@
+from typing import NamedTuple
+
+import pytest
 from hypothesis import HealthCheck, settings
+
+from npusim.cli import main
 
 # The first example of a test may compile a kernel, so no deadline applies.
 settings.register_profile(
@@ -10,3 +15,21 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs `npusim ARGUMENTS` in this process."""
+
+    def invoke(*arguments):
+        with pytest.raises(SystemExit) as ended:
+            main(list(map(str, arguments)))
+        return Outcome(ended.value.code, *capsys.readouterr())
+
+    return invoke

@@ -6,6 +6,7 @@ Those modules import the rest of npusim inside their functions, so that `--help`
 import sys
 from importlib import import_module
 from importlib.util import find_spec
+from io import TextIOWrapper
 
 import typer
 
@@ -56,6 +57,8 @@ for _name in COMMANDS:
 
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 0 on success, 1 when a check fails, and 2 for bad input."""
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # JSON and IR text are UTF-8 whatever the locale
     try:
         app(arguments, prog_name="npusim")
     except (NpusimError, OSError) as error:
