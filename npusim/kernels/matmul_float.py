@@ -35,7 +35,7 @@ def add_products(sums: list[list[Var]], left: Iterable[Val], right: list[Val], a
     """One step along k: `sums[r][v] += left[r] * right[v]`, rounded to `acc`."""
     for row, x in zip(sums, left):
         for total, w in zip(row, right):
-            total.set(w.fma(x, total).to(acc).to(F32))
+            total.set(w.fma(x, total).to(acc).to(F32).pinned())
 
 
 @variants(weights=("f32", "f16", "bf16"), acc=("f32", "f16"))

@@ -242,7 +242,7 @@ class Val:
     def pinned(self) -> Val:
         """The same vector, computed here and now.
 
-        LLVM reorders long integer sums until their terms no longer fit in registers.
+        Left alone, LLVM reorders the sums of a tile until their terms no longer fit in registers.
         """
         if not self.code.isa.native:
             return self

@@ -17,4 +17,4 @@ if __name__ == "__main__":
     cache.read, cache.write = lambda key: None, lambda key, code: None
     kernels = {kernel.name: kernel for kernel in jit.all_kernels()}
     for name in sys.argv[1:]:
-        kernels[name]._object_code()
+        kernels[name].object_code()
