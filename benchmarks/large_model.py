@@ -47,9 +47,14 @@ def write_checkpoint(folder: Path) -> None:
 def main() -> None:
     for target in ("generic", "intel-npu3720"):
         arguments = ["llama-3.1-8b", "--target", target, "--weights", "int4:g128"]
-        runs = [measured("estimate", *arguments, "--prompt-tokens", "1024", "--new-tokens", "256") for _ in range(5)]
+        runs = [
+            measured("estimate", *arguments, "--prompt-tokens", "1024", "--new-tokens", "256")
+            for _ in range(5)
+        ]
         _, seconds, peaks = zip(*runs)
-        print(f"estimate on {target}: {median(seconds):.2f} s and {max(peaks) / 1e6:.0f} MB; the goal is 2 s and 300 MB")
+        print(
+            f"estimate on {target}: {median(seconds):.2f} s and {max(peaks) / 1e6:.0f} MB; the goal is 2 s and 300 MB"
+        )
 
     with tempfile.TemporaryDirectory() as folder:
         # A child's peak starts from its parent's, so the writing is kept out of this process.

@@ -13,6 +13,7 @@ from npusim.ir import Array, require
 from npusim.llm.layers import Linears
 from npusim.llm.model import LLM
 from npusim.llm.programs import Programs, Progress
+from npusim.llm.quality import Interval, divergence, geometric_mean, log_probabilities
 from npusim.llm.workload import Estimate, Workload, require_count
 from npusim.quant import parse_scheme
 from npusim.target import Target, load_target
@@ -20,16 +21,7 @@ from npusim.target import Target, load_target
 FLOAT = "float"
 USUAL_FORMATS = ("int8", "int4:g32", "int4:g128", "int4")
 
-_PROBE_TOKENS = 128  # on which each linear's own error is measured
-_BLOCKS = 16  # stretches of the text that a confidence interval takes as independent
-
-
-class Interval(msgspec.Struct, frozen=True):
-    """A mean with its 95% confidence interval."""
-
-    value: float
-    low: float
-    high: float
+_PROBE_TOKENS = 128  # on which the losses of single layers are measured
 
 
 class Row(msgspec.Struct, frozen=True, kw_only=True):
@@ -46,6 +38,8 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
     first_token_seconds: float
     tokens_per_second: float | None
     fits: bool
+    kind_divergences: dict[str, float]
+    """The KL divergence that each kind of linear causes alone, greatest first."""
     layer_errors: dict[str, float]
     """The relative error of each linear's result on the reference's inputs, greatest first."""
 
@@ -113,9 +107,9 @@ def compare(
         tokens=len(expected),
         prompt_tokens=prompt_tokens,
         new_tokens=new_tokens,
-        reference_perplexity=_geometric_mean(expected),
+        reference_perplexity=geometric_mean(expected),
         rows=[
-            _row(name, cost, score, expected, linears.errors(llm.programs))
+            _row(name, cost, score, expected, *linears.losses(llm.programs))
             for (name, (llm, cost)), score in zip(candidates.items(), scores)
         ],
         refused=refused,
@@ -152,45 +146,40 @@ def _read(
     for done, start in enumerate(starts):
         piece = ids[start : start + window]
         wanted = np.arange(len(piece) - 1), piece[1:]
-        truth = _log_probabilities(reference.logits(piece, threads)[:-1])
-        chances, favourites = np.exp(truth), truth.argmax(axis=1)
+        truth = log_probabilities(reference.logits(piece, threads)[:-1])
         expected.append(-truth[wanted])
         for index, llm in enumerate(models):
-            guess = _log_probabilities(llm.logits(piece, threads)[:-1])
-            divergence = (chances * (truth - guess)).sum(axis=1)
-            scores[index].append(np.stack([-guess[wanted], divergence, guess.argmax(axis=1) == favourites]))
+            guess = log_probabilities(llm.logits(piece, threads)[:-1])
+            agreement = guess.argmax(axis=1) == truth.argmax(axis=1)
+            scores[index].append(np.stack([-guess[wanted], divergence(truth, guess), agreement]))
             if progress:
                 progress(done * len(models) + index + 1, len(starts) * len(models))
     return np.concatenate(expected), [np.concatenate(parts, axis=1) for parts in scores]
 
 
-def _log_probabilities(logits: Array) -> Array:
-    shifted = logits - logits.max(axis=1, keepdims=True)
-    shifted -= np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-    return np.asarray(shifted)
+def _greatest_first(values: dict[str, float]) -> dict[str, float]:
+    return dict(sorted(values.items(), key=lambda item: -item[1]))
 
 
-def _geometric_mean(logarithms: Array) -> Interval:
-    """Neighbouring tokens are alike, so the spread is taken between stretches of the text (batch means)."""
-    from scipy.special import stdtrit
-
-    wide = logarithms.astype(np.float64)
-    means = [block.mean() for block in np.array_split(wide, min(_BLOCKS, len(wide)))]
-    margin = stdtrit(len(means) - 1, 0.975) * np.std(means, ddof=1) / np.sqrt(len(means))
-    return Interval(*np.exp(wide.mean() + np.array([0, -margin, margin])).tolist())
-
-
-def _row(name: str, cost: Estimate, scores: Array, expected: Array, errors: dict[str, float]) -> Row:
-    surprise, divergence, agreement = scores
+def _row(
+    name: str,
+    cost: Estimate,
+    scores: Array,
+    expected: Array,
+    errors: dict[str, float],
+    kinds: dict[str, float],
+) -> Row:
+    surprise, distance, agreement = scores
     return Row(
         weights=name,
         weight_bytes=cost.prefill.weight_bytes,
-        perplexity=_geometric_mean(surprise),
-        perplexity_ratio=_geometric_mean(surprise - expected),
-        kl_divergence=float(divergence.mean()),
+        perplexity=geometric_mean(surprise),
+        perplexity_ratio=geometric_mean(surprise - expected),
+        kl_divergence=float(distance.mean()),
         top_token_agreement=float(agreement.mean()),
         first_token_seconds=cost.prefill.seconds,
         tokens_per_second=cost.tokens_per_second,
         fits=cost.fits,
-        layer_errors=dict(sorted(errors.items(), key=lambda item: -item[1])),
+        kind_divergences=_greatest_first(kinds),
+        layer_errors=_greatest_first(errors),
     )

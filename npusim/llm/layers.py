@@ -1,41 +1,66 @@
-"""How much each linear of a model loses in a format, apart from what the ones before it lost."""
+"""Where in a model a format loses: each linear's own error, and what errors of each kind do to the logits."""
 
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Mapping
 
 import numpy as np
 
 from npusim.frontends.checkpoint import Checkpoint, Step
-from npusim.ir import Array, Builder
+from npusim.ir import Array, Builder, Graph, Op, Value, bind_extents
 from npusim.llm.programs import Programs
+from npusim.llm.quality import divergence, log_probabilities
 from npusim.llm.session import empty_caches
 from npusim.program import compile
 
 
 class Linears:
-    """A model's linears side by side, with what each takes and gives when the float model reads some tokens."""
+    """What each linear takes and gives while the float32 model reads some tokens."""
 
     def __init__(self, checkpoint: Checkpoint, ids: list[int], threads: int | None) -> None:
-        graph = checkpoint.graph(Step(len(ids), len(ids), all_logits=True))
-        linears = {op.name: op for op in graph.ops if op.kind == "matmul"}
-        taps = {f"{name}.input": op.operands[0] for name, op in linears.items()}
-        taps |= {name: op.result for name, op in linears.items()}
-        tapped = compile(replace(graph, outputs={**graph.outputs, **taps}))
-        inputs = {"input_ids": np.array([ids], np.int32), **empty_caches(graph)}
-        self._seen, self._threads = tapped.run(inputs, threads).outputs, threads
+        step = Step(len(ids), len(ids), all_logits=True)
+        graph = bind_extents(checkpoint.graph(step), step.extents(len(ids), len(ids)))
+        linears = [op for op in graph.ops if op.kind == "matmul"]
+        self._tapped, self._apart, self._threads = compile(_tapped(graph)), _side_by_side(linears), threads
+        self._inputs = {"input_ids": np.array([ids], np.int32), **empty_caches(graph)}
+        self._inputs |= {op.name: np.zeros(op.result.shape, np.float32) for op in linears}
+        self._seen = self._run({})
 
-        b, results = Builder(), {}
-        for name, op in linears.items():
-            x, weight = op.operands
-            results[name] = b.copy(op, [b.input(f"{name}.input", x.type.capacity), weight]).result
-        self._graph = b.build(results)
+    def losses(self, programs: Programs) -> tuple[dict[str, float], dict[str, float]]:
+        """For linears that are compiled like these programs, and given the right inputs: the relative error of
+        each, and the KL divergence when only those of one kind, such as `down_proj`, have their errors."""
+        program = compile(self._apart, programs.target, **programs.options)
+        results = program.run({name: self._seen[name] for name in self._apart.inputs}, self._threads).outputs
+        relative: dict[str, float] = {}
+        by_kind: dict[str, dict[str, Array]] = defaultdict(dict)
+        for name, result in results.items():
+            by_kind[name.rpartition(".")[2]][name] = error = result - self._seen[name]
+            relative[name] = float(np.linalg.norm(error) / (np.linalg.norm(self._seen[name]) or 1))
+        truth = log_probabilities(self._seen["logits"][0])
+        return relative, {
+            kind: float(divergence(truth, log_probabilities(self._run(errors)["logits"][0])).mean())
+            for kind, errors in by_kind.items()
+        }
 
-    def errors(self, programs: Programs) -> dict[str, float]:
-        """The length of each linear's error over that of its result, when it is compiled like these programs."""
-        program = compile(self._graph, programs.target, **programs.options)
-        results = program.run({name: self._seen[name] for name in self._graph.inputs}, self._threads).outputs
-        return {name: _relative_error(result, self._seen[name]) for name, result in results.items()}
+    def _run(self, errors: Mapping[str, Array]) -> dict[str, Array]:
+        return self._tapped.run({**self._inputs, **errors}, self._threads).outputs
 
 
-def _relative_error(result: Array, expected: Array) -> float:
-    wide = expected.astype(np.float64)
-    return float(np.linalg.norm(result - wide) / (np.linalg.norm(wide) or 1))
+def _tapped(graph: Graph) -> Graph:
+    """The graph, which also gives each linear's input and result, and takes an error to add to that result."""
+    b, taps = Builder(), {}
+    values: dict[Value, Value] = {x: b.input(name, x.shape, x.dtype) for name, x in graph.inputs.items()}
+    for op in graph.ops:
+        operands = [values.get(x, x) for x in op.operands]
+        values[op.result] = result = b.copy(op, operands).result
+        if op.kind == "matmul":
+            taps |= {f"{op.name}.input": operands[0], op.name: result}
+            values[op.result] = b.add(result, b.input(op.name, result.shape))
+    return b.build({name: values[x] for name, x in graph.outputs.items()} | taps, graph.states)
+
+
+def _side_by_side(linears: list[Op]) -> Graph:
+    b, results = Builder(), {}
+    for op in linears:
+        x, weight = op.operands
+        results[op.name] = b.copy(op, [b.input(f"{op.name}.input", x.shape), weight]).result
+    return b.build(results)

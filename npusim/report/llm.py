@@ -3,7 +3,8 @@
 from rich.console import Console
 
 from npusim.llm import Comparison, Estimate
-from npusim.llm.comparison import FLOAT, Interval, Row
+from npusim.llm.comparison import FLOAT, Row
+from npusim.llm.quality import Interval
 from npusim.report import units
 from npusim.report.summary import Fact, warnings
 from npusim.report.tables import Cell, Table
@@ -71,13 +72,28 @@ def formats_table(comparison: Comparison) -> Table:
 
 def layers_table(comparison: Comparison, count: int = WORST_LAYERS) -> Table:
     rows = [
-        [Cell(row.weights), Cell(name), Cell(f"{error:.1%}", error, bar=min(error, 1))]
+        [Cell(row.weights), *_kind_cells(row, kind)]
         for row in comparison.rows
         if row.weights != FLOAT
-        for name, error in list(row.layer_errors.items())[:count]
+        for kind in list(row.kind_divergences)[:count]
     ]
-    caption = "The error of each linear's result on float32's inputs. Spare one with --weights NAME=int8."
-    return Table("The layers that lose most", caption, ["weights", "layer", "error"], rows)
+    return Table(
+        "The layers that lose most",
+        "The KL that each kind causes alone, and the error of its worst layer. --weights NAME=int8 spares either.",
+        ["weights", "kind", "worst layer", "KL", "error"],
+        rows,
+    )
+
+
+def _kind_cells(row: Row, kind: str) -> list[Cell]:
+    loss = row.kind_divergences[kind]
+    layer, error = next(item for item in row.layer_errors.items() if item[0].endswith(kind))
+    return [
+        Cell(kind),
+        Cell(layer),
+        Cell(f"{loss:z.4f}", loss),
+        Cell(f"{error:.1%}", error, bar=min(error, 1)),
+    ]
 
 
 def _format_cells(row: Row) -> list[Cell]:

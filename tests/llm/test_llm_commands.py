@@ -75,6 +75,12 @@ def test_compare_agrees_with_a_plain_forward_pass(command, talker, tmp_path):
     assert int4["kl_divergence"] == pytest.approx((np.exp(truth) * (truth - guess)).sum(1).mean(), rel=1e-3)
     assert int4["top_token_agreement"] == pytest.approx((truth.argmax(1) == guess.argmax(1)).mean())
     assert next(iter(int4["layer_errors"])) == "model.layers.1.mlp.up_proj"
+    alone = log_softmax(
+        forward(config, weights | {"lm_head.weight": rounded["lm_head.weight"]}, ids[:128]), axis=1
+    )
+    head_loss = (np.exp(truth[:128]) * (truth[:128] - alone)).sum(1).mean()
+    assert int4["kind_divergences"]["lm_head"] == pytest.approx(head_loss, rel=1e-3)
+    assert next(iter(int4["kind_divergences"])) == "up_proj"
     assert exact["kl_divergence"] == 0 < int8["kl_divergence"] < int4["kl_divergence"]
     assert exact["weight_bytes"] > int8["weight_bytes"] > int4["weight_bytes"]
     assert "model.layers.1.mlp.up_proj" in command(*arguments)
