@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import permutations
-from math import lcm, prod
+from math import isqrt, lcm, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -157,7 +157,8 @@ def _spreads(cuts: Cuts, grain: dict[str, int], cores: int) -> list[dict[str, in
     dims = sorted(usable, key=lambda name: -blocks[name])[:3]
     spreads: list[dict[str, int]] = [{}, *({dim: cores} for dim in dims if cores > 1)]
     spreads += [{dim: cores - 1} for dim in dims[:2] if 2 < cores <= _FEW_BLOCKS]  # it may divide more evenly
-    factors = [factor for factor in range(2, int(cores**0.5) + 1) if cores % factor == 0][-2:]
+    root = isqrt(cores)
+    factors = [factor for factor in range(2, root + 1) if cores % factor == 0 or factor == root][-2:]
     for first, second in permutations(dims[:2], 2):
         spreads += [{first: factor, second: cores // factor} for factor in factors]
     return [spread for index, spread in enumerate(spreads) if spread not in spreads[:index]]

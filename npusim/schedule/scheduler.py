@@ -25,15 +25,15 @@ _ROOM_STEPS = 16
 
 def schedule(graph: Graph, target: Target, pins: Pins | None = None) -> TileProgram:
     """Choose tiles, loop orders, buffers, cores and addresses for every op. It is deterministic."""
-    scheduler = _Scheduler(target)
+    scheduler = _Scheduler(target, Tasks(graph))
     return scheduler.program(graph, scheduler.splits, pins or {})
 
 
 class _Scheduler:
     """Remembers what it has worked out for each distinct op."""
 
-    def __init__(self, target: Target) -> None:
-        self.target, self.tasks = target, Tasks()
+    def __init__(self, target: Target, tasks: Tasks) -> None:
+        self.target, self.tasks = target, tasks
         self.searches: dict[Hashable, Search] = {}
         self.choices: dict[Hashable, Choice | None] = {}
         self.least: dict[Hashable, int | None] = {}

@@ -90,7 +90,9 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     except (RecursionError, ValueError) as error:
         raise NpusimError(f"{path} cannot be read as TOML: {error}") from error
     version = own.pop("format", FORMAT)
-    if version != FORMAT:
+    if not isinstance(version, int) or version < 1:
+        raise NpusimError(f"{path}: format = {version!r}; write format = {FORMAT}, without quotes")
+    if version > FORMAT:
         raise NpusimError(
             f"{path} has format {version!r}, and this npusim reads format {FORMAT}; upgrade npusim"
         )

@@ -105,7 +105,7 @@ class _Parser:
         for name in splits.keys() - split.names:
             self.at = splits[name]
             raise NpusimError(f"the graph has no composite '{name}' that can be split")
-        tensors, tasks, last = Tensors(split.graph), Tasks(), self.at
+        tensors, tasks, last = Tensors(split.graph), Tasks(graph), self.at
         homes: dict[Value, int] = {}
         steps, checked = [], set()
         for op, (line, name, routine) in zip(tensors.working, written):

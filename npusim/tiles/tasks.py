@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from npusim.ir import Builder, Graph, Op, Value, decomposition, definition
 from npusim.tiles.stages import Pipeline
@@ -29,11 +30,15 @@ class Task:
     in_place: bool
 
 
-class Tasks:
-    """Finds the task of each op."""
+# Pipelines do not depend on the target, so the designs of a sweep share them.
+_PIPELINES: WeakKeyDictionary[Graph, dict[Hashable, Pipeline]] = WeakKeyDictionary()
 
-    def __init__(self) -> None:
-        self._pipelines: dict[Hashable, Pipeline] = {}
+
+class Tasks:
+    """Finds the task of each op of a graph, or of a part of one."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._pipelines = _PIPELINES.setdefault(graph, {})
         self._of_op: dict[Op, Pipeline] = {}
         self._tasks: dict[Hashable, Task] = {}
 

@@ -131,15 +131,14 @@ class Timer:
 
     def _share(self, body: Sequence[Command | Loop], core: int) -> Hashable:
         """All that sets one core's work apart from another's."""
-        return tuple(
-            (
-                item.cores > 1
-                and tuple((times, self._look(item, piece)) for times, piece in self._runs(item, {}, core)),
-                self._share(item.body, core // item.cores),
-            )
-            for item in body
-            if isinstance(item, Loop)
-        )
+        shares: list[Hashable] = []
+        for loop in (item for item in body if isinstance(item, Loop)):
+            if loop.cores > 1 and loop.dim == self._banded:
+                shares.append(core % loop.cores)
+            elif loop.cores > 1:
+                shares.append(tuple((times, self._look(loop, x)) for times, x in self._runs(loop, {}, core)))
+            shares.append(self._share(loop.body, core // loop.cores))
+        return tuple(shares)
 
     def _events(
         self,
@@ -160,7 +159,10 @@ class Timer:
             for repeats, piece in self._runs(item, ranges, core):
                 inside = {**ranges, item.dim: piece}, {**looks, item.dim: self._look(item, piece)}
                 inner = self._events(item.body, *inside, core // item.cores, times * repeats, tally)
-                events += inner if repeats == 1 else [Repeat(repeats, inner)]
+                if len(inner) == 1 and isinstance(inner[0], Repeat):  # one long loop folds better than a nest
+                    events.append(Repeat(repeats * inner[0].times, inner[0].body))
+                else:
+                    events += inner if repeats == 1 else [Repeat(repeats, inner)]
         return events
 
     def _price(self, command: Command, ranges: Ranges, looks: Mapping[str, Hashable]) -> tuple[Price, Event]:
@@ -181,8 +183,6 @@ class Timer:
 
     def _look(self, loop: Loop, piece: range) -> Hashable:
         """What the cost of a piece depends on."""
-        if loop.dim == self._banded:
-            return piece
         covers = ((axis.cover(piece), size) for axis, size in self._windows[loop.dim])
         return tuple(max(0, min(cover.stop, size) - max(cover.start, 0)) for cover, size in covers)
 

@@ -115,6 +115,12 @@ def test_a_composite_that_does_not_fit_runs_in_parts_under_its_own_name():
     assert report.dram_bytes > 5 * 800_000 and report.fits
 
 
+def test_a_deep_nest_of_short_loops_is_timed():
+    b = Builder()
+    report = estimate(b.build({"y": b.neg(b.input("x", (3,) * 24))}), toy())
+    assert report.dram_bytes == 2 * 4 * 3**24
+
+
 def test_a_scratchpad_too_small_for_any_tile_is_named():
     with pytest.raises(NpusimError, match=r"raise scratchpad\.bytes"):
         schedule(linear(), toy(scratchpad__bytes=8))

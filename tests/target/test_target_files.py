@@ -73,6 +73,7 @@ def test_a_byte_order_mark_and_crlf_change_nothing(write):
         ("vector.cycles.epx = 2", "did you mean 'exp'"),
         ('ops.composites = ["layernorm"]', "did you mean 'layer_norm'"),
         ('ops.missing = ["tan"]', "did you mean 'tanh'"),
+        ('format = "1"', "without quotes"),
         ("format = 2", "upgrade npusim"),
         ("cores = ", "line 2"),
     ],
