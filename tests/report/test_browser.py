@@ -61,13 +61,13 @@ COST = ["Where the time goes", "Roofline", "Timeline", "Scratchpad"]
 
 
 def column(page, heading):
-    table = page.locator("table").last
+    table = page.locator(".listing table").last
     index = table.locator("th").all_text_contents().index(heading) + 1
     return table.locator(f"tbody tr:not([hidden]) td:nth-child({index})").all_text_contents()
 
 
 def sort_by(page, heading):
-    page.locator("table").last.get_by_role("button", name=re.compile(f"^{heading}")).click()
+    page.locator(".listing table").last.get_by_role("button", name=re.compile(f"^{heading}")).click()
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +98,7 @@ def test_a_click_on_a_bar_leads_to_the_source_nodes(show, op, report):
     page.locator(".chart .role-mark path").first.click()
     assert len(column(page, "name")) == 1
     page.locator("summary").first.click()
-    assert "MatMul_7, Add_8" in page.locator("tbody").inner_text()
+    assert "MatMul_7, Add_8" in page.locator(".listing tbody").inner_text()
 
 
 def test_names_stay_text(show, op, report):
