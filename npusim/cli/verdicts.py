@@ -1,0 +1,87 @@
+"""A verdict in a terminal."""
+
+from math import isfinite
+
+from rich.console import Console
+
+from npusim.report.terminal import plain, print_notes
+from npusim.report.units import plural
+from npusim.verify.verdict import Fault, Overflow, Stage, Verdict
+
+_SHOWN = 3  # losses of each pass; `--json` has them all
+_STAGES = {"lowering": "the lowering", "kernel": "a kernel", "runtime": "the runtime"}
+
+
+def print_verdict(verdict: Verdict, console: Console) -> None:
+    sections = {
+        "Checked": list(map(_stage, verdict.stages)) or ["nothing else"],
+        "Extents": [f"{name} = {size}" for name, size in verdict.extents.items()],
+        "Declared loss": _losses(verdict),
+        "Output error": [f"{_error(error)}  {name}" for name, error in verdict.outputs.items()][:_SHOWN],
+        "fp16 overflow": _overflow(verdict.overflow, verdict.target) if verdict.overflow else [],
+        "Cycles": _cycles(verdict),
+        "Notes": verdict.notes,
+    }
+    for label, lines in sections.items():
+        if lines:
+            print_notes(label, lines, console)
+    console.print()
+    if verdict.fault:
+        _print_fault(verdict.fault, console)
+        print_notes("Reduced to", verdict.reduced, console)
+    else:
+        console.print(
+            plain("OK: no fault found" + (", but fp16 overflows" if verdict.overflow else ""), "bold green")
+        )
+
+
+def _error(error: float) -> str:
+    return f"{error:.1e}" if isfinite(error) else "inf or NaN"
+
+
+def _stage(stage: Stage) -> str:
+    noun = "kernel call" if stage.name == "kernel" else "changed region"
+    return f"{stage.name}: {'ok' if stage.ok else 'FAILED'}, {plural(stage.changed, noun)}, {stage.distinct} probed"
+
+
+def _losses(verdict: Verdict) -> list[str]:
+    lines = []
+    for stage in verdict.stages:
+        losses = sorted((x for x in verdict.losses if x.stage == stage.name), key=lambda x: -x.isolated)
+        lines += [f"{_error(x.isolated)}  {x.stage}: {x.op}" for x in losses[:_SHOWN]]
+        lines += [f"and less in {plural(len(losses) - _SHOWN, 'other op')}"] if losses[_SHOWN:] else []
+    return lines
+
+
+def _overflow(overflow: Overflow, target: str) -> list[str]:
+    ending = "the outputs are finite, but may be wrong" if overflow.hidden else "the outputs hold inf or NaN"
+    price = f"{target} cannot keep it in fp32"
+    if overflow.extra_cycles is not None:
+        price = f"keeping it in fp32 takes {overflow.extra_cycles:+,} cycles: put it on the black list of --amp-lists"
+    first = f"first in {overflow.kind} '{overflow.op}', from {', '.join(overflow.sources)}"
+    return [first, f"a value reaches {overflow.peak:.3g}, and {ending}", price]
+
+
+def _cycles(verdict: Verdict) -> list[str]:
+    cycles = verdict.cycles
+    rows = {
+        "the source as written": cycles.source,
+        "the lowering": cycles.lowered,
+        "npusim's own lowering": cycles.compiled,
+    }
+    return [f"{count:,} for {what} on {verdict.target}" for what, count in rows.items() if count is not None]
+
+
+def _print_fault(fault: Fault, console: Console) -> None:
+    who = _STAGES.get(fault.stage, f"the pass '{fault.stage}'")
+    console.print(plain(f"FAILED: {who} breaks {fault.kind} '{fault.op}'", "bold red"))
+    facts = {
+        "Why": fault.reason,
+        "Seen on": fault.probe,
+        "Rules": ", ".join(fault.rules),
+        "Source nodes": ", ".join(fault.sources),
+        "Error": f"{_error(fault.isolated)} isolated, {_error(fault.accumulated)} accumulated on the model's inputs",
+    }
+    for label, text in facts.items():
+        if text:
+            print_notes(label, [text], console)

@@ -1,0 +1,96 @@
+"""`npusim verify`: is this lowering right, and if not, what broke it?"""
+
+import sys
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from npusim.cli.console import console, print_json
+from npusim.cli.options import Inputs, Json, Model, ModelOptions, Texts, Threads, with_model_options
+from npusim.cli.timing import TimingOptions
+from npusim.errors import NpusimError
+
+if TYPE_CHECKING:
+    from npusim.ir import Graph
+    from npusim.verify import Reduced
+
+
+@with_model_options()
+def verify(
+    model: Model,
+    lowered: Annotated[
+        str | None,
+        Argument(
+            metavar="[LOWERED]",
+            help="Someone else's lowering of MODEL, as .onnx or .mlir.",
+            show_default=False,
+        ),
+    ] = None,
+    *,
+    inputs: Inputs = None,
+    reduce: Annotated[
+        Path | None, Option(metavar="FILE.mlir", help="On a fault, write the smallest program that shows it.")
+    ] = None,
+    extent: Annotated[
+        Texts, Option(metavar="NAME=N", help="The valid entries of an extent. Default: a few.")
+    ] = None,
+    seed: Annotated[int, Option(min=0, metavar="N", help="The seed of the inputs that are not given.")] = 0,
+    threads: Threads = None,
+    json: Json = False,
+    options: ModelOptions,
+) -> None:
+    """Check each pass and kernel, or that a second model computes the same as the first."""
+    from npusim.cli.arrays import read_inputs
+    from npusim.cli.verdicts import print_verdict
+    from npusim.report.terminal import plain
+    from npusim.verify import Check
+
+    given = read_inputs(inputs)
+    source = options.load(model, given)
+    second = _load_lowered(lowered, source, options) if lowered else None
+    arguments = options.arguments() | {
+        "plugin": [options.plugins],
+        "extents": TimingOptions(extent).extents(),
+    }
+    with console(stderr=True).status("Checking") if sys.stderr.isatty() else nullcontext() as status:
+        if status:
+            arguments["progress"] = lambda doing: status.update(plain(f"Checking {doing}"))
+        check = Check(source, second, inputs=given, seed=seed, threads=threads, **arguments)
+    if reduce and (reduced := check.reduced()):
+        with options.plugins.scope():
+            check.verdict.reduced = _write(reduced, reduce, [model, lowered or model])
+    if json:
+        print_json(check.verdict.to_dict())
+    else:
+        print_verdict(check.verdict, console())
+    if not check.verdict.ok:
+        raise Exit(1)
+
+
+def _load_lowered(model: str, source: "Graph", options: ModelOptions) -> "Graph":
+    """It may state its shapes, share the source's names for open sizes, or only those of its inputs."""
+    shapes = [f"{name}={'x'.join(map(str, x.type.capacity))}" for name, x in source.inputs.items() if x.rank]
+    for each in (None, shapes):
+        with suppress(NpusimError):
+            return replace(options, shape=each).load(model)
+    return options.load(model)
+
+
+def _write(reduced: "Reduced", path: Path, models: list[str]) -> list[str]:
+    from npusim.cli.arrays import plain_arrays, write_arrays
+    from npusim.ir.text import save
+
+    graphs = {path: reduced.graph} | (
+        {path.with_suffix(".lowered.mlir"): reduced.lowered} if reduced.lowered else {}
+    )
+    for each in graphs:
+        if any(each.resolve() == Path(model).resolve() for model in models):
+            raise NpusimError(f"--reduce would write over {each}; give it another name")
+    for each, graph in graphs.items():
+        save(graph, each)
+    if reduced.inputs:
+        write_arrays(path.with_suffix(".npz"), plain_arrays(reduced.inputs))
+    return [str(each) for each in (*graphs, *([path.with_suffix(".npz")] if reduced.inputs else ()))]

@@ -1,0 +1,67 @@
+"""Puts what a comparison found in the user's terms: ops, source nodes and errors."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from npusim.errors import NpusimError
+from npusim.ir import Data, Op
+from npusim.ops.bounds import real
+from npusim.verify.graphs import Flat, cone, rounded_step, run
+from npusim.verify.measure import relative_error
+from npusim.verify.regions import Region
+from npusim.verify.rewrites import Comparison, Mismatch
+from npusim.verify.trace import bound_to
+from npusim.verify.verdict import Fault
+
+_HELPERS = ("cast", "reshape", "transpose", "broadcast")
+
+
+def _main(region: Region, lowered: Flat) -> Op | None:
+    """The last op that does more than dress up a result."""
+    ops = [op for op in region.ours.ops if op.kind not in _HELPERS] or region.ours.ops
+    op = ops[-1] if ops else region.value.producer
+    return op and lowered.owners[op]
+
+
+def culprit(region: Region, lowered: Flat) -> str:
+    op = _main(region, lowered)
+    return op.name if op else region.value.name
+
+
+def blame(stage: str, mismatch: Mismatch, source: Flat, lowered: Flat, inputs: Mapping[str, Data]) -> Fault:
+    region, op = mismatch.region, _main(mismatch.region, lowered)
+    theirs = region.theirs.ops or [x for x in [region.link.source.producer] if x]
+    return Fault(
+        stage=stage,
+        op=culprit(region, lowered),
+        kind=op.label if op else "output",
+        sources=source.sources(theirs),
+        ops=list(dict.fromkeys(lowered.owners[x].name for x in region.ours.ops))
+        or [culprit(region, lowered)],
+        reason=mismatch.finding.reason or "",
+        probe=mismatch.probe,
+        isolated=mismatch.finding.error,
+        accumulated=_accumulated(region, source, lowered, inputs),
+    )
+
+
+def _accumulated(region: Region, source: Flat, lowered: Flat, inputs: Mapping[str, Data]) -> float:
+    (want,) = run(cone([region.link.source]), bound_to(source.graph.inputs, inputs))
+    try:
+        (got,) = run(cone([region.value]), bound_to(lowered.graph.inputs, inputs), rounded_step)
+    except NpusimError:
+        return np.inf
+    turned = real(got) if region.link.perm is None else real(got).transpose(region.link.perm)
+    return relative_error(turned.reshape(want.shape), want)
+
+
+def notes_on(stage: str, found: Comparison, lowered: Flat) -> list[str]:
+    """What the user should know, though it is no fault."""
+    cured = [
+        f"{stage}: '{culprit(x, lowered)}' gives numbers where the source gives NaN" for x in found.cured
+    ]
+    return cured + [
+        f"{stage}: '{culprit(region, lowered)}' was checked only to within {resolution:.0%} of its largest value"
+        for region, resolution in found.unsure
+    ]

@@ -1,0 +1,102 @@
+"""Runs a lowered graph one op at a time, and holds each distinct kernel call to its bound."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from npusim.ir import Builder, Data, Graph, Op, Value, definition
+from npusim.ops.bounds import Bound, enclose, real
+from npusim.ops.reference import constant_data, widen
+from npusim.quant import Quantised
+from npusim.runtime import Executable
+from npusim.verify.measure import relative_error
+from npusim.verify.probes import PATTERNS, REAL, drawn
+from npusim.verify.signatures import outline, signature
+
+
+@dataclass(frozen=True)
+class Miss:
+    """A kernel's result outside its bound."""
+
+    op: Op
+    graph: Graph  # of that op alone
+    inputs: dict[str, Data]
+    probe: str
+    reason: str
+    error: float
+
+
+def narrowed(data: Data, value: Value) -> Data:
+    """A copy of widened data, in the dtype of its value."""
+    if isinstance(data, Quantised):
+        return Quantised(data.format, data.length, *map(np.array, data.arrays))
+    with np.errstate(over="ignore"):
+        return np.array(data, order="C").astype(value.dtype.numpy)
+
+
+def outside(bound: Bound, got: Data) -> str | None:
+    """Says which values lie outside a bound, if any do."""
+    values = real(got)
+    if not (wrong := bound.misses(Bound.exactly(values))).any():
+        return None
+    at = tuple(map(int, np.argwhere(wrong)[0]))
+    return (
+        f"{wrong.sum():,} of {wrong.size:,} values lie outside their bound: "
+        f"{list(at)} is {values[at]:.9g} and should be from {bound.low[at]:.9g} to {bound.high[at]:.9g}"
+    )
+
+
+def alone(op: Op) -> Graph:
+    """The op as a graph. Its constants stay constants, so that it gets the kernel that it has in its model."""
+    b = Builder()
+    operands = [
+        x if x.recipe else b.input(f"in{i}", x.shape, x.type.element) for i, x in enumerate(op.operands)
+    ]
+    return b.build({f"out{index}": result for index, result in enumerate(b.copy(op, operands).results)})
+
+
+class Kernels:
+    """A step for `stream`. It remembers the first miss, and goes on so that the layers can be reported."""
+
+    def __init__(self, threads: int | None) -> None:
+        self._threads = threads
+        self._seen: set[Hashable] = set()
+        self.calls = 0
+        self.miss: Miss | None = None
+
+    @property
+    def distinct(self) -> int:
+        return len(self._seen)
+
+    def __call__(self, op: Op, operands: Sequence[Data]) -> Sequence[Data]:
+        graph = alone(op)
+        executable = Executable(graph)
+        given = {name: operands[int(name[2:])] for name in graph.inputs}
+        results = self._run(executable, given)
+        self.calls += 1
+        key = signature(graph, lambda x: outline(x) if x.recipe else None)
+        if key not in self._seen and not self.miss:
+            self._seen.add(key)
+            self.miss = self.check(op, executable, given)
+        return results
+
+    def _run(self, executable: Executable, given: dict[str, Data]) -> list[Data]:
+        inputs = {name: narrowed(given[name], x) for name, x in executable.graph.inputs.items()}
+        return list(map(widen, executable.run(inputs, self._threads).values()))
+
+    def check(self, op: Op, executable: Executable, given: dict[str, Data]) -> Miss | None:
+        graph = executable.graph
+        constants = {x: constant_data(x) for x in graph.constants}
+        moves = definition(op.kind).family in ("view", "movement")
+        for index, probe in enumerate([REAL] if moves else [REAL, *PATTERNS]):
+            rng = np.random.default_rng(index)
+            inputs = {
+                name: drawn(probe, x, given[name], rng) if index else given[name]
+                for name, x in graph.inputs.items()
+            }
+            bounds = enclose(graph, list(inputs.values()), constant=constants.__getitem__)
+            for bound, got in zip(bounds, self._run(executable, inputs)):
+                if reason := outside(bound, got):
+                    return Miss(op, graph, inputs, probe, reason, relative_error(got, bound.middle))
+        return None

@@ -1,0 +1,261 @@
+"""Guesses which value of the source each value of a lowering stands for.
+
+A guess decides nothing. It only says where to cut the graphs, and one that does not hold is dropped.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import permutations
+
+import numpy as np
+
+from npusim.ir import BF16, F16, F32, Array, Graph, Op, Shape, Value
+from npusim.ops.bounds import real
+from npusim.verify.graphs import Held, stream, varying
+from npusim.verify.ideal import ideal_lowering
+from npusim.verify.measure import distances, sketch
+from npusim.verify.signatures import content, leaves
+from npusim.verify.weights import Weights, plain
+
+# Distances between sketches. Unrelated tensors are at about 0.7.
+_SAME, _DIFFERENT, _UNRELATED = 2.0**-16, 2.0**-8, 0.25
+_MATRIX_KINDS = ("matmul", "conv", "matmul_integer", "conv_integer", "gather")
+
+
+@dataclass(frozen=True)
+class Link:
+    """The lowered value, transposed by `perm` if there is one, has the elements of `source` in order."""
+
+    source: Value
+    perm: Shape | None = None
+
+
+Links = dict[Value, Link]
+
+
+def compatible(ours: Value, theirs: Value) -> bool:
+    a, b = ours.type, theirs.type
+    if a.quantised or b.quantised:
+        return a == b
+    indices = a.dtype.is_integer and b.dtype.is_integer and min(a.dtype.bits, b.dtype.bits) >= 32
+    return a.size == b.size and (a.element is b.element or (a.is_float and b.is_float) or indices)
+
+
+def sketches(graph: Graph, inputs: Held) -> dict[Value, Array]:
+    return {value: sketch(real(data)) for value, data in stream(graph, inputs)}
+
+
+def _widened(graph: Graph) -> set[Value]:
+    """What the source computes in f32 from half-precision values: there, it asks for the precision."""
+    varies, found = varying(graph), set()
+    for op in graph.ops:
+        floats = [x for x in op.operands if x in varies and x.type.is_float]
+        if op.kind == "cast":
+            stored = floats and floats[0].producer and floats[0].producer.kind == "gather"
+            wide = bool(floats) and floats[0].dtype in (F16, BF16) and not stored
+        else:
+            wide = bool(floats) and found.issuperset(floats) and op.kind not in _MATRIX_KINDS
+        found.update(x for x in op.results if wide and x.type.element is F32)
+    return found
+
+
+class Linker:
+    def __init__(self, source: Graph, lowered: Graph, weights: Weights, keeps_widening: bool) -> None:
+        self._source, self._lowered, self._weights = source, lowered, weights
+        self._theirs, self._ours = varying(source), varying(lowered)
+        self._wide = _widened(source) if keeps_widening else set()
+        self._twins: dict[Hashable, list[Op]] = defaultdict(list)
+        for op in source.ops:
+            self._twins[_key(op, [self._source_key(x) for x in op.operands])].append(op)
+
+    def by_name(self) -> Links:
+        """Without running anything: from names, and from ops that are the same."""
+        return self._forward(self._names(), {})
+
+    def by_value(self, inputs: Held, known: Mapping[Value, Array]) -> Links:
+        """Also from the values on `inputs`, of which `known` has the source's sketches."""
+        near = _Likeness(known, self._allows)
+        ideal = ideal_lowering(self._source, self._lowered, self._weights)
+        originals: dict[Value, list[Value]] = defaultdict(list)
+        for old, new in ideal.values.items():
+            originals[new] += [old] if old in self._ours else []
+        given = {x: inputs[self._source.inputs[name]] for name, x in ideal.graph.inputs.items()}
+        for value, data in stream(ideal.graph, given):
+            for original in originals[value]:
+                near.add(original, real(data))
+        names = self._names()
+        if any(near.contradicts(value, link) for value, link in names.items()):
+            names = {}  # the names were dealt out anew
+        settled = self._settled(near)
+
+        def plausible(hints: Links) -> Links:
+            return {
+                x: link
+                for x, link in hints.items()
+                if x not in settled or near.distance(x, link) < _DIFFERENT
+            }
+
+        links = self._forward(plausible(names), near.best_guesses())
+        links = plausible(self._anchors()) | links
+        return self._forward(self._backward(links, settled), {})
+
+    def _allows(self, ours: Value, theirs: Value) -> bool:
+        narrowed = theirs in self._wide and ours.type.element is not F32
+        return ours in self._ours and theirs in self._theirs and compatible(ours, theirs) and not narrowed
+
+    def _names(self) -> Links:
+        named = defaultdict(list)
+        for op in self._source.ops:
+            for result in op.results:
+                named[result.name].append(result)
+        links = {}
+        for op in self._lowered.ops:
+            for x in op.results:
+                if fitting := [y for y in named[x.name] if x.shape == y.shape and self._allows(x, y)]:
+                    links[x] = Link(max(reversed(fitting), key=lambda y: y.type == x.type))
+        return links
+
+    def _source_key(self, x: Value) -> Hashable:
+        return x if x.recipe is None else (x.type, content(x) if x.small() is not None else plain(x.recipe))
+
+    def _lowered_key(self, x: Value, links: Links) -> Hashable:
+        if x.recipe is None:
+            link = links.get(x)
+            return link.source if link and link.perm is None and link.source.type == x.type else None
+        if x.small() is not None or self._weights.loses(x):
+            return x.type, content(x)
+        return x.type, self._weights.restored(x)
+
+    def twins(self, value: Value, links: Links) -> list[Value]:
+        """The source values that the very same op makes of the very same operands."""
+        op = value.producer
+        assert op is not None
+        ops = self._twins.get(_key(op, [self._lowered_key(x, links) for x in op.operands]), [])
+        return [twin.results[op.results.index(value)] for twin in ops]
+
+    def _forward(self, first: Links, last: Links) -> Links:
+        """Links each value by `first`, or else to its twin, or else by `last`."""
+        links = {x: Link(self._source.inputs[name]) for name, x in self._lowered.inputs.items()}
+        for x in (x for op in self._lowered.ops for x in op.results if x in self._ours):
+            if link := first.get(x) or next(map(Link, self.twins(x, links)), None) or last.get(x):
+                links[x] = link
+        for name, x in self._lowered.outputs.items():
+            if x.producer and self._source.outputs[name].producer and x in self._ours:
+                links[x] = Link(self._source.outputs[name])
+        return links
+
+    def _settled(self, near: "_Likeness") -> set[Value]:
+        """The values from which every path leads to ones that the source has too."""
+        settled, outputs = set(), set(self._lowered.outputs.values())
+        for op in reversed(self._lowered.ops):
+            for x in op.results:
+                later = (y in settled for user in self._lowered.users.get(x, ()) for y in user.results)
+                if near.least(x) <= _SAME or (x not in outputs and all(later)):
+                    settled.add(x)
+        return settled
+
+    def _anchors(self) -> Links:
+        """Matrix ops that use the same weights. These hold even after a fault has spoilt every value."""
+        theirs = defaultdict(list)
+        for op in self._source.ops:
+            for w in op.operands[:2] if op.kind in _MATRIX_KINDS else ():
+                if w.recipe:
+                    theirs[op.kind, *leaves(w.recipe)].append(op)
+        links = {}
+        for op in self._lowered.ops:
+            for w in op.operands[:2] if op.kind in _MATRIX_KINDS else ():
+                restored = self._weights.restored(w) if w.recipe else None
+                if restored and len(found := theirs[op.kind, *leaves(restored)]) == 1:
+                    pairs = ((op.operands[0], found[0].operands[0]), (op.result, found[0].result))
+                    links |= {x: Link(y) for x, y in pairs if x.producer and self._allows(x, y)}
+        return links
+
+    def _backward(self, links: Links, settled: set[Value]) -> Links:
+        """Where values cannot tell, ops that give linked results from equal constants have linked operands."""
+        for op in reversed(self._lowered.ops):
+            link = links.get(op.results[0])
+            other = link.source.producer if link and op.results[0] not in settled else None
+            if other is None or _key(op, op.operands)[:2] != _key(other, other.operands)[:2]:
+                continue
+            pairs = list(zip(op.operands, other.operands))
+            if len(op.operands) == len(other.operands) and all(self._agree(x, y, links) for x, y in pairs):
+                links |= {x: Link(y) for x, y in pairs if x not in links and self._allows(x, y)}
+        return links
+
+    def _agree(self, ours: Value, theirs: Value, links: Links) -> bool:
+        if ours in links:
+            return links[ours].source is theirs
+        return ours.shape == theirs.shape and (ours in self._ours) == (theirs in self._theirs)
+
+
+def _key(op: Op, operands: Sequence[Hashable]) -> tuple[Hashable, ...]:
+    return op.kind, repr(op.attrs), *operands
+
+
+class _Likeness:
+    """The distance of each lowered value from each source value that it could stand for."""
+
+    def __init__(self, known: Mapping[Value, Array], allows: Callable[[Value, Value], bool]) -> None:
+        self._allows = allows
+        sized = defaultdict(list)
+        for value in known:
+            sized[value.type.size] += [value] if value.recipe is None and value.type.size else []
+        self._sized = {size: (xs, np.stack([known[x] for x in xs])) for size, xs in sized.items() if xs}
+        self._near: dict[Value, dict[Link, float]] = {}
+        self._nearest: dict[Value, float] = defaultdict(lambda: 1.0)  # by source value
+
+    def add(self, value: Value, data: Array) -> None:
+        found = self._near[value] = {}
+        if data.size not in self._sized:
+            return
+        candidates, table = self._sized[data.size]
+        for perm in _layouts(data.shape, {x.shape for x in candidates}):
+            apart = distances(sketch(data if perm is None else data.transpose(perm)), table)
+            for index in np.flatnonzero(apart < _UNRELATED):
+                if self._allows(value, theirs := candidates[index]):
+                    found[Link(theirs, perm)] = float(apart[index])
+                    self._nearest[theirs] = min(self._nearest[theirs], apart[index])
+            if self.least(value) < _DIFFERENT:
+                break
+        if not np.ptp(np.nan_to_num(sketch(data)) / 2):
+            self._near[value] = {link: d for link, d in found.items() if data.size == 1 and d <= _SAME}
+
+    def distance(self, value: Value, link: Link) -> float:
+        return self._near.get(value, {}).get(link, 1.0)
+
+    def least(self, value: Value) -> float:
+        return min(self._near.get(value, {}).values(), default=1.0)
+
+    def contradicts(self, value: Value, link: Link) -> bool:
+        """Whether two values differ, while each has its equal elsewhere."""
+        elsewhere = max(self.least(value), self._nearest[link.source]) <= _SAME
+        return elsewhere and self.distance(value, link) > _DIFFERENT
+
+    def best_guesses(self) -> Links:
+        """Each value's nearest, if no other value is much nearer to that one. Among equals, the most alike."""
+        links: Links = {}
+        taken: set[Value] = set()
+        for x, found in self._near.items():
+            limit = 2 * self.least(x) + _SAME
+            tied = [
+                link for link, d in found.items() if d <= min(limit, 2 * self._nearest[link.source] + _SAME)
+            ]
+            if x.producer and tied:
+                links[x] = max(tied, key=lambda link: (*_alike(x, link.source), link.source not in taken))
+                taken.add(links[x].source)
+        return links
+
+
+def _alike(ours: Value, theirs: Value) -> tuple[bool, bool]:
+    kinds = [x.producer and x.producer.kind for x in (ours, theirs)]
+    return ours.shape == theirs.shape, kinds[0] == kinds[1]
+
+
+def _layouts(shape: Shape, wanted: set[Shape]) -> Iterator[Shape | None]:
+    """No transposition, then each one that gives a wanted shape and moves elements."""
+    yield None
+    for perm in permutations(range(len(shape))) if len(shape) <= 5 else ():
+        moved = [axis for axis in perm if shape[axis] > 1]
+        if moved != sorted(moved) and tuple(shape[axis] for axis in perm) in wanted:
+            yield perm

@@ -1,0 +1,87 @@
+"""Shrinks a program on which a pass fails, for as long as it still does."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from npusim.errors import NpusimError
+from npusim.ir import Builder, Data, Graph, Op
+from npusim.verify.graphs import cone, varying
+
+_MAX_TRIALS = 400
+_MAX_GROWTH = 6  # rings of neighbours that a pass may need to see before it fires
+_SIZED_ATTRIBUTES = ("shape", "sizes", "size")
+
+
+@dataclass(frozen=True)
+class Reduced:
+    """The smallest failing program that was found."""
+
+    graph: Graph
+    lowered: Graph | None = None
+    """Its counterpart, if two models were compared."""
+    inputs: Mapping[str, Data] | None = None
+    """Inputs on which it fails, unless seeded ones and the probes do."""
+
+
+def standalone(piece: Graph, old: int = -1, new: int = -1) -> Graph:
+    """A piece with inputs of its own, and with every size that is `old` made `new`."""
+
+    def resized(sizes: Any) -> Any:
+        return tuple(map(resized, sizes)) if isinstance(sizes, tuple) else new if sizes == old else sizes
+
+    b = Builder()
+    values = {
+        x: b.input(f"x{index}", resized(x.shape), x.type.element)
+        for index, x in enumerate(piece.inputs.values())
+    }
+    for x in piece.constants:
+        assert x.recipe is not None
+        values[x] = b.constant(x.recipe.crop(tuple(map(range, resized(x.shape)))), x.name)
+    for op in piece.ops:
+        attrs = {name: resized(op.attrs[name]) for name in _SIZED_ATTRIBUTES if name in op.attrs}
+        values.update(zip(op.results, b.copy(op, [values[x] for x in op.operands], **attrs).results))
+    return b.build({f"y{index}": values[x] for index, x in enumerate(piece.outputs.values())})
+
+
+def _piece(ops: set[Op], graph: Graph) -> Graph:
+    """Some ops of a graph, and whatever they need of those that only work on constants."""
+    ends = [x for op in graph.ops if op in ops for x in op.results if ops.isdisjoint(graph.users.get(x, ()))]
+    return cone(ends, {x for x in varying(graph) if x.producer not in ops})
+
+
+def surroundings(graph: Graph, ops: set[Op]) -> Iterator[Graph]:
+    """The ops alone, then with more and more of their neighbours."""
+    for _ in range(_MAX_GROWTH):
+        yield standalone(_piece(ops, graph))
+        before = {x.producer for op in ops for x in op.operands if x.producer}
+        yield standalone(_piece(ops | before, graph))
+        ops = ops | before | {user for op in ops for x in op.results for user in graph.users.get(x, ())}
+
+
+def _smaller(graph: Graph) -> Iterator[Graph]:
+    varies, outputs = varying(graph), list(graph.outputs.values())
+    inner = [x for op in graph.ops for x in op.results if x in varies and x not in outputs]
+    yield from (standalone(cone([x])) for x in (*inner, *(outputs if outputs[1:] else ())))
+    yield from (standalone(cone(outputs, {x})) for x in reversed(inner))
+    sizes = {size for x in (*graph.inputs.values(), *graph.constants) for size in x.shape}
+    for old in sorted(sizes, reverse=True):
+        for new in (1 << power for power in range((old - 1).bit_length())):
+            try:
+                yield standalone(graph, old, new)
+            except NpusimError:  # the size is tied to another, as in a reshape
+                continue
+
+
+def shrunk(graph: Graph, fails: Callable[[Graph], bool]) -> Graph:
+    """Drops ops from either end, then shortens axes."""
+    trials = _MAX_TRIALS
+    while True:
+        for smaller in islice(_smaller(graph), trials):
+            trials -= 1
+            if smaller.ops and fails(smaller):
+                graph = smaller
+                break
+        else:
+            return graph

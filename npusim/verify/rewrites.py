@@ -1,0 +1,165 @@
+"""Checks that one graph computes the same as another, region by region."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
+
+from npusim.errors import NpusimError
+from npusim.ir import Array, Data, Op, Value, definition
+from npusim.verify.graphs import Flat, Held, Reference
+from npusim.verify.judge import Finding, Judge
+from npusim.verify.links import Link, Linker, Links, sketches
+from npusim.verify.probes import REAL, Prober
+from npusim.verify.regions import Region
+from npusim.verify.signatures import content, derivation, leaves, outline, signature
+from npusim.verify.weights import Weights
+
+_WITNESS = "single weights"
+_MAX_REPRIEVES = 8  # later ops that may yet undo a difference, as a softmax undoes a shift
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    region: Region
+    probe: str
+    finding: Finding
+    cuts: Sequence[Data]
+    roots: Held  # the data from which a probe made `cuts`
+    reprieves: int = 0
+
+
+@dataclass
+class Comparison:
+    links: Links
+    mismatch: Mismatch | None = None
+    changed: int = 0
+    distinct: int = 0
+    losses: list[tuple[Region, float]] = field(default_factory=list)
+    cured: list[Region] = field(default_factory=list)  # these give numbers where the source gives NaN
+    unsure: list[tuple[Region, float]] = field(default_factory=list)  # with the error that could hide there
+
+
+def compare(
+    source: Flat, lowered: Flat, inputs: Held, lossy: bool, known: Mapping[Value, Array] | None = None
+) -> Comparison:
+    """`known` has sketches of the source's values if `lowered` is another model, whose names may mean nothing."""
+    weights, foreign = Weights(source.graph, lossy), known is not None
+    linker = Linker(source.graph, lowered.graph, weights, keeps_widening=foreign)
+    sweep = _Sweep(source, lowered, inputs, weights, linker, foreign)
+    if not foreign and not (found := sweep.run(linker.by_name())).mismatch:
+        return found
+    try:
+        links = linker.by_value(inputs, known or sketches(source.graph, inputs))
+    except NpusimError:  # the lowering cannot run on these inputs, and its regions will show where
+        links = linker.by_name()
+    return sweep.run(links)
+
+
+class _Sweep:
+    def __init__(
+        self, source: Flat, lowered: Flat, inputs: Held, weights: Weights, linker: Linker, foreign: bool
+    ) -> None:
+        self.source, self.lowered, self.weights = source, lowered, weights
+        self.linker, self.foreign = linker, foreign
+        self.reference, self.prober = Reference(source.graph, inputs), Prober(source, inputs)
+
+    def run(self, links: Links) -> Comparison:
+        """A region that fails may only have been cut in the wrong place. So its link is dropped, and it is a
+        fault unless the larger regions after it pass, with bounds that are sharp enough to have seen it."""
+        self.found, self.passed = Comparison(links), set[Hashable]()
+        linked = Counter(link.source for link in links.values())
+        suspects: dict[Op, Mismatch] = {}
+        for value, link, final in self._places(links):
+            op, own = value.producer, links.get(value) == link
+            if op and own and link.perm is None and link.source in self.linker.twins(value, links):
+                continue
+            region = Region.at(value, link, links, linked, whole=own or value not in links)
+            earlier = [suspects[op] for op in region.ours.ops if op in suspects]
+            mismatch = self._check(region, earlier)
+            if mismatch is None:
+                continue
+            if any(mismatch is suspect for suspect in earlier):
+                return replace(self.found, mismatch=mismatch)
+            if earlier:
+                computes = op is not None and definition(op.kind).family != "view"
+                first = min(earlier, key=lambda suspect: self.lowered.positions[suspect.region.value])
+                mismatch = replace(first, reprieves=max(x.reprieves for x in earlier) + computes)
+            if final or op is None or mismatch.reprieves > _MAX_REPRIEVES:
+                return replace(self.found, mismatch=mismatch)
+            suspects[op] = mismatch
+            linked[links.pop(value).source] -= 1
+            linked += Counter()  # drops what is no longer linked
+        return self.found
+
+    def _places(self, links: Links) -> Iterator[tuple[Value, Link, bool]]:
+        """Each linked value in order, then each output that is not among them. Outputs are final."""
+        outputs = {
+            (x, Link(self.source.graph.outputs[name])): None for name, x in self.lowered.graph.outputs.items()
+        }
+        for op in self.lowered.graph.ops:
+            yield from ((x, links[x], (x, links[x]) in outputs) for x in op.results if x in links)
+        yield from ((x, link, True) for x, link in outputs if links.get(x) != link)
+
+    def _check(self, region: Region, earlier: Sequence[Mismatch]) -> Mismatch | None:
+        """What shows the region to be wrong, or an earlier suspect that it cannot clear."""
+        judge, found = Judge(region, self.weights, self.foreign), self.found
+        found.changed += 1
+        for probe, cuts, roots in () if judge.is_plain else self._trials(judge, bool(earlier)):
+            finding = judge(cuts)
+            if finding.reason:
+                return Mismatch(region, probe, finding, cuts, roots)
+            for suspect in earlier:
+                if suspect.probe == probe and not 4 * finding.resolution < min(suspect.finding.error, 1):
+                    return suspect
+            if finding.cures_nan and region not in found.cured[-1:]:
+                found.cured.append(region)
+            if probe == REAL and finding.resolution > 0.25:
+                found.unsure.append((region, finding.resolution))
+        if judge.declares_loss:
+            *cuts, want = self.reference.read([*region.cuts, region.link.source])
+            found.losses.append((region, judge.loss(cuts, want)))
+        return None
+
+    def _trials(self, judge: Judge, again: bool) -> Iterator[tuple[str, Sequence[Data], Held]]:
+        """The inputs to try, less those that a region of the same structure has passed."""
+        region = judge.region
+        if (key := _derivations(judge)) not in self.passed or again:
+            cuts = self.reference.read(region.cuts)
+            yield REAL, cuts, dict(zip(region.cuts, cuts))
+            if hot := judge.witness(cuts):
+                yield _WITNESS, hot, dict(zip(region.cuts, hot))
+            self.passed.add(key)  # not reached if a trial fails
+        prefix = self.prober.prefix(region.cuts, bool(region.one_sided))
+        inputs = list(prefix.inputs.values())
+        context = signature(prefix, lambda x: outline(x) if x.recipe else inputs.index(x))
+        if (key := (judge.signatures(outline, ideal=False), context)) not in self.passed or again:
+            self.found.distinct += 1
+            yield from ((probe, cuts, roots) for probe, roots, cuts in self.prober.inputs(prefix))
+            self.passed.add(key)
+
+
+def _derivations(judge: Judge) -> Hashable:
+    """Equal for regions that do the same to their inputs, and to weights that both sides have."""
+    theirs, ours = ({part for x in graph.constants for part in _parts(x)} for graph in judge.ideal_graphs)
+    numbers: dict[Hashable, int] = defaultdict(count().__next__)
+
+    def part(found: Hashable) -> Hashable:
+        return numbers[found] if found in theirs and found in ours else found
+
+    def constant(x: Value) -> Hashable:
+        if x.type.size == 1:
+            return content(x)
+        return part(content(x)) if x.small() is not None else derivation(x.recipe, part)
+
+    # Whether values that only one side reads are equal is a matter of this very place.
+    return (
+        judge.signatures(constant, ideal=True),
+        judge.signatures(outline, ideal=False),
+        *judge.region.one_sided,
+    )
+
+
+def _parts(constant: Value) -> Iterator[Hashable]:
+    assert constant.recipe is not None
+    yield from [content(constant)] if constant.small() is not None else leaves(constant.recipe)

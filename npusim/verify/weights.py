@@ -1,0 +1,219 @@
+"""Traces each constant of a lowered graph back to the source's, through the casts and quantisers on the way."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import numpy as np
+
+from npusim.ir import F32, Array, Box, DType, Graph, Recipe, Stacked, TensorType, Value
+from npusim.ir.recipes import Cast, Cropped, Dequantise, Quantise, Reshaped, Transposed, as_slices
+from npusim.ops.bounds import real, roundoff
+from npusim.quant import Quantised
+from npusim.verify.signatures import leaves
+
+_FOLDED_STEPS = 8  # f32 roundings that a folded constant may have been through; batch norm takes up to six
+_HEAD = 64  # elements that are compared before a whole tensor is
+_RECOGNISABLE = 4  # a constant with fewer elements could equal another by chance
+
+
+def plain(recipe: Recipe) -> Recipe:
+    """Floats and quantised values as f32."""
+    if recipe.type.quantised:
+        return recipe.dequantise()
+    return recipe.cast(F32) if recipe.type.is_float else recipe
+
+
+@dataclass(frozen=True)
+class Slack(Recipe):
+    """How far each stored value may lie from the number that it was made from."""
+
+    stored: Recipe
+
+    @cached_property
+    def type(self) -> TensorType:
+        return self.stored.type.with_element(F32)
+
+    def make(self, box: Box) -> Array:
+        data = self.stored.read()
+        if isinstance(data, Quantised):
+            slack = _steps(data)
+        else:
+            dtype, size = self.stored.type.dtype, np.nan_to_num(np.abs(real(data)), posinf=0)
+            unit, spacing = roundoff(dtype)
+            slack = size * _FOLDED_STEPS * roundoff(F32)[0]
+            slack = slack if dtype is F32 else slack + size * 2 * unit + np.where(size > 0, spacing, 0)
+        return np.asarray(slack, np.float32)[as_slices(box)] if box else np.asarray(slack, np.float32)
+
+
+def _steps(data: Quantised) -> Array:
+    """Half a step, or a whole one at the ends, where a quantiser may clip; and what storing the scale loses."""
+    format, codes = data.format, data.unpacked_codes()
+    (low, high), (unit, spacing) = format.code_range, roundoff(DType(format.scale))
+    scales = np.abs(data.scales.astype(np.float32))
+    zeros = np.abs(np.asarray(data.zeros, np.float32)) if format.zero == "offset" else np.zeros_like(scales)
+    stored = (high - low) * (2 * unit * scales + spacing) + unit * zeros
+    scales, stored = (
+        np.repeat(x, format.group_size(data.length), -1)[..., : data.length] for x in (scales, stored)
+    )
+    return np.asarray(np.where((codes == low) | (codes == high), scales, scales / 2) + stored)
+
+
+def _loses(recipe: Recipe) -> Hashable:
+    """What the last step of a recipe rounds to, if it rounds."""
+    if isinstance(recipe, Quantise):
+        return recipe.scheme
+    narrows = isinstance(recipe, Cast) and recipe.to.is_float and recipe.to is not F32
+    return recipe.type.element if narrows else None
+
+
+def _steps_of(recipe: Recipe) -> Iterator[Recipe]:
+    yield recipe
+    if isinstance(recipe, Stacked):
+        for part in recipe.parts:
+            yield from _steps_of(part)
+    elif isinstance(recipe, Cast | Cropped | Dequantise | Quantise | Reshaped | Transposed):
+        yield from _steps_of(recipe.source)
+
+
+def coarsest(recipe: Recipe) -> Recipe:
+    """The constant as it is stored, before it is widened."""
+    while isinstance(recipe, Dequantise) or (isinstance(recipe, Cast) and recipe.to is F32):
+        if not (recipe.source.type.quantised or recipe.source.type.is_float):
+            break
+        recipe = recipe.source
+    return recipe
+
+
+class Weights:
+    """With `lossy`, a constant that is a rounding or a quantisation of the source's stands for the source's."""
+
+    def __init__(self, source: Graph, lossy: bool, least: int = _RECOGNISABLE) -> None:
+        self.lossy, self._least = lossy, least
+        self._constants = {x.recipe: x.name for x in source.constants if x.recipe}
+        self._leaves = {leaf for recipe in self._constants for leaf in leaves(recipe)}
+        self._losses = {
+            (leaf, _loses(step))
+            for recipe in self._constants
+            for step in _steps_of(recipe)
+            for leaf in leaves(step)
+        }
+        self._found: dict[Recipe, tuple[Recipe, bool] | None] = {}
+        self._head = cache(lambda recipe: _flat(recipe, _HEAD))
+
+    def near(self, piece: Graph) -> "Weights":
+        """Those of one piece of the source, among which even a scalar can be recognised."""
+        return Weights(piece, self.lossy, least=1)
+
+    def restored(self, constant: Value) -> Recipe | None:
+        """The constant in terms of the source's, as `plain` gives them. None if it is new."""
+        found = self._trace(constant)
+        return found[0] if found else None
+
+    def loses(self, constant: Value) -> bool:
+        """Whether it was restored, and differs from what it stands for."""
+        found = self._trace(constant)
+        return bool(found and found[1])
+
+    def _trace(self, constant: Value) -> tuple[Recipe, bool] | None:
+        recipe = constant.recipe
+        assert recipe is not None
+        if recipe not in self._found:
+            if self._leaves.issuperset(leaves(recipe)):
+                lost = self.lossy and any(map(self._is_new_loss, _steps_of(recipe)))
+                self._found[recipe] = (self._undone(recipe) if lost else plain(recipe), lost)
+            else:
+                self._found[recipe] = self._search(recipe, constant.name)
+        return self._found[recipe]
+
+    def _is_new_loss(self, step: Recipe) -> bool:
+        loss = _loses(step)
+        return loss is not None and any((leaf, loss) not in self._losses for leaf in leaves(step))
+
+    def _undone(self, recipe: Recipe) -> Recipe:
+        if not any(map(self._is_new_loss, _steps_of(recipe))):
+            return plain(recipe)
+        if isinstance(recipe, Stacked):
+            return Stacked(tuple(map(self._undone, recipe.parts)))
+        assert isinstance(recipe, Cast | Cropped | Dequantise | Quantise | Reshaped | Transposed)
+        inner = self._undone(recipe.source)
+        if isinstance(recipe, Transposed):
+            return inner.transpose(recipe.perm)
+        if isinstance(recipe, Cropped):
+            return inner.crop(recipe.box)
+        return inner.reshape(recipe.type.shape).cast(plain(recipe).type.dtype)
+
+    def _search(self, recipe: Recipe, name: str) -> tuple[Recipe, bool] | None:
+        """Looks for source constants that, end to end and perhaps transposed, have the same values."""
+        if recipe.type.size < self._least:
+            return None
+        values, stored = plain(recipe).array(), coarsest(recipe)
+        slacks = [np.zeros((), np.float32)]
+        if self.lossy and values.dtype.kind == "f" and stored.type.element is not F32:
+            slacks.append(Slack(stored).array())
+        for lost, slack in enumerate(slacks):
+            limit = stored.type.dtype.range[1] if lost and stored.type.is_float else np.inf
+            slack = np.broadcast_to(slack, values.shape)
+            for perm in _orientations(values.ndim):
+                turned = values.transpose(perm)
+                if parts := self._cover(turned.ravel(), slack.transpose(perm).ravel(), limit, name):
+                    joined = (
+                        Stacked(tuple(x.reshape((x.type.size,)) for x in parts)) if parts[1:] else parts[0]
+                    )
+                    return joined.reshape(turned.shape).transpose(perm), bool(lost)
+        return None
+
+    def _cover(self, values: Array, slack: Array, limit: float, name: str) -> list[Recipe]:
+        parts: list[Recipe] = []
+        while values.size:
+            fitting = {
+                each: data
+                for each in self._candidates
+                if each.type.size <= values.size
+                and _fits(self._head(each), values, slack, limit)
+                and _fits(data := _flat(each, each.type.size), values, slack, limit)
+            }
+            if not fitting:
+                return []
+            best = max(fitting, key=lambda each: (each.type.size, self._candidates[each] == name))
+            data = fitting[best]
+            # If two different ones round to it, only its name can tell which it stands for.
+            rivals = (
+                other.size == data.size and not np.array_equal(other, data) for other in fitting.values()
+            )
+            if self._candidates[best] != name and any(rivals):
+                return []
+            parts.append(best)
+            values, slack = values[data.size :], slack[data.size :]
+        return parts
+
+    @cached_property
+    def _candidates(self) -> dict[Recipe, str]:
+        return {
+            plain(recipe).transpose(perm): name
+            for recipe, name in self._constants.items()
+            if recipe.type.size >= self._least
+            for perm in _orientations(recipe.type.rank)
+        }
+
+
+def _fits(theirs: Array, values: Array, slack: Array, limit: float) -> bool:
+    """Whether `values` begin with what `theirs` may become. Finite numbers saturate at `limit`."""
+    ours = values[: theirs.size]
+    if theirs.dtype != ours.dtype or ours.dtype.kind != "f":
+        return theirs.dtype == ours.dtype and np.array_equal(ours, theirs)
+    with np.errstate(invalid="ignore", over="ignore"):
+        near = np.abs(ours - np.clip(theirs, -limit, limit)) <= slack[: theirs.size]
+    return bool(np.where(np.isinf(theirs), ours == theirs, near).all())
+
+
+def _orientations(rank: int) -> list[tuple[int, ...]]:
+    return [(0, 1), (1, 0)] if rank == 2 else [tuple(range(rank))]
+
+
+def _flat(recipe: Recipe, count: int) -> Array:
+    """The first elements in row-major order."""
+    if not recipe.type.rank:
+        return recipe.array().ravel()
+    rows = -(-count * recipe.type.shape[0] // recipe.type.size)
+    return np.array(recipe.array(slice(rows)).ravel()[:count])
