@@ -41,7 +41,7 @@ def narrow(value: Val, dtype: str) -> Val:
 def _saturate(x: Val, bits: int, signed: bool) -> Val:
     low = -(1 << bits - 1) if signed else 0
     high = low + (1 << bits) - 1
-    x = x.eq(x).select(x, 0).max(low)
+    x = (x.eq(x).select(x, 0) if signed else x).max(low)  # NaN becomes 0 either way.
     if bits < 32:
         return x.min(high).to(I32)
     fits = x < high + 1  # `high` itself is no f32.
