@@ -110,6 +110,8 @@ def sweep(
     wanted = [parse_goal(goal, columns) for goal in goals]
     objectives = {checked_column(name, columns, "--minimise"): 1 for name in minimise}
     objectives |= {checked_column(name, columns, "--maximise"): -1 for name in maximise}
+    speed = {"tokens_per_second": -1} if setup.checkpoint else {"seconds": 1}
+    objectives = objectives or speed | resources(axes)
     grid = designs(axes)
 
     store = Store(Path(output), axes, setup.checkpoint, setup.identity) if output else None
@@ -128,7 +130,6 @@ def sweep(
                 progress(len(outcomes), len(grid))
 
     rows = [Row(design, outcomes[index]) for index, design in enumerate(grid)]
-    objectives = objectives or _default_objectives(axes, rows, setup.checkpoint)
     for index in front(rows, objectives, (index for index, row in enumerate(rows) if row.runs)):
         rows[index] = msgspec.structs.replace(rows[index], pareto=True)
     if store:
@@ -143,11 +144,3 @@ def _batches(setup: Setup, grid: Sequence[Design], done: Mapping[int, Outcome]) 
         key=lambda index: lowering_key(setup, grid[index]),
     )
     return [{i: grid[i] for i in left[start : start + BATCH]} for start in range(0, len(left), BATCH)]
-
-
-def _default_objectives(axes: Axes, rows: Sequence[Row], checkpoint: bool) -> dict[str, int]:
-    """Speed against the swept resources, and energy if every design states it."""
-    objectives = {"tokens_per_second": -1} if checkpoint else {"seconds": 1}
-    if all(row["joules"] is not None for row in rows if row.runs):
-        objectives["joules_per_token" if checkpoint else "joules"] = 1
-    return objectives | resources(axes)

@@ -23,10 +23,10 @@ def facts(report: Report, tokens: int = 0) -> list[Fact]:
     """The totals of a report. `tokens` says how many it covers, when it is of a language model."""
     clock = f" at {units.frequency(report.clock_hz)}" if report.clock_hz else ""
     found = [Fact("Time", units.duration(report.seconds), f"{report.cycles:,} cycles{clock}")]
-    if report.cycles:
-        limits = [(bound, cycles) for bound, cycles in cycles_by_bound(report.ops) if cycles]
-        shares = [f"{bound} {units.share(cycles, report.cycles)}" for bound, cycles in limits]
-        found += [Fact("Limited by", bound, ", ".join(shares)) for bound, _ in limits[:1]]
+    if limits := [limit for limit in cycles_by_bound(report.ops) if limit[1]]:
+        (bound, cycles), *others = limits
+        then = "".join(f", then {other} for {units.share(n, report.cycles)}" for other, n in others[:1])
+        found.append(Fact("Limited by", bound, f"for {units.share(cycles, report.cycles)}{then}"))
     found += [
         Fact("Compute", f"{units.count(report.macs)} MACs", _of_peak(_matrix_floor(report), report)),
         Fact("DRAM traffic", units.size(report.dram_bytes), _of_peak(_dram_floor(report), report)),

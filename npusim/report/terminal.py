@@ -27,7 +27,10 @@ def print_report(report: Report, console: Console, title: str = "", tokens: int 
     `title` names the model or the phase. With `tokens`, energy is also given per token.
     """
     console.print(plain(f"{title} on {report.target}" if title else report.target, "bold"))
-    console.print(_op_table(report, console.width))
+    costly = [op for op in report.ops if op.cycles or op.dram_bytes or op.macs or op.bound == "host"]
+    console.print(_op_table(report, fold(costly), console.width))
+    if free := len(report.ops) - len(costly):
+        console.print(plain(f"and {units.plural(free, 'op')} at no cost, such as views", "dim"))
     console.print()
     print_facts(facts(report, tokens), console)
     print_notes("Changed", report.changes, console)
@@ -56,27 +59,11 @@ def print_notes(label: str, notes: Sequence[str], console: Console) -> None:
 
 
 def print_table(table: tables.Table, console: Console) -> None:
-    drawn = new_table([], [])
-    for heading, numeric in zip(table.headings, table.numeric):
-        # Numbers keep their width, and words give way.
-        least = max(len(row[len(drawn.columns)].text) for row in table.rows) if numeric else None
-        drawn.add_column(
-            plain(heading), justify="right" if numeric else "left", overflow="fold", min_width=least
-        )
+    drawn = _new_table(table.headings, table.numeric)
     for row in table.rows:
         drawn.add_row(*(plain(cell.text, _COLOURS.get(cell.tone, "")) for cell in row))
     console.print(drawn)
     console.print()
-
-
-def new_table(left: Iterable[str], right: Iterable[str]) -> Table:
-    """A table with columns of words, then columns of numbers."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for heading in left:
-        table.add_column(plain(heading), overflow="fold")
-    for heading in right:
-        table.add_column(plain(heading), justify="right", no_wrap=True)
-    return table
 
 
 def largest(rows: Sequence[_Row], weight: Callable[[_Row], float]) -> tuple[list[_Row], list[_Row]]:
@@ -91,6 +78,14 @@ def _shortened(name: str, width: int) -> Text:
     return Text(name if len(name) <= width else "..." + name[3 - width :])
 
 
+def _new_table(headings: Sequence[str], numeric: Sequence[bool]) -> Table:
+    """Where room is short, words and headings wrap. Nothing is cut off."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading, right in zip(headings, numeric):
+        table.add_column(plain(heading), justify="right" if right else "left", overflow="fold")
+    return table
+
+
 def _labelled() -> Table:
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="dim", min_width=16, no_wrap=True)
@@ -98,13 +93,14 @@ def _labelled() -> Table:
     return grid
 
 
-def _op_table(report: Report, width: int) -> Table:
+def _op_table(report: Report, folds: Sequence[Fold], width: int) -> Table:
     extra = [column for column in figures(report) if width >= WIDE or column[0] == "energy"]
-    shown, rest = largest(fold(report.ops), lambda row: row.cycles)
+    shown, rest = largest(folds, lambda row: row.cycles)
     if rest:
         shown.append(Fold("(all others)", "", [op for row in rest for op in row.ops]))
 
-    table = new_table(["name", "op", "limit"], ["count", "cycles", "share", *(column[0] for column in extra)])
+    headings = ["name", "op", "limit", "count", "cycles", "share", *(column[0] for column in extra)]
+    table = _new_table(headings, [index > 2 for index in range(len(headings))])
     room = max(24, width - 29 - len(f"{report.cycles:,}") - 10 * len(extra))
     op_width = min(max((len(plain(row.op)) for row in shown), default=0), room * 2 // 5)
     for row in shown:

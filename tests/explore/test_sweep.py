@@ -3,11 +3,9 @@ import json
 import re
 
 import pytest
-from typer.testing import CliRunner
 
 import npusim
 from npusim import NpusimError
-from npusim.cli import app
 from npusim.explore import evaluate, sweep
 from npusim.ir.text import save
 from npusim.passes import Options, lower
@@ -155,18 +153,16 @@ def test_a_fault_of_the_whole_sweep_is_refused_before_any_file_is_made(model, tm
     assert not list(tmp_path.iterdir())
 
 
-def test_the_command_prints_the_front_and_writes_the_file(model, tmp_path, monkeypatch):
+def test_the_command_prints_the_front_and_writes_the_file(model, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     varied = ["--vary", "launch_cycles=0", "--vary", "launch_cycles=900", "--vary", "matrix.rate.i8=1,2"]
-    arguments = ["sweep", str(model), "--shape", "rows=64", *varied]
-    out = CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+    arguments = ["sweep", model, "--shape", "rows=64", *varied]
+    out = cli(*arguments).out
     assert "Pareto front" in out and "matrix.rate.i8 changed nothing" in out
     rows = list(csv.DictReader((tmp_path / "sweep.csv").read_text().splitlines()))
     assert [row["pareto"] for row in rows] == ["true", "false", "true", "false"]
     assert re.search(rf" {int(rows[0]['cycles']):,} ", out)
 
-    result = CliRunner().invoke(app, [*arguments, "--json", "--goal", "cycles<1"])
-    assert result.exit_code == 1 and "No design meets the goal" in result.stderr
-    assert [row["cycles"] for row in json.loads(result.stdout)["rows"]] == [
-        int(row["cycles"]) for row in rows
-    ]
+    result = cli(*arguments, "--json", "--goal", "cycles<1")
+    assert result.code == 1 and "No design meets the goal" in result.err
+    assert [row["cycles"] for row in json.loads(result.out)["rows"]] == [int(row["cycles"]) for row in rows]

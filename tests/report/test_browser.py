@@ -4,6 +4,7 @@ import re
 import shutil
 
 import pytest
+from huggingface_hub import hf_hub_download
 
 import npusim
 from npusim.explore import diff, sweep
@@ -18,6 +19,13 @@ pytestmark = pytest.mark.browser
 
 DECODER = "smollm2-135m:num_hidden_layers=2"
 MARKUP = "</script><img src=x onerror=alert(1)>\"'&amp;"
+# Marks that take up room, or on a canvas coloured pixels below the legend.
+MARKS = """chart => {
+  const canvas = chart.querySelector("canvas");
+  if (!canvas) return [...chart.querySelectorAll(".role-mark path")].filter(m => m.getBBox().width).length;
+  const pixels = canvas.getContext("2d").getImageData(0, 30, canvas.width, canvas.height).data;
+  return pixels.filter((red, i) => i % 4 == 0 && pixels[i + 2] - red > 100).length;
+}"""
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
@@ -46,10 +54,7 @@ def show(browser, tmp_path):
         page.wait_for_selector("body[data-drawn]")
         assert page.locator("figure h3").all_text_contents() == charts
         for chart in page.locator(".chart").all():
-            boxes = chart.locator(".role-mark path").evaluate_all(
-                "marks => marks.map(m => m.getBBox().width)"
-            )
-            assert max(boxes) > 0 and "undefined" not in chart.text_content()
+            assert chart.evaluate(MARKS) > 0 and "undefined" not in chart.text_content()
         return page
 
     yield open_page
@@ -79,6 +84,13 @@ def test_a_7b_decoder(show):
     cost = npusim.llm.estimate("llama-2-7b", weights="int4:g128")
     page = show(report_page({"prefill": cost.prefill, "decode": cost.decode}, "llama-2-7b"), COST * 2)
     assert sum(int(text.replace(",", "")) for text in column(page, "cycles")) == cost.decode.cycles
+
+
+def test_minilm(show, cli, tmp_path):
+    model = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    done = cli("run", model, "--shape", "sequence_length=128", "--html", tmp_path / "run.html")
+    page = show((tmp_path / "run.html").read_text(encoding="utf-8"), COST)
+    assert f"{sum(int(text.replace(',', '')) for text in column(page, 'cycles')):,} cycles" in done.out
 
 
 def test_tables_sort_by_value_and_by_name(show, op, report):

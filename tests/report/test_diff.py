@@ -5,7 +5,6 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from npusim.cli import main
 from npusim.explore import diff
 
 
@@ -14,14 +13,12 @@ def names(result):
 
 
 @pytest.fixture
-def run_diff(tmp_path, capsys):
+def run_diff(tmp_path, cli):
     def run(before, after, *options):
         paths = [tmp_path / "before.json", tmp_path / "after.json"]
         for path, data in zip(paths, (before, after)):
             path.write_text(json.dumps(data))
-        with pytest.raises(SystemExit) as exit:
-            main(["diff", *map(str, paths), *options])
-        return exit.value.code, *capsys.readouterr()
+        return cli("diff", *paths, *options)
 
     return run
 

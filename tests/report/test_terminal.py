@@ -26,7 +26,7 @@ def test_the_table_names_the_limit_and_the_totals(op, report):
     ops = [op("a.0", 1000), op("a.1", 1000), op("b", 6000, bound="dma")]
     text = printed(report(ops, changes=["f32 became f16"], calibration="fitted to 12 runs"))
     assert re.search(r"a\.\* +matmul +matrix +2 +2,000 +25\.0%", text)
-    assert re.search(r"Limited by +dma +dma 75\.0%, matrix 25\.0%", text)
+    assert re.search(r"Limited by +dma +for 75\.0%, then matrix for 25\.0%", text)
     assert "8,000 cycles at 1 GHz" in text
     assert "f32 became f16" in text and "fitted to 12 runs" in text
     assert "nergy" not in text
@@ -35,6 +35,11 @@ def test_the_table_names_the_limit_and_the_totals(op, report):
 def test_rows_that_do_not_fit_are_summed(op, report):
     ops = [op("x" * (i + 1), 1000 + i) for i in range(40)]
     assert re.search(r"\(all others\) +matrix +10 +10,045", printed(report(ops)))
+
+
+def test_ops_at_no_cost_are_only_counted(op, report):
+    text = printed(report([op("fc"), op("flatten", 0, macs=0, dram_bytes=0)]))
+    assert "flatten" not in text and "1 op at no cost" in text
 
 
 def test_energy_is_given_per_op_and_per_token(op, report):

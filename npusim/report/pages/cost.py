@@ -59,7 +59,7 @@ def op_table(report: Report, folds: Sequence[Fold]) -> Table:
             Cell(units.share(row.cycles, report.cycles), row.cycles, bar=row.cycles / longest),
             *(Cell(show(total) if (total := row.total(key)) else "", total) for _, key, show in columns),
         ]
-        for row in folds
+        for row in sorted(folds, key=lambda row: -row.cycles)
     ]
     headings = ["name", "op", "limit", "count", "cycles", "share", *(column[0] for column in columns)]
     return Table("Ops", "Repeated layers share a row. Open a name to see its source nodes.", headings, rows)

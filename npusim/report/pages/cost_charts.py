@@ -101,7 +101,7 @@ def _timeline(report: Report, spans: list[dict[str, Any]]) -> Chart:
         y2={"field": "top"},
     )
     caption = "How busy each engine is during each op. Shift and scroll to zoom, drag to move."
-    return Chart("Timeline", caption, vega.chart(190, tracks, bars))
+    return Chart("Timeline", caption, vega.chart(190, tracks, bars, renderer="canvas"))
 
 
 def _scratchpad(report: Report, spans: list[dict[str, Any]]) -> Chart:
@@ -120,7 +120,9 @@ def _scratchpad(report: Report, spans: list[dict[str, Any]]) -> Chart:
     line = {"type": "rule", "color": vega.RED, "strokeDash": [5, 4]}
     limit = vega.layer([{"used": capacity / unit}] if capacity else [], line, y=vega.number("used"))
     caption = "What each core holds: the op's buffers and tensors kept on chip. The dashed line is capacity."
-    return Chart("Scratchpad", caption, vega.chart(110, used | {"params": [vega.ZOOM]}, limit))
+    return Chart(
+        "Scratchpad", caption, vega.chart(110, used | {"params": [vega.ZOOM]}, limit, renderer="canvas")
+    )
 
 
 def _dearest(report: Report, folds: Sequence[Fold], half: bool) -> Chart:

@@ -31,11 +31,12 @@ _CONFIG = {
 }
 
 
-def chart(height: int, *layers: Spec, **properties: Any) -> Spec:
-    """Layers drawn over each other, as wide as the page has room for."""
+def chart(height: int, *layers: Spec, renderer: str = "svg") -> Spec:
+    """Layers over each other, as wide as the page has room for. A `canvas` is quicker for many marks."""
+    options = {"embedOptions": {"renderer": renderer}}
     size = {"width": "container", "height": height, "autosize": {"type": "fit-x", "contains": "padding"}}
     drawn = [layer for layer in layers if layer["data"]["values"]]
-    return {"layer": drawn, "background": "transparent", "config": _CONFIG} | size | properties
+    return {"layer": drawn, "background": "transparent", "config": _CONFIG, "usermeta": options} | size
 
 
 def layer(rows: Iterable[Mapping[str, Any]], mark: Spec, **encoding: Any) -> Spec:

@@ -26,7 +26,7 @@ function filter(listing, text) {
 
 async function draw(chart) {
   const spec = JSON.parse(chart.textContent);
-  const { view } = await vegaEmbed(chart, spec, { actions: false, renderer: "svg" });
+  const { view } = await vegaEmbed(chart, spec, { actions: false });
   // A click on an op leads to its row, and from there to its source nodes.
   view.addEventListener("click", (event, item) => {
     const listing = chart.closest("section").querySelector(".listing");
