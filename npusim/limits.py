@@ -1,7 +1,7 @@
-"""Sizes past which input is refused. All lie far above real use."""
+"""Sizes past which input is refused. All lie far above real use. The manual lists them by their comments."""
 
-MAX_ELEMENTS = 2**44  # of one tensor
-MAX_RANK = 32
-MAX_NODES = 1_000_000  # of one graph, with functions inlined
-MAX_NESTING = 32  # of functions, branches, loops and bracketed attributes
-MAX_TEXT_BYTES = 256 * 2**20  # of a file that is read as text
+MAX_ELEMENTS = 2**44  # Elements of one tensor
+MAX_RANK = 32  # Axes of one tensor
+MAX_NODES = 1_000_000  # Ops of one graph, with functions inlined
+MAX_NESTING = 32  # Levels of nested functions, branches, loops or brackets
+MAX_TEXT_BYTES = 256 * 2**20  # Bytes of a file that is read as text

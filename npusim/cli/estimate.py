@@ -43,6 +43,7 @@ def _estimate_request(
     model: str, options: ModelOptions, request: Request, timing: TimingOptions
 ) -> list[str]:
     from npusim import llm
+    from npusim.report.llm import print_estimate, speed_facts
 
     if replace(timing, max_cycles=None, html=None, json=False) != TimingOptions():
         raise NpusimError(
@@ -57,11 +58,9 @@ def _estimate_request(
         from npusim.files import write_text
         from npusim.report.pages import report_page
 
-        write_text(timing.html, report_page(reports, Path(model).name))
+        write_text(timing.html, report_page(reports, Path(model).name, speed_facts(cost)))
     if timing.json:
         print_json(cost.to_dict())
     else:
-        from npusim.report.llm import print_estimate
-
         print_estimate(cost, console(), model)
     return timing.over_budget(sum(report.cycles for report in reports.values()))
