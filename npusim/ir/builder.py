@@ -35,6 +35,7 @@ class Builder:
         return partial(self.op, kind)
 
     def input(self, name: str, shape: Sequence[int], element: DType | Format | str = F32) -> Value:
+        """Adds an input. A size may be an `Extent`."""
         if name in self.inputs:
             raise NpusimError(f"there are two inputs named '{name}'")
         type = TensorType(tuple(shape), DType(element) if isinstance(element, str) else element)
@@ -42,6 +43,7 @@ class Builder:
         return self.inputs[name]
 
     def constant(self, data: Data | Recipe | np.generic, name: str = "constant") -> Value:
+        """A constant from an array, from quantised values or from a lazy recipe."""
         if not isinstance(data, Recipe):
             data = Held(np.asarray(data) if isinstance(data, np.generic) else data)
         return Value(data.type, name, recipe=data)
