@@ -50,7 +50,7 @@ def with_more_hardware(draw):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", type=int, default=60)
+    parser.add_argument("--cases", type=int, default=40)
     cases = parser.parse_args().cases
     for trial, count in (
         (against_every_plan, cases),

@@ -26,7 +26,7 @@ class Candidates(NamedTuple):
 
 
 def check_pin(cuts: Cuts, pin: Pin, target: Target) -> None:
-    for dim in (*pin.tile, *pin.order, *(pin.cores or ())):
+    for dim in sorted(pin.dims):
         if dim not in cuts.dims:
             hint = suggest(dim, cuts.dims) if cuts.dims else "it cannot be cut at all"
             raise NpusimError(f"it cannot be cut along '{dim}'; {hint}")
@@ -62,7 +62,7 @@ def orders(cuts: Cuts, pin: Pin) -> list[tuple[str, ...]]:
         found = [(families[0], *rest) for rest in permutations(families[1:])]
     else:
         found = list(permutations(families))
-    outer = [dim for dim in pin.order if dim != SUMMED]
+    outer = [dim for dim in dict.fromkeys(pin.order) if dim != SUMMED]
     summed = [SUMMED] * (SUMMED in cuts.dims)
     flat = ([dim for family in order for dim in family if dim not in outer] for order in found)
     return list(dict.fromkeys((*outer, *rest, *summed) for rest in flat))
@@ -120,7 +120,7 @@ def _ladder(dim: Dim, grain: int, target: Target, fine: bool) -> list[int]:
     counts = {*range(1, _EVERY_COUNT_UP_TO + 1), blocks}
     counts |= {base << power for base in (2, 3) for power in range(blocks.bit_length())}
     counts |= {count * target.cores for count in counts if count & (count - 1) == 0 or count == 3}
-    steps = {min(size, -(-blocks // count) * grain) for count in counts}
+    steps = {dim.unit, *(-(-blocks // count) * grain for count in counts)}
     if blocks <= _FEW_BLOCKS:  # here the first and the last piece decide, and need not fill the array
         steps |= set(range(grain, size, grain))
         steps |= {-(-size // (count * dim.unit)) * dim.unit for count in range(2, _FEW_BLOCKS + 1)}

@@ -1,6 +1,6 @@
 """The choices that fix a routine, and a user's pins on them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, NamedTuple
 
@@ -24,7 +24,7 @@ class Plan(NamedTuple):
     buffers: int
 
 
-class Pin(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Pin(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
     """Choices that the scheduler must keep to for an op. It makes those that are left out."""
 
     tile: dict[str, Positive] = {}
@@ -39,6 +39,10 @@ class Pin(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Whether the results stay on chip."""
     prefetch: bool | None = None
     """False keeps the weights from loading during the op before."""
+
+    @property
+    def dims(self) -> set[str]:
+        return {*self.tile, *self.order, *(self.cores or ())}
 
 
 FREE = Pin()
@@ -72,18 +76,26 @@ def parse_pins(texts: Iterable[str]) -> dict[str, Pin]:
     return pins
 
 
-def match_pins(pins: Pins, ops: Iterable[Op], strict: bool = True) -> dict[Op, Pin]:
-    """The pin of each op that has one. If `strict`, every pin must match."""
+def match_pins(pins: Pins, ops: Sequence[Op], dims_of: Callable[[Op], Iterable[str]]) -> dict[Op, Pin]:
+    """The pin of each op that has one. Of several ops with a name, it is for those that have its dimensions."""
     matched: dict[Op, Pin] = {}
-    names = {op: (op.name, *op.sources) for op in ops} if pins else {}
-    for pattern, pin in pins.items():
-        pin = _checked(pattern, pin)
-        found = [op for op in names if any(x == pattern or fnmatchcase(x, pattern) for x in names[op])]
-        if strict and not found:
-            known = [op.name for op in names]
-            raise NpusimError(f"the pin '{pattern}' matches no op; {suggest(pattern, known[:1000])}")
-        matched = dict.fromkeys(found, pin) | matched
+    for pattern, given in pins.items():
+        pin, found = _checked(pattern, given), _named(pattern, ops)
+        suited = [op for op in found if pin.dims.issubset(dims_of(op))]
+        matched = dict.fromkeys(suited or found, pin) | matched
     return matched
+
+
+def require_matches(pins: Pins, ops: Sequence[Op]) -> None:
+    for pattern in pins:
+        if not _named(pattern, ops):
+            raise NpusimError(
+                f"the pin '{pattern}' matches no op; {suggest(pattern, [op.name for op in ops[:1000]])}"
+            )
+
+
+def _named(pattern: str, ops: Sequence[Op]) -> list[Op]:
+    return [op for op in ops if any(x == pattern or fnmatchcase(x, pattern) for x in (op.name, *op.sources))]
 
 
 def _checked(pattern: str, pin: Pin | Mapping[str, Any]) -> Pin:

@@ -49,11 +49,13 @@ def slot_bytes(pipeline: Pipeline, value: Value, steps: Mapping[str, Count], tar
     return up(size / _ALIGNMENT) * _ALIGNMENT
 
 
-def needs(pipeline: Pipeline, steps: Mapping[str, Count], target: Target) -> dict[str, Count]:
-    """The bytes of each memory that one slot for every value takes."""
-    total: dict[str, Count] = defaultdict(int)
+def needs(pipeline: Pipeline, steps: Mapping[str, int], target: Target, buffers: int = 1) -> dict[str, int]:
+    """The bytes of each memory that pieces of these sizes take."""
+    total: dict[str, int] = defaultdict(int)
+    cut = {name for name, step in steps.items() if step < pipeline.cuts.dims[name].size}
     for value in pipeline.values.values():
-        total[memory_of(pipeline, value, target)] += slot_bytes(pipeline, value, steps, target)
+        slots = buffers if buffers > 1 and cut & pipeline.filled_by(value) else 1
+        total[memory_of(pipeline, value, target)] += slots * slot_bytes(pipeline, value, steps, target)
     return total
 
 

@@ -1,14 +1,13 @@
 """From a lowered graph to a tile program."""
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable
 
 from npusim.errors import NpusimError
 from npusim.ir import Builder, Graph, Op, definition
 from npusim.ir.graph import SMALL
 from npusim.schedule.candidates import check_pin
 from npusim.schedule.memory import Buffers, place_tensors
-from npusim.schedule.plans import FREE, Pin, Pins, match_pins
+from npusim.schedule.plans import FREE, Pin, Pins, match_pins, require_matches
 from npusim.schedule.routines import STREAM, needs
 from npusim.schedule.search import Choice, Search, cramped
 from npusim.target import Target
@@ -40,10 +39,12 @@ class _Scheduler:
         self.split: dict[Pipeline, bool] = {}
 
     def program(self, graph: Graph, splits: Callable[[Op], bool], pins: Pins) -> TileProgram:
-        whole = match_pins(pins, graph.ops, strict=False)  # a pinned op is run as it is
-        split = split_ops(graph, lambda op: not (op in whole and whole[op].tile) and splits(op))
+        # An op whose loops are pinned is run as it is.
+        whole = {op for op, pin in match_pins(pins, graph.ops, self._dims).items() if pin.dims}
+        split = split_ops(graph, lambda op: op not in whole and splits(op))
         tensors, target = Tensors(split.graph), self.target
-        pinned = match_pins(pins, tensors.working)
+        require_matches(pins, tensors.working)
+        pinned = match_pins(pins, tensors.working, self._dims)
         least = [self._least_room(op, pinned.get(op, FREE)) for op in tensors.working]
         homes, rooms = place_tensors(tensors, [room or 0 for room in least], pinned, target)
         buffers, steps = Buffers(), []
@@ -91,7 +92,7 @@ class _Scheduler:
         size = self.target.scratchpad.bytes
         grain = max(1, size // _ROOM_STEPS)
         room = max(needed, size + (room - size) // grain * grain)
-        if (key := (task, id(pin))) not in self.searches:
+        if (key := (task, pin)) not in self.searches:
             self.searches[key] = Search(Prices(task, self.target), pin)
         if (key, room) not in self.choices:
             self.choices[key, room] = self.searches[key].best(room)
@@ -102,11 +103,13 @@ class _Scheduler:
     def _least_room(self, op: Op, pin: Pin) -> int | None:
         """The scratchpad that an op's smallest pieces need. None if it is not to be cut into tiles."""
         pipeline = self.tasks.pipeline(op)
-        if (key := (pipeline, op.host, id(pin))) not in self.least:
+        if (key := (pipeline, op.host, pin)) not in self.least:
             self.least[key] = None
             if _has_tiles(op, pipeline):
-                with _pinned(op):
+                try:
                     check_pin(pipeline.cuts, pin, self.target)
+                except NpusimError as error:
+                    raise NpusimError(f"the pin on {op!r} cannot be kept: {error}") from None
                 least = self._needs(op, pin)
                 if all(need <= getattr(self.target, memory).bytes for memory, need in least.items()):
                     self.least[key] = least.get("scratchpad", 0)
@@ -117,20 +120,24 @@ class _Scheduler:
         steps = {
             name: min(pin.tile.get(name, dim.unit), int(dim.size)) for name, dim in pipeline.cuts.dims.items()
         }
-        return {
-            memory: need * (pin.buffers or 1) for memory, need in needs(pipeline, steps, self.target).items()
-        }
+        return needs(pipeline, steps, self.target, pin.buffers or 1)
+
+    def _dims(self, op: Op) -> Iterable[str]:
+        pipeline = self.tasks.pipeline(op)
+        return pipeline.cuts.dims if _has_tiles(op, pipeline) else ()
 
     def _check_streams(self, op: Op, task: Task, pin: Pin) -> None:
         """Only an op whose rows cannot be cut may go without tiles for lack of room."""
         if not _has_tiles(op, task.pipeline):
+            if pin.dims:
+                raise NpusimError(f"the pin on {op!r} cannot be kept: it streams, and has no tiles")
             return
         cuts = task.pipeline.cuts
-        if pin is FREE and cuts.accumulator is None and definition(op.kind).family != "elementwise":
+        if not pin.dims and cuts.accumulator is None and definition(op.kind).family != "elementwise":
             return
         for memory, need in self._needs(op, pin).items():
             if need > (size := getattr(self.target, memory).bytes):
-                smallest, remedy = ("smallest", "") if pin is FREE else ("pinned", "pin smaller tiles, or ")
+                smallest, remedy = ("pinned", "pin smaller tiles, or ") if pin.dims else ("smallest", "")
                 raise NpusimError(
                     f"the {smallest} tiles of {op!r} need {need:,} bytes of {memory}, and "
                     f"{self.target.name} has {size:,}; {remedy}raise {memory}.bytes"
@@ -141,11 +148,3 @@ def _has_tiles(op: Op, pipeline: Pipeline) -> bool:
     """Moving data needs no buffers, nor does the host, nor an empty tensor."""
     moves = op.host or definition(op.kind).family in ("movement", "view")
     return pipeline.tileable and not moves and all(x.type.size for x in pipeline.cuts.axes)
-
-
-@contextmanager
-def _pinned(op: Op) -> Iterator[None]:
-    try:
-        yield
-    except NpusimError as error:
-        raise NpusimError(f"the pin on {op!r} cannot be kept: {error}") from None

@@ -56,10 +56,10 @@ class Search:
         self.tax = 1 + _PIECE_TAX * sum(
             np.log2(size / self.table.steps[dim]) for dim, size in self.sizes.items()
         )
-        small = (
-            cuts.matrix_ops and sum(x.type.size for x in prices.pipeline.values.values()) <= _SMALL_ELEMENTS
-        )
-        self.max_timed, self.error = (_SMALL_MAX_TIMED, _SMALL_ERROR) if small else (_MAX_TIMED, 0)
+        elements = sum(value.type.size for value in prices.pipeline.values.values())
+        small = bool(cuts.matrix_ops) and elements <= _SMALL_ELEMENTS
+        self.max_timed = _SMALL_MAX_TIMED if small else _MAX_TIMED
+        self.error = _SMALL_ERROR if small else 0.0
         dma = self.target.dma
         self.overhead = self.target.launch_cycles + dma.load_latency_cycles + dma.store_latency_cycles
         self.timed: dict[Plan, Choice] = {}

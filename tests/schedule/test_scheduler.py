@@ -86,6 +86,17 @@ def test_pins_are_kept():
     assert {buffer.slots for buffer in step.routine.buffers.values()} == {3}
 
 
+def test_a_pin_on_several_ops_is_for_those_that_have_its_dimensions():
+    steps = schedule(layers(2), GENERIC, {"layer1": {"tile": {"m": 8}}}).steps
+    assert [("m", 8) in [loop[:2] for loop in loops(step)] for step in steps] == [False, False, True, False]
+
+
+def test_a_pin_that_leaves_little_room_is_kept_with_thin_tiles():
+    pins = {"fc": {"tile": {"m": 512, "n": 512}}}
+    target = load_target(GENERIC, {"scratchpad.bytes": 512 * 512 * 4 + 4096})
+    assert loops(schedule(linear(512, 512, 4096), target, pins).steps[0]) == [("k", 1, 1)]
+
+
 @pytest.mark.parametrize(
     ("pin", "message"),
     [
