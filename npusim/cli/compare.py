@@ -8,7 +8,7 @@ from typer import Option
 
 from npusim.cli.checkpoints import Checkpoint, KvCache, NewTokens, PromptTokens, given
 from npusim.cli.console import console, print_json, progress_bar
-from npusim.cli.options import Json, ModelOptions, Threads, with_model_options
+from npusim.cli.options import Html, Json, ModelOptions, Threads, with_model_options
 
 
 @with_model_options(without=("shape",))
@@ -22,6 +22,7 @@ def compare(
     new_tokens: NewTokens = None,
     kv_cache: KvCache = None,
     threads: Threads = None,
+    html: Html = None,
     json: Json = False,
 ) -> None:
     """Compare weight formats by size, quality and speed.
@@ -30,7 +31,7 @@ def compare(
     Without any, it compares int8, int4:g32, int4:g128 and int4.
     """
     from npusim import llm
-    from npusim.files import read_text
+    from npusim.files import read_text, write_text
     from npusim.report.llm import print_comparison
 
     formats = [name for entry in options.weights or () if "=" not in entry for name in entry.split(",")]
@@ -47,6 +48,10 @@ def compare(
             **given(formats=formats or None, prompt_tokens=prompt_tokens, new_tokens=new_tokens),
             **shared.arguments(),
         )
+    if html:
+        from npusim.report.pages.compare import compare_page
+
+        write_text(html, compare_page(comparison))
     if json:
         print_json(comparison.to_dict())
     else:

@@ -21,6 +21,7 @@ from npusim.target import Target, load_target
 FLOAT = "float"
 USUAL_FORMATS = ("int8", "int4:g32", "int4:g128", "int4")
 
+_LONGEST_TOKEN = 64  # characters, on average; the rest of a long text is not worth tokenising
 _PROBE_TOKENS = 128  # on which the losses of single layers are measured
 
 
@@ -92,8 +93,8 @@ def compare(
     }
     checkpoint = open_checkpoint(model)
     reference = LLM(Programs(checkpoint))
-    ids = (reference.text.encode(text) if isinstance(text, str) else list(text))[:tokens]
-    require(len(ids) >= 3, f"the text has {len(ids)} tokens, which is too few; give a few thousand")
+    ids = (reference.text.encode(text[: tokens * _LONGEST_TOKEN]) if isinstance(text, str) else list(text))[:tokens]
+    require(len(ids) >= 3, "the text is too short; give a few thousand tokens")
     window = min(window, checkpoint.config.longest_context)
 
     candidates, refused = _candidates(checkpoint, chip, choices, workload)

@@ -13,7 +13,7 @@ from npusim.frontends.checkpoint import open_checkpoint
 from npusim.ir import Array, require
 from npusim.llm.programs import Programs, Progress
 from npusim.llm.sampling import Sampler
-from npusim.llm.session import Session, roomy
+from npusim.llm.session import LEAST_CONTEXT, Session, roomy
 from npusim.llm.text import Stream, Text
 from npusim.llm.workload import Estimate, Workload, require_count
 from npusim.target import Target
@@ -112,7 +112,7 @@ class LLM:
     def session(self, length: int, threads: int | None = None) -> Session:
         """An empty KV cache with room for `length` tokens, which `feed` fills in pieces of any size."""
         self._require_room(length, f"{length:,} tokens")
-        return Session(self.programs, self.max_context or 2 * roomy((length + 1) // 2), threads)
+        return Session(self.programs, self.max_context or roomy(length, LEAST_CONTEXT), threads)
 
     def logits(self, token_ids: TokenIds, threads: int | None = None) -> Array:
         """The logits that follow each token, as `[tokens, vocabulary]`."""

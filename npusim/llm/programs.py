@@ -29,11 +29,16 @@ class Programs(dict[Step, Program]):
         self.cache, self.progress = cache_element(kv_cache, self.target, options.get("amp")), progress
 
     def __missing__(self, step: Step) -> Program:
-        return self.setdefault(step, compile(self.checkpoint.graph(step), self.target, **self.options))
+        return self.setdefault(step, self._compile(step))
 
     def estimate(self, workload: Workload) -> Estimate:
+        """Its programs are not kept, since nearly every request has capacities of its own."""
         reports = {}
         for name, (step, runs) in workload.phases(self.target, self.cache).items():
-            report = time_runs(self[step].tiles, runs)
-            reports[name] = msgspec.structs.replace(report, changes=list(self[step].lowered.changes))
+            program = self.get(step) or self._compile(step)
+            report = time_runs(program.tiles, runs)
+            reports[name] = msgspec.structs.replace(report, changes=list(program.lowered.changes))
         return Estimate(workload, **reports)
+
+    def _compile(self, step: Step) -> Program:
+        return compile(self.checkpoint.graph(step), self.target, **self.options)

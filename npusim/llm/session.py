@@ -9,12 +9,12 @@ from npusim.ir import Array, Data, Graph, TensorType, require
 from npusim.llm.programs import Programs
 from npusim.quant import Quantised
 
-_LEAST_CAPACITY = 512
+LEAST_TOKENS, LEAST_CONTEXT = 512, 1024
 
 
-def roomy(count: int) -> int:
+def roomy(count: int, least: int) -> int:
     """A capacity that serves many requests. Capacities change no value, and each costs a compilation."""
-    return max(_LEAST_CAPACITY, 1 << (count - 1).bit_length())
+    return max(least, 1 << (count - 1).bit_length())
 
 
 class Session:
@@ -31,7 +31,7 @@ class Session:
         self.token_ids += ids
         if self._switch and 0 < before <= self._switch < before + count:
             ids = self.token_ids  # the keys in the cache were turned by the other frequencies
-        capacity = 1 if len(ids) == 1 else min(roomy(len(ids)), self._context)
+        capacity = 1 if len(ids) == 1 else min(roomy(len(ids), LEAST_TOKENS), self._context)
         step = Step(capacity, self._context, cache=self._programs.cache, all_logits=all_logits)
         program = self._programs[step]
         if not self._caches:
@@ -44,11 +44,11 @@ class Session:
 
 
 def empty_caches(graph: Graph) -> dict[str, Data]:
-    return {name: _zeros(graph.inputs[name].type) for name in graph.states}
+    return {name: _empty(graph.inputs[name].type) for name in graph.states}
 
 
-def _zeros(type: TensorType) -> Data:
+def _empty(type: TensorType) -> Data:
     if not type.quantised:
-        return np.zeros(type.capacity, type.dtype.numpy)
+        return np.empty(type.capacity, type.dtype.numpy)
     *rows, length = type.capacity
-    return Quantised(type.format, length, np.zeros(type.capacity, np.uint8), np.zeros((*rows, 1), np.float32))
+    return Quantised(type.format, length, np.empty(type.capacity, np.uint8), np.empty((*rows, 1), np.float32))

@@ -8,7 +8,6 @@ from safetensors.numpy import load_file
 from scipy.special import log_softmax
 
 import npusim
-from npusim.cli import main
 from npusim.quant import parse_scheme, quantise
 from tests.llm.checkpoints import forward, save
 
@@ -16,15 +15,13 @@ TEXT = "It was a bright cold day, and the wind blew the dust along the street. "
 
 
 @pytest.fixture
-def command(capsys):
-    def run(*arguments, code=0):
-        with pytest.raises(SystemExit) as stop:
-            main(list(map(str, arguments)))
-        output = capsys.readouterr()
-        assert stop.value.code == code, output.err
-        return output.err if code else output.out
+def command(cli):
+    def output(*arguments, code=0):
+        outcome = cli(*arguments)
+        assert outcome.code == code, outcome.err
+        return outcome.err if code else outcome.out
 
-    return run
+    return output
 
 
 def test_generate_prints_harmless_text_and_the_speed(command, talker):
@@ -83,7 +80,8 @@ def test_compare_agrees_with_a_plain_forward_pass(command, talker, tmp_path):
     assert next(iter(int4["kind_divergences"])) == "up_proj"
     assert exact["kl_divergence"] == 0 < int8["kl_divergence"] < int4["kl_divergence"]
     assert exact["weight_bytes"] > int8["weight_bytes"] > int4["weight_bytes"]
-    assert "model.layers.1.mlp.up_proj" in command(*arguments)
+    assert "model.layers.1.mlp.up_proj" in command(*arguments, "--html", tmp_path / "page.html")
+    assert "model.layers.1.mlp.up_proj" in (tmp_path / "page.html").read_text(encoding="utf-8")
 
 
 def test_compare_lists_a_format_that_the_target_refuses(talker):

@@ -167,6 +167,7 @@ def _family_name(written: dict[str, Any]) -> str:
     classes = msgspec.convert(written.get("architectures") or [], list[str])
     # Early MiniCPM releases name only their class.
     name = str(written.get("model_type") or "".join(classes).removesuffix("ForCausalLM")).lower()
+    require(name, "it has no 'model_type', so it is not a model's config")
     require(name in FAMILIES, f"the model_type {name!r} is not implemented; {suggest('', FAMILIES)}")
     require(
         all(kind.endswith("ForCausalLM") for kind in classes),

@@ -51,7 +51,7 @@ def find_checkpoint(model: str, weights: bool) -> tuple[dict[str, Any], str, Pat
     written = read_json(config, dict[str, Any])
     if "quantization_config" not in written and (own := config.with_name(_GPTQ_CONFIG)).exists():
         written["quantization_config"] = {"quant_method": "gptq", **read_json(own, dict[str, Any])}
-    return written, str(config), config.parent
+    return written, str(config), config.parent if config.name == "config.json" else None
 
 
 def read_json(path: Path, type: type[T]) -> T:
