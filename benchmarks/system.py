@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -78,5 +79,13 @@ def measure(peers: Peers, threads: int, rng: np.random.Generator, only: str) -> 
                 first, *later = (command_seconds(arguments, cache) for _ in range(6))
             yield within(f"{work}, empty cache", threads, [first], cold)
             yield within(f"{work}, warm cache", threads, later, warm)
+    if only in "`warm`":
+        with tempfile.TemporaryDirectory() as cache:
+            seconds, kernels = command_seconds(["warm"], cache), set(Path(cache).rglob("*"))
+            for arguments in (run, [*run, "--amp", "fp16", "--weights", "int8:g64:asym"], generate):
+                command_seconds(arguments, cache)
+            if new := set(Path(cache).rglob("*")) - kernels:
+                raise SystemExit(f"`warm` left out {sorted(path.name for path in new)}")
+        print(f"`warm` took {seconds:.0f} s, and no run after it compiled anything.", file=sys.stderr)
     if only in "busy process":
         yield busy_core(peers, threads, rng)

@@ -16,7 +16,7 @@ llvm.initialize_native_asmparser()  # For the one line of assembly, the spin hin
 
 Function = Callable[..., Any]
 
-_SCALARS = {None: types.void, int: types.int64, float: types.float32}
+_SCALARS: dict[type | None, Any] = {None: types.void, int: types.int64, float: types.float32}
 _WORD = ir.IntType(64)
 
 

@@ -123,5 +123,11 @@ ON_INTEGERS: dict[str, Operation] = {
     **_pure(div=_divide_integers, rem=lambda x, y: x % _safe_divisor(y)),
     "pow": _power_of_integers,
 }
-ON_BOOLS = _pure(xor=operator.xor, **{"and": operator.and_, "or": operator.or_, "not": operator.invert})
+_LOGIC: dict[str, Operation] = {
+    "and": Val.__and__,
+    "or": Val.__or__,
+    "xor": Val.__xor__,
+    "not": Val.__invert__,
+}
+ON_BOOLS = _pure(**_LOGIC)
 OPERATIONS = {**dict.fromkeys(FLOATS, ON_FLOATS), "i32": ON_INTEGERS, "i64": ON_INTEGERS, "bool": ON_BOOLS}

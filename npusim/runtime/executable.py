@@ -1,6 +1,8 @@
 """A graph made ready to run on this host."""
 
+from collections import Counter
 from collections.abc import Mapping
+from copy import deepcopy
 from numbers import Integral
 from threading import Lock
 from typing import Any, NamedTuple
@@ -31,7 +33,7 @@ class Executable:
 
     An input with an extent may have any size from that extent to its capacity, and an output holds just its
     valid entries. A state is updated in place and returned whole; it is copied first only if it is read-only,
-    strided, or not of its full type.
+    strided, not of its full type, or given twice.
     """
 
     def __init__(self, graph: Graph, *, fold: bool = True) -> None:
@@ -104,6 +106,8 @@ class Executable:
         sizes = self._bind_extents(cells, extents) if extents or self._extents else {}
         if inputs.keys() != graph.inputs.keys():
             check_input_names(inputs, graph)
+        if graph.states and len(set(map(id, inputs.values()))) < len(inputs):
+            inputs = _unshared(inputs, graph)
         held: list[Any] = []  # Keeps converted inputs alive.
         outputs: dict[str, Any] = dict.fromkeys(graph.outputs)
         for port, name, shape, dtype, places in self._inputs:
@@ -149,6 +153,14 @@ class Executable:
 def _point(cells: memoryview, places: list[int], arrays: list[Array]) -> None:
     for place, array in zip(places, arrays):
         cells[place] = id(array)
+
+
+def _unshared(inputs: Mapping[str, Any], graph: Graph) -> dict[str, Any]:
+    """Copies each state that was also given under another name, since it is about to be overwritten."""
+    uses = Counter(map(id, inputs.values()))
+    return {
+        name: deepcopy(x) if name in graph.states and uses[id(x)] > 1 else x for name, x in inputs.items()
+    }
 
 
 def _evaluate(constant: Graph) -> Data:

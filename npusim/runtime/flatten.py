@@ -19,9 +19,7 @@ def flatten(graph: Graph, evaluate: Callable[[Graph], Data] | None) -> Graph:
     With `evaluate`, a result that depends on constants alone becomes a constant, which it works out on demand.
     """
     flattener = _Flattener(evaluate)
-    results = flattener.inline(graph, list(graph.inputs.values()))
-    for value in results:
-        flattener.settle(value)
+    results = list(map(flattener.settled, flattener.inline(graph, list(graph.inputs.values()))))
     return Graph(
         graph.inputs, _needed(flattener.ops, results), dict(zip(graph.outputs, results)), graph.states
     )
@@ -33,6 +31,7 @@ class _Flattener:
         self._evaluate = evaluate
         self._seen: dict[Hashable, tuple[Value, ...]] = {}
         self._constant_ops: dict[Op | None, int] = {}  # With their places in order.
+        self._constants: dict[Value, Value] = {}
 
     def inline(self, graph: Graph, operands: Sequence[Value], outer: Op | None = None) -> list[Value]:
         values = dict(zip(graph.inputs.values(), operands))
@@ -54,8 +53,7 @@ class _Flattener:
             if self._evaluate and self._is_constant(new):
                 self._constant_ops[new] = len(self._constant_ops)
             else:
-                for operand in operands:
-                    self.settle(operand)
+                new.operands = tuple(map(self.settled, operands))
                 self.ops.append(new)
         return self._seen[key]
 
@@ -66,10 +64,15 @@ class _Flattener:
             and not any(_has_extent(value) for value in (*op.operands, *op.results))
         )
 
-    def settle(self, value: Value) -> None:
-        """Makes a constant of a result that depends on constants alone."""
-        if value.recipe or value.producer not in self._constant_ops:
-            return
+    def settled(self, value: Value) -> Value:
+        """The value, or a constant in its place if it depends on constants alone."""
+        if value.producer not in self._constant_ops:
+            return value
+        if value not in self._constants:
+            self._constants[value] = Value(value.type, value.name, recipe=self._recipe(value))
+        return self._constants[value]
+
+    def _recipe(self, value: Value) -> Recipe:
         found, pending = set(), [value]
         while pending:
             op = pending.pop().producer
@@ -78,7 +81,7 @@ class _Flattener:
                 pending += op.operands
         assert self._evaluate
         graph = Graph({}, tuple(sorted(found, key=self._constant_ops.__getitem__)), {"value": value})
-        value.recipe = Computed(value.type, partial(self._evaluate, graph))
+        return Computed(value.type, partial(self._evaluate, graph))
 
 
 def _has_extent(value: Value) -> bool:
@@ -87,7 +90,7 @@ def _has_extent(value: Value) -> bool:
 
 def _viewed(op: Op, recipe: Recipe) -> Recipe | None:
     """A view of a constant, as a constant."""
-    if isinstance(recipe, Computed) or _has_extent(op.operands[0]) or _has_extent(op.results[0]):
+    if _has_extent(op.operands[0]) or _has_extent(op.results[0]):
         return None
     if op.kind == "reshape":
         return recipe.reshape(op.result.shape)

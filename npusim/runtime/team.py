@@ -39,6 +39,7 @@ class Team:
         """Forgets all workers, as a forked child must."""
         self._memory[:] = 0
         self._gates: dict[int, threading.Event] = {}
+        self.awake: set[int] = set()
 
     def wake(self, threads: int) -> None:
         """Lets the workers of a run on `threads` threads go. The run need not wait for them."""
@@ -47,10 +48,6 @@ class Team:
             if not gate.is_set():
                 gate.set()
 
-    def awake(self) -> int:
-        """How many workers are not asleep."""
-        return sum(gate.is_set() for gate in self._gates.values())
-
     def _hire(self, number: int) -> threading.Event:
         serve, gate = driver.serve.entry, threading.Event()
         arguments = np.array([CLOCK, YIELDER], np.int64).tobytes()
@@ -58,8 +55,10 @@ class Team:
         def live() -> None:
             while True:
                 gate.wait()
+                gate.clear()  # Before serving, so that a call that comes as the worker leaves is not lost.
+                self.awake.add(number)
                 serve(arguments, number, self.address)
-                gate.clear()
+                self.awake.discard(number)
 
         if self._gates.setdefault(number, gate) is gate:  # Another Python thread may be hiring too.
             threading.Thread(target=live, name=f"npusim-{number}", daemon=True).start()

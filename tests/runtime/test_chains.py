@@ -11,8 +11,8 @@ def build(b, term, operands):
     if isinstance(term.kind, float):
         return b.scalar(term.kind, dtype)
     if not term.terms:
-        # The first operand is whole, and the others take turns to repeat along rows and columns.
-        shape = [(7, 45), (45,), (7, 1), ()][len(operands) % 4]
+        # Some operands repeat along the rows or the columns.
+        shape = [(7, 45), (45,), (7, 45), (7, 1)][len(operands) % 4]
         return operands.get(term.kind) or operands.setdefault(term.kind, b.input(term.kind, shape, dtype))
     values = [build(b, inner, operands) for inner in term.terms]
     return b.cast(*values, to=dtype) if term.kind == "cast" else b.op(term.kind, *values)

@@ -10,8 +10,8 @@ import pytest
 
 import npusim
 from benchmarks.accuracy import worst_ulps
-from npusim.kernels import cache
 from npusim.kernels.elementary import WORST_ULPS
+from npusim.kernels.indexing import gather
 
 ROOT = Path(npusim.__file__).parent.parent
 
@@ -98,18 +98,13 @@ def test_a_key_follows_just_the_sources_that_its_kernel_imports(tmp_path):
             start("from npusim.kernels.indexing import gather; print(gather('i64').key)", tmp_path)
         )
 
-    from npusim.kernels.indexing import gather
-
     assert key_after_editing("sorting.py") == [gather("i64").key]
     assert key_after_editing("elementary.py") != [gather("i64").key]
 
 
-def test_warm_refuses_a_cache_that_it_cannot_write(tmp_path, monkeypatch, capsys):
-    from npusim.cli import main
-
+def test_warm_refuses_a_cache_that_it_cannot_write(tmp_path, monkeypatch, cli):
     (blocked := tmp_path / "file").touch()
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(blocked))
-    assert not cache.is_writable()
-    with pytest.raises(SystemExit, match="2"):
-        main(["warm"])
-    assert "set NUMBA_CACHE_DIR to a writable folder" in capsys.readouterr().err
+    result = cli("warm")
+    assert result.code == 2
+    assert "set NUMBA_CACHE_DIR to a writable folder" in result.err

@@ -84,6 +84,16 @@ def test_states_may_swap_and_reverse():
     assert [x.tolist() for x in (*inputs.values(), outputs["old"])] == [[6, 5, 4], [1, 2, 3], [4, 5, 6]]
 
 
+def test_one_array_given_for_two_states_becomes_two():
+    b, zeros = Builder(), np.zeros(2, np.float32)
+    updated = {
+        f"{name}2": b.update(b.input(name, (2,)), b.constant(np.float32([new])), axis=0)
+        for name, new in (("k", 1), ("v", 2))
+    }
+    outputs = Executable(b.build(updated, {"k": "k2", "v": "v2"})).run({"k": zeros, "v": zeros})
+    assert [x.tolist() for x in outputs.values()] == [[0, 1], [0, 2]]
+
+
 def test_a_quantised_state():
     b, format = Builder(), Format(8, scale="f32")
     updated = b.update(b.input("cache", (PAST, 2), format), b.input("new", (1, 2), format), axis=0)

@@ -56,11 +56,13 @@ def test_a_forked_child_gets_workers_of_its_own():
 
 
 def test_idle_workers_go_to_sleep():
-    make_executable().run(inputs(0), threads=2)
-    deadline = time.monotonic() + 30
-    while TEAM.awake() and time.monotonic() < deadline:
+    executable, deadline = make_executable(), time.monotonic() + 30
+    while not TEAM.awake:
+        executable.run(inputs(0), threads=2)
+        assert time.monotonic() < deadline
+    while TEAM.awake and time.monotonic() < deadline:
         time.sleep(0.005)
-    assert not TEAM.awake()
+    assert not TEAM.awake
 
 
 def test_an_interrupt_stops_a_run_within_a_step():
