@@ -17,12 +17,13 @@ from npusim.kernels.matmul_float import HEIGHTS, add_products
 from npusim.kernels.nest import Nest
 from npusim.kernels.panels import STRIP, each_group, round_up
 from npusim.kernels.regions import finish
-from npusim.kernels.simd import Emitter, Index, Ptr
+from npusim.kernels.simd import Emitter, Index, Ptr, Var
 from npusim.kernels.transpose import transpose
 from npusim.kernels.vector import F32, I8, I32, KINDS, Kind, Val
 
 LANES = 16  # of the sum of weights, on any host
 _KEYS = 64  # staged at a time
+_LOWEST = -float.fromhex("0x1.fffffep127")  # Stands in for the peak of a row that has seen no key.
 _COLUMNS = 32  # Values are padded to a multiple of this.
 
 
@@ -114,7 +115,7 @@ def attention(cache: str) -> Kernel:
             work = _Chunk(e, job, scratch, chunk % pieces * job.chunk_tokens)
             work.begin(q, start)
             for first, end in work.key_blocks():
-                work.score(keys, values, first, end)
+                work.score(keys, first, end)
                 work.weigh(mask, first, end)
                 work.add_values(values, first, end)
             work.end(row, column)
@@ -145,6 +146,23 @@ class _Head(NamedTuple):
         for ragged, first, end in ((False, e.index(0), whole), (True, whole, padded)):
             for at in e.range(first, end, e.lanes):
                 yield at, ragged
+
+
+def _multiply(
+    sums: list[list[Var]],
+    rows: list[Ptr],
+    lines: Ptr,
+    stride: Index,
+    depth: Val,
+    ahead: Lookahead,
+    cache: Kind,
+) -> None:
+    e, vectors = lines.emitter, range(len(sums[0]))
+    for k in e.range(depth):
+        if len(rows) < HEIGHTS[0]:  # Decoding has only low tiles, and reads the cache from far away.
+            ahead.advance(len(vectors) * e.lanes * cache.bits // 8)
+        line = [(lines + (k * stride + v * e.lanes)).load(e.lanes) for v in vectors]
+        add_products(sums, (row[k] for row in rows), line)
 
 
 class _Chunk:
@@ -195,33 +213,31 @@ class _Chunk:
         for block in self.e.range(first // size * size, end, size):
             yield block + ((first - block).max(0) & -LANES), end.min(block + size)
 
-    def score(self, keys: _Head, values: _Head, first: Val, end: Val) -> None:
+    def _tiles(self) -> Iterator[tuple[Val, int, Val]]:
+        """Loops that give each tile's first row, its height, and the end of the keys that it sees."""
+        for height, top, bottom in row_ranges(self.e, self.rows, HEIGHTS):
+            for row in self.e.range(top, bottom, height):
+                yield row, height, self._seen(row, height)[1]
+
+    def score(self, keys: _Head, first: Val, end: Val) -> None:
         e, size, width = self.e, self.job.keys.size, STRIP * self.e.lanes
         for strip in e.range(first, end, width):
-            # Decoding reads the cache once, from far away, and has only low tiles to hide that behind.
-            ahead = [Lookahead(row, e.index(1)) for row in (keys.row(strip + width), values.row(strip))]
-            for key in e.range(strip, end.min(strip + width), e.lanes):
+            ahead, stop = Lookahead(keys.row(strip + width), e.index(2)), end.min(strip + width)
+            for key in e.range(strip, stop, e.lanes):
                 for at, ragged in keys.vectors(size):
+                    ahead.advance(e.lanes * e.lanes * keys.kind.bits // 8)
                     square = [keys.load((key + i).min(end - 1), at, ragged) for i in range(e.lanes)]
                     for i, line in enumerate(transpose(square)):
                         (self.staged + ((at + i) * width + key - strip)).store(line)
-            for height, top, bottom in row_ranges(e, self.rows, HEIGHTS):
+            for row, height, seen in self._tiles():
                 vectors = tile_width(e.isa, height)
-                for row in e.range(top, bottom, height):
-                    stop = self._seen(row, height)[1].min(end).min(strip + width)
-                    for key in e.range(strip, stop, vectors * e.lanes):
-                        corner = self.scores + (row * self.scores_stride + key - first)
-                        tile = Tile(e, corner, self.scores_stride, height, vectors)
-                        sums = tile.zeros()
-                        for at in e.range(size):
-                            line = self.staged + (at * width + key - strip)
-                            left = (self.queries[(row + r) * size + at] for r in range(height))
-                            add_products(
-                                sums, left, [(line + v * e.lanes).load(e.lanes) for v in range(vectors)]
-                            )
-                            for cache in ahead if height <= 4 else ():
-                                cache.advance(vectors * e.lanes * keys.kind.bits // 16)
-                        tile.store(sums)
+                queries = [self.queries + (row + r) * size for r in range(height)]
+                for key in e.range(strip, stop.min(seen), vectors * e.lanes):
+                    corner = self.scores + (row * self.scores_stride + key - first)
+                    tile = Tile(e, corner, self.scores_stride, height, vectors)
+                    sums = tile.zeros()
+                    _multiply(sums, queries, self.staged + (key - strip), width, size, ahead, keys.kind)
+                    tile.store(sums)
 
     def weigh(self, mask: Val, first: Val, end: Val) -> None:
         """Turns scores into weights, and scales down what earlier blocks left if the peak has risen."""
@@ -229,25 +245,26 @@ class _Chunk:
         for row, token, head in self._each_row():
             scores = self.scores + (row * self.scores_stride - first)
             seen = job.sight.first(token), job.sight.end(token).min(end)
-            peak = self._logits(scores, self._at(mask, job.mask, token, head), first, *seen).max(
-                self.peaks[row]
-            )
-            level = peak.eq(-math.inf).select(0, peak)
+            peak = self._logits(scores, self._at(mask, job.mask, token, head), first, *seen)
+            peak = peak.max(self.peaks[row])
+            with e.when(self.totals[row].ne(0)):
+                decay = exp(self.peaks[row] - peak.max(_LOWEST))
+                self.totals[row] = self.totals[row] * decay
+                for at in e.range(0, self.sums_stride, e.lanes):
+                    sums = self.sums + (row * self.sums_stride + at)
+                    sums.store(sums.load(e.lanes) * decay)
+            self.peaks[row] = peak
+        for row, token, _ in self._each_row():
+            scores, level = self.scores + (row * self.scores_stride - first), self.peaks[row].max(_LOWEST)
             total, done = e.var(e.const(0, F32, LANES)), e.var(first)
-            for key in e.range(first, seen[1], LANES):
+            for key in e.range(first, job.sight.end(token).min(end), LANES):
                 weights = exp((scores + key).load(LANES) - level)
                 (scores + key).store(weights)
                 total.set(total + weights)
                 done.set(key + LANES)
             for key in e.range(done.get(), end, LANES):
                 (scores + key).store(e.const(0, F32, LANES))
-            with e.when(self.totals[row].ne(0)):
-                decay = exp(self.peaks[row] - level)
-                self.totals[row] = self.totals[row] * decay
-                for at in e.range(0, self.sums_stride, e.lanes):
-                    sums = self.sums + (row * self.sums_stride + at)
-                    sums.store(sums.load(e.lanes) * decay)
-            self.peaks[row], self.totals[row] = peak, self.totals[row] + total.reduce(operator.add)
+            self.totals[row] = self.totals[row] + total.reduce(operator.add)
 
     def _logits(self, scores: Ptr, mask: Ptr, first: Val, low: Val, high: Val) -> Val:
         """Scales and masks one row in place, and gives its maximum. A NaN gets through by way of the sum."""
@@ -277,21 +294,15 @@ class _Chunk:
                         (self.staged + (key * stride + at)).store(values.load(base + key, at, ragged))
             lines = e.pointer(in_place.select(values.row(base).address, self.staged.address), F32)
             step = in_place.select(values.cache.stride >> 2, stride)
-            for height, top, bottom in row_ranges(e, self.rows, HEIGHTS):
+            ahead = Lookahead(values.row(base + _KEYS), e.index(2))
+            for row, height, seen in self._tiles():
                 vectors = min(2 if height > 2 else STRIP, _COLUMNS // e.lanes)
-                for row in e.range(top, bottom, height):
-                    stop = (self._seen(row, height)[1] - base).min(length)
-                    weights = [self.scores + ((row + r) * self.scores_stride + done) for r in range(height)]
-                    for at in e.range(0, stride, vectors * e.lanes):
-                        tile = Tile(e, self.sums + (row * stride + at), stride, height, vectors)
-                        sums = tile.load()
-                        for key in e.range(stop):
-                            line = [
-                                (lines + (key * step + at + v * e.lanes)).load(e.lanes)
-                                for v in range(vectors)
-                            ]
-                            add_products(sums, (weight[key] for weight in weights), line)
-                        tile.store(sums)
+                weights = [self.scores + ((row + r) * self.scores_stride + done) for r in range(height)]
+                for at in e.range(0, stride, vectors * e.lanes):
+                    tile = Tile(e, self.sums + (row * stride + at), stride, height, vectors)
+                    sums = tile.load()
+                    _multiply(sums, weights, lines + at, step, (seen - base).min(length), ahead, values.kind)
+                    tile.store(sums)
 
     def end(self, first_row: Val, first_column: Val) -> None:
         """Hands over a row for each token, with its heads side by side."""

@@ -43,17 +43,24 @@ def float_matmul(weights: str, acc: str) -> Kernel:
     kind = KINDS[weights]
 
     @emitted
-    def multiply(e: Emitter, chunk: Val, scratch: Val, product: Product, depth: Val, places: Val) -> None:
-        """`places` holds, as int32, where each k lies in a row. That is how a convolution finds its taps."""
-        line_bytes = panel_width(e.isa) * kind.bits // 8
+    def multiply(
+        e: Emitter, chunk: Val, scratch: Val, product: Product, depth: Val, places: Val, pitch: Val, step: Val
+    ) -> None:
+        """`places` holds, as int32, where each k lies in a row. That is how a convolution finds its taps.
+
+        The lines of a panel are `pitch` elements apart, and are taken `step` at a time.
+        """
+        line_bytes = pitch * (kind.bits // 8)
         with open_block(e, chunk, scratch, product, F32) as block:
-            for first, length in _depth_blocks(e, depth, (block.rows > 2).select(DEPTH_BLOCK, depth + 1)):
+            # A packed panel that just one tile reads is best read in one go.
+            once = (block.rows <= 2) & pitch.eq(panel_width(e.isa))
+            for first, length in _depth_blocks(e, depth, once.select(depth + 1, step)):
                 piece = first * line_bytes, (first + length) * line_bytes
                 for strip in block.strips():
                     for tile, rows, _, vectors, ahead in block.sites(strip, HEIGHTS, piece):
                         sums = tile.load(block.resumed | (first > 0))
                         for k in e.range(first, first + length):
-                            place, line = e.pointer(places, I32)[k], _line(vectors, kind, k)
+                            place, line = e.pointer(places, I32)[k], _line(vectors, kind, k * pitch)
                             add_products(sums, (row.cast(F32)[place] for row in rows), line, KINDS[acc])
                             ahead.advance(tile.width * e.lanes * kind.bits // 8)
                         tile.store(sums)
@@ -82,9 +89,8 @@ def _depth_blocks(e: Emitter, depth: Val, size: Index) -> Iterator[tuple[Val, Va
         yield first, (depth - first).min(size)
 
 
-def _line(vectors: list[tuple[Ptr, int]], kind: Kind, k: Val) -> list[Val]:
-    isa = k.code.isa
-    return [(panel.cast(kind) + (k * panel_width(isa) + at)).load(isa.lanes).to(F32) for panel, at in vectors]
+def _line(vectors: list[tuple[Ptr, int]], kind: Kind, offset: Val) -> list[Val]:
+    return [(panel.cast(kind) + (offset + at)).load(panel.emitter.lanes).to(F32) for panel, at in vectors]
 
 
 def _codes(dot: Dot, line: Val, index: int) -> Val:
@@ -128,7 +134,7 @@ def _many_rows(block: Block, groups: Groups, dot: Dot, zero: str, acc: Kind) -> 
                 sums = tile.load(block.resumed | (first > 0))
                 for k in e.range(length):
                     add_products(
-                        sums, (row.cast(F32)[first + k] for row in rows), _line(vectors, F32, k), acc
+                        sums, (row.cast(F32)[first + k] for row in rows), _line(vectors, F32, k * width), acc
                     )
                 tile.store(sums)
 

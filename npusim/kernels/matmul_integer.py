@@ -4,8 +4,8 @@ from npusim.kernels.blocks import Product, Site, open_block
 from npusim.kernels.dots import Dot
 from npusim.kernels.jit import Kernel, emitted, variants
 from npusim.kernels.panels import ROW_HEADER, RUNS, ZEROS, Groups, Record, each_group, panel_width
-from npusim.kernels.simd import Emitter, Var
-from npusim.kernels.vector import F32, I32, U32, Val
+from npusim.kernels.simd import Emitter
+from npusim.kernels.vector import F32, I32, I64, U64, Val
 
 
 def heights(dot: Dot) -> tuple[int, ...]:
@@ -61,72 +61,77 @@ def quantised_matmul(bits: int, zero: str, run: int, group: str) -> Kernel:
                     with e.when(~block.resumed):
                         site.tile.store(site.tile.zeros())
                     for number, _, length in each_group(e, groups.depth, groups.size):
-                        step = _Group(site, groups, dot, zero, number)
-                        sums = step.dot_products(None if group == "run" else length, run)
+                        step = _Group(site, groups, dot, zero, number, late=dot.narrow and group == "run")
+                        for k in [e.index(0)] if group == "run" else e.range(0, length, run):
+                            step.add_run(k, run)
                         if per_channel:
-                            step.finish_channel(sums, raw)
+                            step.finish_channel(raw)
                         else:
-                            step.add_scaled(sums)
+                            step.add_scaled()
 
     return multiply
 
 
 class _Group:
-    """One group of one tile."""
+    """The integer sums of one group of one tile.
 
-    def __init__(self, site: Site, groups: Groups, dot: Dot, zero: str, number: Val) -> None:
-        self.e, self.dot, self.zero, self.tile, self.ahead = site.tile.e, dot, zero, site.tile, site.ahead
+    They start from minus the zero point times the sum of the activations, so the point costs nothing.
+    That is added `late` instead where int16 sums need the registers meanwhile.
+    """
+
+    def __init__(self, site: Site, groups: Groups, dot: Dot, zero: str, number: Val, late: bool) -> None:
+        self.e = e = site.tile.e
+        self.tile, self.ahead, self.dot, self.zero, self.late = site.tile, site.ahead, dot, zero, late
         stride = groups.padded * (dot.activation.bits // 8) + ROW_HEADER
         self.rows = [row + number * stride for row in site.rows]
         self.records = [
-            Record(self.e, groups, panel + number * groups.record, at, self.e.lanes)
-            for panel, at in site.vectors
+            Record(e, groups, panel + number * groups.record, at, e.lanes) for panel, at in site.vectors
         ]
-
-    def dot_products(self, length: Val | None, run: int) -> list[list[Var]]:
-        e, dot, columns = self.e, self.dot, self.tile.width * self.e.lanes
-        self.ahead.advance(2 * columns)  # the scales
-        sums = [[e.var(e.const(0, I32, e.lanes)) for _ in self.records] for _ in self.rows]
-        # As a starting value the zero point is free, unless int16 sums need the registers meanwhile.
-        late = dot.narrow and length is None
+        self.ahead.advance(2 * self.tile.width * e.lanes)  # the scales
+        self.sums = [[e.var(e.const(0, I32, e.lanes)) for _ in self.records] for _ in self.rows]
         if not late:
-            self._remove_points(sums)
-        for k in [e.index(0)] if length is None else e.range(0, length, run):
-            first = (k.to(U32) // dot.depth).to(k.kind)
-            for part in range(0, run // dot.depth, 4):
-                left = [(row + ROW_HEADER).cast(dot.activation) + (k + part * dot.depth) for row in self.rows]
-                lines = range(part, min(part + 4, run // dot.depth))
-                dot.accumulate(
-                    sums, left, [[record.line(first + i) for record in self.records] for i in lines]
-                )
-            self.ahead.advance(run * columns * dot.bits // 8)
-        if late:
-            self._remove_points(sums)
-        return sums
+            points = self._points()
+            for r in range(self.tile.height):
+                self._remove(points, r)
 
-    def _remove_points(self, sums: list[list[Var]]) -> None:
-        """The row's header has minus its sum of codes, already times the zero point if that is fixed."""
-        points = [record.points() if self.zero == "point" else 1 for record in self.records]
-        for row, totals in zip(self.rows, sums):
-            for point, total in zip(points, totals):
-                total.set(total + row.cast(I32)[1] * point)
+    def _points(self) -> list[Val | int]:
+        """The header of a row has minus its sum of codes, already times the zero point if that is fixed."""
+        return [record.points() if self.zero == "point" else 1 for record in self.records]
 
-    def add_scaled(self, sums: list[list[Var]], fresh: bool = False) -> None:
+    def _remove(self, points: list[Val | int], r: int) -> None:
+        less = self.rows[r].cast(I32)[1]
+        for point, total in zip(points, self.sums[r]):
+            total.set(total + less * point)
+
+    def add_run(self, k: Val, run: int) -> None:
+        dot = self.dot
+        first, count = (k.bitcast(U64) // dot.depth).bitcast(I64), run // dot.depth
+        for part in range(0, count, 4):
+            left = [(row + ROW_HEADER).cast(dot.activation) + (k + part * dot.depth) for row in self.rows]
+            lines = range(part, min(part + 4, count))
+            dot.accumulate(
+                self.sums, left, [[record.line(first + i) for record in self.records] for i in lines]
+            )
+        self.ahead.advance(4 * count * self.tile.width * self.e.lanes)
+
+    def add_scaled(self, fresh: bool = False) -> None:
         scales = [record.scales() for record in self.records]
         offsets = [record.offsets() for record in self.records if self.zero == "offset"]
+        points = self._points() if self.late else []
         for r, row in enumerate(self.rows):
+            self._remove(points, r)
             scale, total = row.cast(F32)[0], row.cast(F32)[2]
-            for v, dots in enumerate(sums[r]):
+            for v, dots in enumerate(self.sums[r]):
                 cell = self.tile.cell(r, v).cast(F32)
                 result = dots.to(F32).fma(scales[v] * scale, 0 if fresh else cell.load(dots.lanes))
                 cell.store(offsets[v].fma(total, result) if offsets else result)
 
-    def finish_channel(self, sums: list[list[Var]], raw: Val) -> None:
-        for row, earlier in zip(sums, self.tile.load()):
+    def finish_channel(self, raw: Val) -> None:
+        for row, earlier in zip(self.sums, self.tile.load()):
             for total, start in zip(row, earlier):
                 total.set(total + start)
         for unscaled in self.e.either(raw.ne(0)):
             if unscaled:
-                self.tile.store(sums)
+                self.tile.store(self.sums)
             else:
-                self.add_scaled(sums, fresh=True)
+                self.add_scaled(fresh=True)

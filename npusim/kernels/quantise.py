@@ -1,12 +1,15 @@
 """Quantises activations to symmetric int8, and turns quantised rows back into floats."""
 
+import operator
+from collections.abc import Callable
+
 import numpy as np
 
 from npusim.kernels.dots import Dot
 from npusim.kernels.jit import Kernel, emitted, variants
 from npusim.kernels.nest import Nest, Share
 from npusim.kernels.packing import portable_point
-from npusim.kernels.panels import ROW_HEADER, ZEROS, Decoder, Groups, Record, each_group, panel_width
+from npusim.kernels.panels import ROW_HEADER, RUNS, ZEROS, Decoder, Groups, Record, each_group, panel_width
 from npusim.kernels.simd import Emitter, Ptr
 from npusim.kernels.vector import F32, FLOATS, I8, I32, I64, KINDS, U8, U32, Val
 
@@ -14,13 +17,22 @@ _SINGLE = np.finfo(np.float32)
 _ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in a float's low bits.
 
 
-def _scale(e: Emitter, values: Ptr, length: Val) -> Val:
+def _scale(e: Emitter, values: Ptr, length: Val, lanes: int) -> Val:
     """The largest magnitude over 127, kept finite and normal. Compared as bits, a NaN wins and stays."""
     largest = e.var(e.const(0, I32, e.lanes))
-    for k in e.range(0, length, e.lanes):
-        largest.set(largest.max(abs((values + k).load(e.lanes, count=length - k).to(F32)).bitcast(I32)))
+    for k in e.range(0, length, lanes):
+        sizes = abs((values + k).load(lanes, count=length - k).to(F32)).bitcast(I32)
+        largest.set(largest.max(_fitted(sizes, Val.max)))
     scale = largest.reduce(Val.max).bitcast(F32) / 127
     return scale.like(float(_SINGLE.max)).min(scale.like(float(_SINGLE.tiny)).max(scale))
+
+
+def _fitted(values: Val, combine: Callable[[Val, Val], Val]) -> Val:
+    """Folded, or filled up with zeros, to one register."""
+    lanes = values.code.isa.lanes
+    if values.lanes < lanes:
+        return values.shuffle(range(lanes), values.like(0))
+    return values if values.lanes == lanes else _fitted(combine(*values.halves()), combine)
 
 
 def _codes(values: Val, scale: Val) -> Val:
@@ -37,7 +49,7 @@ def quantise_rows(source: str) -> Kernel:
         for x, codes, scales in rows.walk(e, 3, *share.of(chunk)):
             for group, first, length in each_group(e, depth, size):
                 values, target = e.pointer(x, KINDS[source]) + first, e.pointer(codes, I8) + first
-                scale = e.pointer(scales, F32)[group] = _scale(e, values, length)
+                scale = e.pointer(scales, F32)[group] = _scale(e, values, length, e.lanes)
                 for k in e.range(0, length, e.lanes):
                     part = (values + k).load(e.lanes, count=length - k)
                     (target + k).store(_codes(part, scale).to(I8), count=length - k)
@@ -45,29 +57,31 @@ def quantise_rows(source: str) -> Kernel:
     return quantise
 
 
-@variants(source=("f32", "f16", "bf16", "i8"), bits=(4, 8))
-def pack_rows(source: str, bits: int) -> Kernel:
+@variants(source=("f32", "f16", "bf16", "i8"), bits=(4, 8), run=RUNS)
+def pack_rows(source: str, bits: int, run: int) -> Kernel:
     """Lays activations out for weights of `bits` bits. Floats are quantised on the way."""
 
     @emitted
     def pack(
-        e: Emitter, chunk: Val, scratch: Val, rows: Nest, share: Share, groups: Groups, run: Val, point: Val
+        e: Emitter, chunk: Val, scratch: Val, rows: Nest, share: Share, groups: Groups, point: Val
     ) -> None:
         kind, stored = KINDS[source], Dot(e.isa, bits).activation
+        stride = groups.padded * (stored.bits // 8) + ROW_HEADER
         for x, scales, target in rows.walk(e, 3, *share.of(chunk)):
+            # In two passes, so that the long wait for one scale overlaps with those for the next ones.
             for group, first, length in each_group(e, groups.depth, groups.size):
-                values = e.pointer(x, kind) + first
-                header = e.pointer(target, U8) + group * (groups.padded * stored.bits // 8 + ROW_HEADER)
-                scale = e.pointer(scales, F32)[group] if kind == I8 else _scale(e, values, length)
-                padded, total = (length + run - 1) & -run, e.var(e.const(0, I32, e.lanes))
-                for k in e.range(0, padded, e.lanes):
-                    part = (values + k).load(e.lanes, count=length - k)
+                values, header = e.pointer(x, kind) + first, e.pointer(target + group * stride, F32)
+                header[0] = e.pointer(scales, F32)[group] if kind == I8 else _scale(e, values, length, run)
+            for group, first, length in each_group(e, groups.depth, groups.size):
+                values, header = e.pointer(x, kind) + first, e.pointer(target + group * stride, F32)
+                scale, total = header[0], e.var(e.const(0, I32, e.lanes))
+                for k in e.range(0, length, run):
+                    part = (values + k).load(run, count=length - k)
                     codes = part.to(I32) if kind == I8 else _codes(part, scale)
-                    total.set(total + codes)
-                    ((header + ROW_HEADER).cast(stored) + k).store(codes.to(stored), count=padded - k)
-                summed = total.reduce(Val.__add__)
-                header.cast(F32)[0], header.cast(F32)[2] = scale, summed.to(F32) * scale
-                header.cast(I32)[1] = -summed * point.to(I32)
+                    total.set(total + _fitted(codes, operator.add))
+                    ((header.cast(U8) + ROW_HEADER).cast(stored) + k).store(codes.to(stored))
+                summed = total.reduce(operator.add)
+                header.cast(I32)[1], header[2] = -summed * point.to(I32), summed.to(F32) * scale
 
     return pack
 

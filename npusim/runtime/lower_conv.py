@@ -24,32 +24,44 @@ _SLACK = 256  # Bytes after the padded input, since kernels read channels in who
 @lowers("conv")
 def conv(plan: Plan, op: Op) -> None:
     x, w = op.operands[:2]
-    groups, (filters, channels, *window) = op.attrs["groups"], w.type.capacity
+    groups, (filters, channels, *_) = op.attrs["groups"], w.type.capacity
     if channels == 1 and groups > 1:
-        pixels = _padded(plan, op, F32 if x.type.is_float else I16, repeats=filters // groups)
-        taps = _offsets(window, _tap_strides(op, pixels))
-        kernel = depthwise(op.attrs["acc"].value if x.type.is_float else "i32")
-        arguments = {"depth": len(taps), "places": lookup(plan, taps.astype(np.int32))}
-        multiplier, groups = Multiplier(kernel, arguments, 2, 4 * filters), 1
-        panels = _filters(plan, w, 1, F32 if x.type.is_float else I32)
-    elif x.type.is_float:
-        pixels = _padded(plan, op, F32)
-        places = _offsets((channels, *window), (pixels.strides[1], *_tap_strides(op, pixels)))
-        multiplier, panels = (
-            float_multiplier(plan, op, len(places), places),
-            _filters(plan, w, groups, w.dtype),
-        )
+        (pixels, multiplier), groups = _depthwise(plan, op), 1
     else:
-        held = Bytes.of(x.dtype, w)
-        pixels = _padded(plan, op, held.dtype, held.bias)
-        places = _offsets((*window, -(-channels // 4)), (*_tap_strides(op, pixels), 4))
-        multiplier = held.multiplier(plan, len(places), places)
-        panels = _filters(plan, w, groups, w.dtype, held.dot.small)
-
-    group_bytes = channels * pixels.strides[1] * pixels.itemsize
-    batch = Axis(groups, groups, (group_bytes, panels.matrices.strides[0], 0, filters // groups))
+        pixels, multiplier = (_floats if x.type.is_float else _integers)(plan, op)
+    left, right = channels * pixels.strides[1] * pixels.itemsize, multiplier.panels.matrices.strides[0]
+    batch = Axis(groups, groups, (left, right, 0, filters // groups))
     order = (0, *range(2, x.rank), 1)
-    multiply(plan, op, multiplier, [batch], _windows(plan, op, pixels), panels, filters // groups, order)
+    multiply(plan, op, multiplier, [batch], _windows(plan, op, pixels), filters // groups, order)
+
+
+def _floats(plan: Plan, op: Op) -> tuple[View, Multiplier]:
+    w, pixels = op.operands[1], _padded(plan, op, F32)
+    places = _offsets(w.shape[1:], (pixels.strides[1], *_tap_strides(op, pixels)))
+    panels = _filters(plan, w, op.attrs["groups"], w.dtype)
+    return pixels, float_multiplier(plan, op, panels, len(places), places)
+
+
+def _integers(plan: Plan, op: Op) -> tuple[View, Multiplier]:
+    x, w = op.operands[:2]
+    held = Bytes.of(x.dtype, w)
+    pixels = _padded(plan, op, held.dtype, held.bias)
+    places = _offsets((*w.shape[2:], -(-w.shape[1] // 4)), (*_tap_strides(op, pixels), 4))
+    panels = _filters(plan, w, op.attrs["groups"], w.dtype, held.dot.small)
+    return pixels, held.multiplier(plan, panels, len(places), places)
+
+
+def _depthwise(plan: Plan, op: Op) -> tuple[View, Multiplier]:
+    w, real = op.operands[1], op.result.type.is_float
+    pixels = _padded(plan, op, F32 if real else I16, repeats=w.shape[0] // op.attrs["groups"])
+    taps = _offsets(w.shape[2:], _tap_strides(op, pixels))
+    return pixels, Multiplier(
+        depthwise(op.attrs["acc"].value if real else "i32"),
+        _filters(plan, w, 1, F32 if real else I32),
+        {"depth": len(taps), "places": lookup(plan, taps.astype(np.int32))},
+        height=2,
+        row_bytes=4 * w.shape[0],
+    )
 
 
 def _offsets(shape: Iterable[int], strides: Iterable[int]) -> Array:

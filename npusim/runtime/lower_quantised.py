@@ -40,8 +40,8 @@ def packed_rows(plan: Plan, value: Value, layout: CodeLayout, floats: View | Non
         *rows, _ = sources[0].shape
         shape = (*rows, round_up(layout.row_bytes, 64) | 64)  # An odd number of lines spreads over the cache.
         target = View(plan.buffer(host_bytes(shape, U8)), U8, shape, dense_strides(shape), sources[0].sizes)
-        kernel = quantise.pack_rows(floats.dtype.value if floats else "i8", bits)
-        _over_rows(plan, kernel, [*sources, target], groups=layout.groups, run=layout.run, point=point)
+        kernel = quantise.pack_rows(floats.dtype.value if floats else "i8", bits, layout.run)
+        _over_rows(plan, kernel, [*sources, target], groups=layout.groups, point=point)
         plan.memo[key] = target
     view: View = plan.memo[key]
     return view

@@ -27,8 +27,9 @@ Reader = Callable[[Shape, slice], Data]
 
 
 class Panels(NamedTuple):
-    matrices: View  # bytes, where each matrix of the batch starts
-    panel_bytes: int
+    matrices: View  # where each matrix of the batch starts
+    panel_bytes: int  # from one to the next
+    pitch: int | None = None  # If they were left in a row-major matrix: the elements from row to row.
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,14 @@ def matrix_panels(plan: Plan, value: Value, transposed: bool, small: bool = Fals
         return recipe.read(*(slice(i, i + 1) for i in batch), columns)[(0,) * len(batch)]
 
     return pack_once(plan, value, transposed, recipe.type, read, small)
+
+
+def panels_in_place(view: View) -> Panels | None:
+    """`[..., depth, columns]` as it lies, if its rows are whole strips."""
+    isa, batch = current_isa(), range(len(view.shape) - 2)
+    if not view.has_dense_rows or view.shape[-1] % (STRIP * isa.lanes):
+        return None
+    return Panels(view.transpose(batch), panel_width(isa) * view.itemsize, view.strides[-2])
 
 
 def pack_each_run(plan: Plan, form: Form, parts: list[View]) -> Panels:

@@ -10,7 +10,7 @@ from npusim.kernels import matmul_float, matmul_integer
 from npusim.kernels.dots import SMALL, Dot
 from npusim.kernels.isa import AVX2, current_isa
 from npusim.kernels.jit import Kernel
-from npusim.kernels.panels import STRIP
+from npusim.kernels.panels import STRIP, panel_width
 from npusim.runtime.panels import Panels, is_weight
 from npusim.runtime.plan import Plan, memory_order
 from npusim.runtime.region import Region
@@ -21,13 +21,15 @@ from npusim.runtime.words import Word, ceil_div, maximum, minimum
 _LEFT_BYTES = 192 << 10  # of a block's rows, which every panel reads again from the second-level cache
 _SUMS = 24 << 10  # accumulators in a block
 _MOST_ROWS = 144
-_LEAST_BYTES = 24 << 10  # Rows times bytes of weights: a chunk with less is not worth a thread's while.
+_STREAMS = 8  # rows of an unpacked matrix that are read side by side
+_LEAST_BYTES = 32 << 10  # Rows times bytes of weights: a chunk with less is not worth a thread's while.
 
 
 class Multiplier(NamedTuple):
-    """A matrix kernel, with the arguments that are its own."""
+    """A matrix kernel, with its right-hand operand and the arguments that are its own."""
 
     kernel: Kernel
+    panels: Panels
     arguments: dict[str, Any]
     height: int  # of its tallest tile
     row_bytes: int  # how much of each row it goes over at a time
@@ -50,7 +52,6 @@ def multiply(
     multiplier: Multiplier,
     batch: Sequence[Axis],
     rows: Rows,
-    panels: Panels,
     columns: Word,
     order: Sequence[int],
 ) -> None:
@@ -60,6 +61,7 @@ def multiply(
     """
     start = plan.arranged(plan.view(op.operands[-1]).transpose(order)).address if op.attrs["resume"] else 0
     epilogue = plan.epilogue(op.result, order=order)
+    panels = multiplier.panels
     loops, matrices = nest_of(batch, [rows.address, panels.matrices.address, 0, 0])
     height, strip = multiplier.height, STRIP * current_isa().lanes
 
@@ -72,7 +74,8 @@ def multiply(
     # Cut the columns finely enough to keep all threads busy to the end, if there is work enough.
     strips = ceil_div(columns, strip)
     balanced = strips * down // maximum(plan.threads * 12 - 12, 1)
-    least = ceil_div(_LEAST_BYTES, minimum(count, block_rows) * max(1, panels.panel_bytes))
+    strip_bytes = strip * panels.panel_bytes // panel_width(current_isa())
+    least = ceil_div(_LEAST_BYTES, minimum(count, block_rows) * max(1, strip_bytes))
     widest = minimum(maximum(balanced, least), _SUMS // strip // block_rows)
     across = ceil_div(strips, widest)
     block_columns = ceil_div(strips, maximum(across, 1)) * strip
@@ -95,11 +98,18 @@ def lookup(plan: Plan, array: Array) -> Word:
     return address
 
 
-def float_multiplier(plan: Plan, op: Op, depth: Word, places: Array) -> Multiplier:
+def float_multiplier(plan: Plan, op: Op, panels: Panels, depth: Word, places: Array) -> Multiplier:
     """`places` says where in a row each k lies, in elements."""
+    step = matmul_float.DEPTH_BLOCK if panels.pitch is None else _STREAMS
     kernel = matmul_float.float_matmul(op.operands[1].dtype.value, op.attrs["acc"].value)
-    arguments = {"depth": depth, "places": lookup(plan, places.astype(np.int32))}
-    return Multiplier(kernel, arguments, matmul_float.HEIGHTS[0], 4 * matmul_float.DEPTH_BLOCK)
+    pitch = panel_width(current_isa()) if panels.pitch is None else panels.pitch
+    arguments = {
+        "depth": depth,
+        "places": lookup(plan, places.astype(np.int32)),
+        "pitch": pitch,
+        "step": step,
+    }
+    return Multiplier(kernel, panels, arguments, matmul_float.HEIGHTS[0], 4 * matmul_float.DEPTH_BLOCK)
 
 
 class Bytes(NamedTuple):
@@ -118,12 +128,12 @@ class Bytes(NamedTuple):
         dtype = U8 if dot.signed else I8
         return Bytes(dot, dtype, dtype.range[0] - activations.range[0])
 
-    def multiplier(self, plan: Plan, lines: Word, places: Array) -> Multiplier:
+    def multiplier(self, plan: Plan, panels: Panels, lines: Word, places: Array) -> Multiplier:
         """`places` says where in a row each four values of k lie, in elements."""
         kernel = matmul_integer.integer_matmul(self.dot.signed, self.dot.small)
         arguments = {"lines": lines, "places": lookup(plan, places.astype(np.int32)), "bias": self.bias}
         row_bytes = 4 * len(places) * self.dtype.numpy.itemsize
-        return Multiplier(kernel, arguments, matmul_integer.heights(self.dot)[0], row_bytes)
+        return Multiplier(kernel, panels, arguments, matmul_integer.heights(self.dot)[0], row_bytes)
 
 
 def _is_small(weights: Value) -> bool:

@@ -19,7 +19,11 @@ from tests.matrix.cases import (
     seeds,
 )
 
-rows, depths, columns = st.sampled_from([1, 2, 3, 7, 13, 150]), st.integers(1, 600), st.integers(1, 300)
+rows, depths, columns = (
+    st.sampled_from([1, 2, 3, 7, 13, 150]),
+    st.integers(1, 600),
+    st.integers(1, 300) | st.just(128),
+)
 weights = st.sampled_from([(), (1,)])
 batches = st.sampled_from([((), ()), ((3,), ()), ((), (2,)), ((2, 3), (2, 3)), ((2, 1), (3,))])
 
