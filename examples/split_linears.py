@@ -21,7 +21,9 @@ def with_random_weights(checkpoint):
     random, modules = np.random.default_rng(0), {}
     for name, module in checkpoint.modules.items():
         shape = module.weight.type.shape
-        values = random.normal(0, shape[1] ** -0.5, shape) if len(shape) == 2 else random.normal(1, 0.1, shape)
+        values = (
+            random.normal(0, shape[1] ** -0.5, shape) if len(shape) == 2 else random.normal(1, 0.1, shape)
+        )
         modules[name] = replace(module, weight=Held(values.astype(np.float16)))
     return replace(checkpoint, modules=modules)
 
@@ -35,14 +37,20 @@ def main():
     graph = with_random_weights(open_checkpoint(NARROW)).graph(Step(tokens=4, context=8))
     for name, groups in CHIPS.items():
         formats = [{"bits": 4, "groups": groups}]
-        options = {"target": "intel-npu3720", "weights": "int4:g128:ipex", "set": {"weights.formats": formats}}
+        options = {
+            "target": "intel-npu3720",
+            "weights": "int4:g128:ipex",
+            "set": {"weights.formats": formats},
+        }
         print(f"{name}: the IR of W_pack")
         for line in str(npusim.compile(graph, **options).graph).splitlines():
             if "W_pack" in line.partition("=")[0]:
                 print(line)
         print(f"{name}: verify {'passes' if verify(graph, **options).ok else 'FAILS'}")
         cost = npusim.llm.estimate(LAYER, prompt_tokens=1024, new_tokens=2, **options)
-        print(f"{name}: {layer_cycles(cost.prefill):,} cycles of prefill, {layer_cycles(cost.decode):,} a token\n")
+        print(
+            f"{name}: {layer_cycles(cost.prefill):,} cycles of prefill, {layer_cycles(cost.decode):,} a token\n"
+        )
 
 
 if __name__ == "__main__":

@@ -5,3 +5,5 @@ MAX_RANK = 32  # Axes of one tensor
 MAX_NODES = 1_000_000  # Ops of one graph, with functions inlined
 MAX_NESTING = 32  # Levels of nested functions, branches, loops or brackets
 MAX_TEXT_BYTES = 256 * 2**20  # Bytes of a file that is read as text
+MAX_LAYERS = 1024  # Layers of a checkpoint
+MAX_TOKENS = 2**20  # Tokens of a request to a checkpoint, and sequences in its batch

@@ -93,7 +93,9 @@ def compare(
     }
     checkpoint = open_checkpoint(model)
     reference = LLM(Programs(checkpoint))
-    ids = (reference.text.encode(text[: tokens * _LONGEST_TOKEN]) if isinstance(text, str) else list(text))[:tokens]
+    ids = (reference.text.encode(text[: tokens * _LONGEST_TOKEN]) if isinstance(text, str) else list(text))[
+        :tokens
+    ]
     require(len(ids) >= 3, "the text is too short; give a few thousand tokens")
     window = min(window, checkpoint.config.longest_context)
 

@@ -7,20 +7,19 @@ from typing import Any, NamedTuple
 from npusim.errors import suggest
 from npusim.frontends.checkpoint import Step
 from npusim.ir import BF16, F16, F32, DType, require
+from npusim.limits import MAX_TOKENS
 from npusim.ops.matmul import activation_format
 from npusim.quant import Format
 from npusim.target import Target
 from npusim.timing import Report
-
-MAX_COUNT = 2**20  # of tokens, and of sequences in a batch
 
 _STATIC_CAPACITY = 1024  # what a target that pads to capacity is compiled for, unless the user says
 _CACHES: dict[str, DType | Format] = {"fp32": F32, "fp16": F16, "bf16": BF16, "int8": activation_format(None)}
 
 
 def require_count(name: str, value: object, least: int = 1) -> None:
-    fits = isinstance(value, Integral) and least <= int(value) <= MAX_COUNT
-    require(fits, f"{name} is {value!r}, but must be a whole number from {least} to {MAX_COUNT:,}")
+    fits = isinstance(value, Integral) and least <= int(value) <= MAX_TOKENS
+    require(fits, f"{name} is {value!r}, but must be a whole number from {least} to {MAX_TOKENS:,}")
 
 
 def cache_element(kv_cache: str | None, target: Target, amp: str | None = None) -> DType | Format:

@@ -1,6 +1,7 @@
-"""`generate`, `compare` and `estimate` as a user runs them."""
+"""`generate`, `compare`, `estimate` and the example, as a user runs them."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from scipy.special import log_softmax
 
 import npusim
 from npusim.quant import parse_scheme, quantise
+from tests.guides import ROOT, shell
 from tests.llm.checkpoints import forward, save
 
 TEXT = "It was a bright cold day, and the wind blew the dust along the street. " * 2
@@ -90,3 +92,11 @@ def test_compare_lists_a_format_that_the_target_refuses(talker):
     )
     assert [row.weights for row in result.rows] == ["float", "int8"] and list(result.refused) == ["int4"]
     assert result.tokens == len(TEXT) + 1 - 3
+
+
+def test_the_example_of_split_linears():
+    shown = shell("python examples/split_linears.py", ROOT).stdout
+    assert "groupwise: verify passes" in shown and "split: verify passes" in shown
+    assert "tensor<768x256xi4, {group = 128" in shown and "tensor<2x768x128xi4, {scale" in shown
+    groupwise, split = (int(x.replace(",", "")) for x in re.findall(r"([\d,]+) cycles of prefill", shown))
+    assert 0 < groupwise < split

@@ -11,8 +11,7 @@ from npusim.errors import NpusimError, suggest
 from npusim.frontends.checkpoint.families import FAMILIES, Family
 from npusim.frontends.checkpoint.positions import Positive, Rope, Size
 from npusim.ir import BF16, F16, F32, DType, require
-
-MAX_LAYERS = 1024
+from npusim.limits import MAX_LAYERS
 
 Activation = Literal["silu", "swish", "gelu", "gelu_pytorch_tanh"]
 Tokens = int | list[int] | None
