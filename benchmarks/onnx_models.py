@@ -6,6 +6,7 @@ Models that are not in FOLDER yet are exported into it by `onnx_exports.py`.
 """
 
 import argparse
+import json
 import subprocess
 import sys
 from collections import Counter
@@ -15,20 +16,28 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 from onnx_exports import EXPORTS, FLOAT_MODELS, Inputs, exported
+from tokenizers import Tokenizer
 
 import npusim
 from npusim.ir import Graph, Op
 
-SAMPLES = 8  # inputs for a quantised model, whose top results are compared
+IMAGES = 8  # for a quantised classifier
+PROMPTS = [
+    "The capital of France is Paris, and the capital of Germany is Berlin. The capital of Italy is the city of",
+    "Once upon a time there was a little girl who lived with her mother in a small house at the edge of the",
+    "def add(a, b): return a + b. This short function takes two numbers as its arguments and returns their",
+    "Water boils at one hundred degrees Celsius and freezes at zero degrees. When it freezes, it turns into",
+]
 
 
-def decoder_inputs(session: onnxruntime.InferenceSession, seed: int) -> Inputs:
-    """A prompt for a genai export, with an empty cache."""
-    ids = np.random.default_rng(seed).integers(1000, 20000, (1, 16))
-    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
-    for past in (info for info in session.get_inputs() if info.name.startswith("past")):
-        inputs[past.name] = np.zeros((1, past.shape[1], 0, 64), np.float32)
-    return inputs
+def prompts(session: onnxruntime.InferenceSession, folder: Path) -> list[Inputs]:
+    """The first 16 tokens of each prompt, with an empty cache."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    size = json.loads((folder / "genai_config.json").read_text())["model"]["decoder"]["head_size"]
+    pasts = [info for info in session.get_inputs() if info.name.startswith("past")]
+    cache = {info.name: np.zeros((1, info.shape[1], 0, size), np.float32) for info in pasts}
+    rows = [np.array([tokenizer.encode(prompt).ids[:16]]) for prompt in PROMPTS]
+    return [{"input_ids": ids, "attention_mask": np.ones_like(ids), **cache} for ids in rows]
 
 
 def leaves(graph: Graph) -> Iterator[Op]:
@@ -37,13 +46,15 @@ def leaves(graph: Graph) -> Iterator[Op]:
 
 
 def check(path: Path, verify: bool) -> str:
-    session = onnxruntime.InferenceSession(path)
+    options = onnxruntime.SessionOptions()
+    # Without VNNI, ONNX Runtime's u8 x i8 sums otherwise saturate in 16 bits.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    session = onnxruntime.InferenceSession(path, options)
     model, _, form = path.stem.partition(".")
-    seeds = range(1 if form in ("", "script") else SAMPLES)
-    samples = [
-        FLOAT_MODELS[model][2](seed) if model in FLOAT_MODELS else decoder_inputs(session, seed)
-        for seed in seeds
-    ]
+    if model in FLOAT_MODELS:
+        samples = [FLOAT_MODELS[model][2](seed) for seed in range(IMAGES if form.startswith("q") else 1)]
+    else:
+        samples = prompts(session, path.parent)
     shapes = {name: array.shape for name, array in samples[0].items()}
     program = npusim.compile(npusim.load(path, shapes))
     expected = np.stack([session.run(None, inputs)[0] for inputs in samples])
@@ -63,8 +74,8 @@ def check(path: Path, verify: bool) -> str:
         f"{report.cycles:,}" + ("" if report.complete else " (incomplete)"),
     ]
     if verify:
-        options = [f"--shape={name}={'x'.join(map(str, shape))}" for name, shape in shapes.items()]
-        done = subprocess.run([sys.executable, "-m", "npusim", "verify", path, *options], capture_output=True)
+        flags = [f"--shape={name}={'x'.join(map(str, shape))}" for name, shape in shapes.items()]
+        done = subprocess.run([sys.executable, "-m", "npusim", "verify", path, *flags], capture_output=True)
         cells.append("fails" if done.returncode else "passes")
     return " | ".join(cells)
 

@@ -3,6 +3,7 @@
 from npusim.ops import (  # noqa: F401
     activations,
     attention,
+    elements,
     elementwise,
     integer,
     matmul,

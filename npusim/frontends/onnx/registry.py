@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
 
 from onnx import AttributeProto, TensorProto
 
@@ -25,15 +25,22 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 
-_READERS: dict[Any, tuple[int, str, Callable[[AttributeProto], Any]]] = {
-    int: (AttributeProto.INT, "an integer", lambda a: a.i),
-    bool: (AttributeProto.INT, "0 or 1", lambda a: bool(a.i)),
-    float: (AttributeProto.FLOAT, "a float", lambda a: a.f),
-    str: (AttributeProto.STRING, "a string", lambda a: a.s.decode(errors="replace")),
-    Ints: (AttributeProto.INTS, "a list of integers", lambda a: tuple(a.ints)),
-    Floats: (AttributeProto.FLOATS, "a list of floats", lambda a: tuple(a.floats)),
-    DType: (AttributeProto.INT, "an element type", lambda a: dtype_of(a.i) if a.i else None),
-    TensorProto: (AttributeProto.TENSOR, "a tensor", lambda a: a.t),
+
+class Reader(NamedTuple):
+    type: int
+    expected: str
+    read: Callable[[AttributeProto], Any]
+
+
+_READERS: dict[Any, Reader] = {
+    int: Reader(AttributeProto.INT, "an integer", lambda a: a.i),
+    bool: Reader(AttributeProto.INT, "0 or 1", lambda a: bool(a.i)),
+    float: Reader(AttributeProto.FLOAT, "a float", lambda a: a.f),
+    str: Reader(AttributeProto.STRING, "a string", lambda a: a.s.decode(errors="replace")),
+    Ints: Reader(AttributeProto.INTS, "a list of integers", lambda a: tuple(a.ints)),
+    Floats: Reader(AttributeProto.FLOATS, "a list of floats", lambda a: tuple(a.floats)),
+    DType: Reader(AttributeProto.INT, "an element type", lambda a: dtype_of(a.i) if a.i else None),
+    TensorProto: Reader(AttributeProto.TENSOR, "a tensor", lambda a: a.t),
 }
 
 
@@ -44,14 +51,20 @@ class Parameter:
     required: bool
     default: Any
 
+    @cached_property
+    def choices(self) -> tuple[Any, ...]:
+        return get_args(self.kind) if get_origin(self.kind) is Literal else ()
+
+    @cached_property
+    def reader(self) -> Reader:
+        return _READERS[type(self.choices[0]) if self.choices else self.kind]
+
     def from_attribute(self, attribute: AttributeProto) -> Any:
-        choices = get_args(self.kind) if get_origin(self.kind) is Literal else ()
-        code, expected, read = _READERS[type(choices[0]) if choices else self.kind]
-        if attribute.type != code:
-            raise NpusimError(f"its attribute {self.name!r} must be {expected}")
-        value = read(attribute)
-        if choices and value not in choices:
-            supported = ", ".join(map(repr, choices))
+        if attribute.type != self.reader.type:
+            raise NpusimError(f"its attribute {self.name!r} must be {self.reader.expected}")
+        value = self.reader.read(attribute)
+        if self.choices and value not in self.choices:
+            supported = ", ".join(map(repr, self.choices))
             raise NpusimError(f"its attribute {self.name}={value!r} is not supported, only {supported}")
         return value
 

@@ -6,7 +6,7 @@ from npusim.frontends.onnx.builder import NodeBuilder
 from npusim.frontends.onnx.converters.common import as_matrix, axis_of, plus, times
 from npusim.frontends.onnx.registry import converts
 from npusim.ir import Value, require
-from npusim.ops.idioms import reshaped, widened
+from npusim.ops.idioms import log1p, reshaped, widened
 
 
 def normalising(b: NodeBuilder, kind: str, x: Value, axis: int | None, opset: int) -> Value:
@@ -109,11 +109,8 @@ def hard_swish(b: NodeBuilder, x: Value) -> Value:
 @converts("Softplus")
 def softplus(b: NodeBuilder, x: Value) -> Value:
     wide = widened(b, x)
-    # max(x, 0) + log(1 + small) cannot overflow. The last term restores what rounding 1 + small lost.
-    small = b.exp(b.neg(b.abs(wide)))
-    rounded = b.add(small, 1)
-    logarithm = b.add(b.log(rounded), b.div(b.sub(small, b.sub(rounded, 1)), rounded))
-    return b.convert(b.add(b.max(wide, 0), logarithm), x.dtype)
+    # Unlike log(1 + exp(x)), this cannot overflow.
+    return b.convert(b.add(b.max(wide, 0), log1p(b, b.exp(b.neg(b.abs(wide))))), x.dtype)
 
 
 @converts("Mish")

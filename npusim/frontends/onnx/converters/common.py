@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import prod
 
-from npusim.ir import F32, I64, Builder, Value, require
+from npusim.ir import F32, Builder, Value, require
 from npusim.ops.idioms import reshaped, sliced
 
 
@@ -40,11 +40,6 @@ def as_matrix(b: Builder, x: Value, axis: int) -> Value:
 def along(b: Builder, vector: Value, axis: int, rank: int) -> Value:
     """A vector, shaped to broadcast along one axis of a tensor of this rank."""
     return reshaped(b, vector, (vector.type.size, *[1] * (rank - 1 - axis_of(axis, rank))))
-
-
-def places(b: Builder, shape: Sequence[int], axis: int) -> Value:
-    """Each element's i64 index along one axis, shaped to broadcast to `shape`."""
-    return along(b, b.iota(size=shape[axis], to=I64), axis, len(shape))
 
 
 def flipped(b: Builder, x: Value, axis: int) -> Value:

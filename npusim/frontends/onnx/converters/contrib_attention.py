@@ -14,11 +14,12 @@ from npusim.frontends.onnx.converters.attention import (
     split_heads,
     visible_keys,
 )
-from npusim.frontends.onnx.converters.common import as_scalar, broadcast, joined, padded, places, plus, split
+from npusim.frontends.onnx.converters.common import as_scalar, broadcast, joined, padded, plus, split
 from npusim.frontends.onnx.converters.indexing import scatter_nd
 from npusim.frontends.onnx.converters.linear_quantisation import matmul_integer_to_float
 from npusim.frontends.onnx.registry import Ints, converts
 from npusim.ir import I64, Value, require
+from npusim.ops.elements import places
 from npusim.ops.idioms import reshaped, sliced
 
 

@@ -1,14 +1,14 @@
 """Gathers and scatters. Those with several coordinates become ones over a flattened tensor."""
 
-from collections.abc import Sequence
 from math import prod
 from typing import Literal
 
 from npusim.frontends.onnx.builder import NodeBuilder
-from npusim.frontends.onnx.converters.common import along, axis_of, broadcast, places
+from npusim.frontends.onnx.converters.common import along, axis_of, broadcast
 from npusim.frontends.onnx.converters.elementwise import mod
 from npusim.frontends.onnx.registry import converts
-from npusim.ir import F32, I32, I64, Shape, Value, require
+from npusim.ir import F32, I32, I64, Value, require
+from npusim.ops.elements import element_indices, flat_offset, with_own_places
 from npusim.ops.idioms import reshaped, sliced
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
@@ -25,34 +25,6 @@ def gather(b: NodeBuilder, x: Value, indices: Value, *, axis: int = 0) -> Value:
     return reshaped(b, entry, x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
 
 
-def _offset(b: NodeBuilder, index: Value, shape: Shape, axis: int) -> Value:
-    """What an index along one axis adds to a flat index into `shape`.
-
-    One that is out of range must stay an error, so it adds more than the whole tensor holds.
-    """
-    require(index.dtype in (I32, I64), "expected i32 or i64 indices")
-    index, size = b.convert(index, I64), shape[axis]
-    counted = b.select(b.lt(index, 0), b.add(index, size), index)
-    inside = b.op("and", b.le(0, counted), b.lt(counted, size))
-    return b.select(inside, b.mul(counted, prod(shape[axis + 1 :])), prod(shape))
-
-
-def _with_own_places(b: NodeBuilder, flat: Value, shape: Shape, axes: Sequence[int]) -> Value:
-    """Adds to each flat index into `shape` its own position along these axes."""
-    for axis in axes:
-        require(flat.shape[axis] <= shape[axis], f"the indices are longer than the data in axis {axis}")
-        if flat.shape[axis] > 1:
-            flat = b.add(flat, b.mul(places(b, flat.shape, axis), prod(shape[axis + 1 :])))
-    return flat
-
-
-def _element_indices(b: NodeBuilder, x: Value, indices: Value, axis: int) -> Value:
-    require(indices.rank == x.rank, "the indices must have the rank of the data")
-    axis = axis_of(axis, x.rank)
-    others = [other for other in range(x.rank) if other != axis]
-    return _with_own_places(b, _offset(b, indices, x.shape, axis), x.shape, others)
-
-
 def _rows(b: NodeBuilder, x: Value, indices: Value, batch_dims: int) -> tuple[Value, Value]:
     """`x` as the rows that tuples of indices select, and the row of each tuple."""
     *outer, count = indices.shape
@@ -62,11 +34,9 @@ def _rows(b: NodeBuilder, x: Value, indices: Value, batch_dims: int) -> tuple[Va
     shape = x.shape[:depth]
     flat = broadcast(b, b.scalar(0, I64), outer)
     for at in range(count):
-        offset = _offset(b, reshaped(b, sliced(b, indices, -1, at, 1), outer), shape, batch_dims + at)
+        offset = flat_offset(b, reshaped(b, sliced(b, indices, -1, at, 1), outer), shape, batch_dims + at)
         flat = b.add(flat, offset) if at else offset
-    return reshaped(b, x, (prod(shape), *x.shape[depth:])), _with_own_places(
-        b, flat, shape, range(batch_dims)
-    )
+    return reshaped(b, x, (prod(shape), *x.shape[depth:])), with_own_places(b, flat, shape, range(batch_dims))
 
 
 def _scattered(b: NodeBuilder, rows: Value, flat: Value, updates: Value, reduction: Reduction) -> Value:
@@ -96,7 +66,7 @@ def _scattered_mean(b: NodeBuilder, rows: Value, flat: Value, updates: Value) ->
 
 @converts("GatherElements")
 def gather_elements(b: NodeBuilder, x: Value, indices: Value, *, axis: int = 0) -> Value:
-    return b.gather(reshaped(b, x, (x.type.size,)), _element_indices(b, x, indices, axis))
+    return b.gather_elements(x, indices, axis=axis)
 
 
 @converts("GatherND")
@@ -108,7 +78,7 @@ def gather_nd(b: NodeBuilder, x: Value, indices: Value, *, batch_dims: int = 0) 
 def scatter_elements(
     b: NodeBuilder, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Value:
-    flat = _element_indices(b, x, indices, axis)
+    flat = element_indices(b, x, indices, axis_of(axis, x.rank))
     return reshaped(b, _scattered(b, reshaped(b, x, (x.type.size,)), flat, updates, reduction), x.shape)
 
 

@@ -5,10 +5,10 @@ from functools import partial
 from math import prod
 
 from npusim.frontends.onnx.builder import NodeBuilder
-from npusim.frontends.onnx.converters.common import as_float, axes_of, axis_of, flipped, padded, places
+from npusim.frontends.onnx.converters.common import along, as_float, axes_of, axis_of, flipped, padded
 from npusim.frontends.onnx.converters.elementwise import is_nan
 from npusim.frontends.onnx.registry import Ints, converts
-from npusim.ir import BOOL, I64, U8, Value, require
+from npusim.ir import BOOL, I32, I64, U8, Value, require
 from npusim.ops.idioms import reduced, reshaped, sliced
 
 # Reduces each of the axes to size 1.
@@ -95,10 +95,11 @@ def _arg(
     found = b.eq(x, b.reduce(x, kind=kind, axis=axis))
     if x.type.is_float:
         found = b.op("or", found, is_nan(b, x))
-    candidates = b.select(found, places(b, x.shape, axis), 0 if select_last_index else x.shape[axis])
-    return _kept(
-        b, b.reduce(candidates, kind="max" if select_last_index else "min", axis=axis), [axis], keepdims
-    )
+    size = x.shape[axis]
+    at = along(b, b.iota(size=size, to=I32 if size <= I32.range[1] else I64), axis, x.rank)
+    candidates = b.select(found, at, 0 if select_last_index else size)
+    chosen = b.reduce(candidates, kind="max" if select_last_index else "min", axis=axis)
+    return _kept(b, b.convert(chosen, I64), [axis], keepdims)
 
 
 converts("ArgMax")(partial(_arg, "max"))

@@ -1,6 +1,7 @@
 """Resampling, one axis at a time: gather each output's neighbours, weigh them and sum."""
 
 from dataclasses import dataclass
+from functools import reduce
 from math import ceil, floor
 from typing import Literal
 
@@ -18,6 +19,8 @@ Coordinates = Literal[
 ]  # fmt: skip
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 
+_FEW_TAPS = 4  # up to so many, a sum that is spelled out fuses into one pass
+
 
 @dataclass(frozen=True)
 class _Stretch:
@@ -28,6 +31,10 @@ class _Stretch:
     count: int
     start: float = 0.0
     end: float = 1.0
+
+    @property
+    def grows(self) -> bool:
+        return self.count > self.size
 
     def sources(self, mode: Coordinates) -> Array:
         """The input coordinate of each output."""
@@ -67,10 +74,19 @@ def _taps(sources: Array, cubic: float | None, squeeze: float) -> tuple[Array, A
     return indices, np.where(gap <= 1, near, np.where(gap < 2, far, 0))
 
 
+def _picked(b: NodeBuilder, x: Value, axis: int, indices: Array) -> Value:
+    """Entries of an axis, where the edge stands in for those outside."""
+    return b.gather(x, b.table(np.clip(indices, 0, x.shape[axis] - 1), I32), axis=axis)
+
+
 def _weighed(b: NodeBuilder, x: Value, axis: int, indices: Array, weights: Array) -> Value:
-    neighbours = b.gather(x, b.table(np.clip(indices.T, 0, x.shape[axis] - 1), I32), axis=axis)
-    factors = b.table(weights.T.reshape(*weights.T.shape, *[1] * (x.rank - 1 - axis)), F32)
-    total = b.reduce(b.mul(neighbours, factors), kind="sum", axis=axis)
+    def terms(at: Array, factors: Array) -> Value:
+        spread = factors.reshape(*factors.shape, *[1] * (x.rank - 1 - axis))
+        return b.mul(_picked(b, x, axis, at), b.table(spread, F32))
+
+    if indices.shape[1] <= _FEW_TAPS:
+        return reduce(b.add, map(terms, indices.T, weights.T))
+    total = b.reduce(terms(indices.T, weights.T), kind="sum", axis=axis)
     return reshaped(b, total, x.type.with_axis(axis, len(indices)).shape)
 
 
@@ -117,18 +133,21 @@ def resize(
     lengths = _lengths([x.shape[axis] for axis in counted], scales, sizes, keep_aspect_ratio_policy)
 
     y, outside = x if mode == "nearest" else as_float(b, x), []
-    for axis, length, region in zip(counted, lengths, regions):
-        stretch = _Stretch(x.shape[axis], *length, *region)
+    stretches = {
+        axis: _Stretch(x.shape[axis], *length, *region)
+        for axis, length, region in zip(counted, lengths, regions)
+    }
+    # Inner axes are the dearest to gather along, so they are done while the tensor is small.
+    for axis in sorted(stretches, key=lambda axis: (True, -axis) if stretches[axis].grows else (False, axis)):
+        stretch = stretches[axis]
         sources, scale = stretch.sources(coordinates), stretch.wanted / stretch.size
         if crops and (beyond := (sources < 0) | (sources > stretch.size - 1)).any():
             outside.append(along(b, b.table(beyond, BOOL), axis, x.rank))
-        if scale == 1 and region == [0, 1]:
+        if scale == 1 and (stretch.start, stretch.end) == (0, 1):
             continue
         if mode == "nearest":
             rounding = nearest_mode if not legacy else "ceil" if scale < 1 else "floor"
-            y = b.gather(
-                y, b.table(np.clip(_nearest(sources, rounding), 0, stretch.size - 1), I32), axis=axis
-            )
+            y = _picked(b, y, axis, _nearest(sources, rounding))
             continue
         indices, weights = _taps(
             sources, cubic_coeff_a if mode == "cubic" else None, min(scale, 1) if antialias else 1

@@ -17,6 +17,7 @@ from npusim.frontends.onnx.converters.common import (
 )
 from npusim.frontends.onnx.registry import Ints, converts
 from npusim.ir import I32, Value, require
+from npusim.ops.elements import places
 from npusim.ops.idioms import reshaped
 from npusim.ops.rules import broadcast_shapes
 
@@ -159,7 +160,7 @@ def space_to_depth(b: NodeBuilder, x: Value, *, blocksize: int, mode: Literal["D
 
 @converts("Trilu")
 def trilu(b: NodeBuilder, x: Value, k: Value | None = None, *, upper: bool = True) -> Value:
-    rows, columns = (common.places(b, x.shape, axis) for axis in (-2, -1))
+    rows, columns = (places(b, x.shape, axis) for axis in (-2, -1))
     above = b.sub(columns, rows)
     diagonal = 0 if k is None else as_scalar(b, k)
     return b.select(b.le(diagonal, above) if upper else b.le(above, diagonal), x, 0)
