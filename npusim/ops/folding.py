@@ -76,7 +76,7 @@ def _may_fold(op: Op) -> bool:
     if op.kind == "dequantize_linear":  # a bias folds, but weights are to stay codes
         return op.result.rank <= 1 or op.operands[0].dtype is I32
     if op.kind in _EXACT_ON_INTEGERS:
-        return not op.result.type.is_float
+        return not op.result.type.is_float or op.attrs.get("kind") in ("max", "min")
     return op.kind in _ELEMENTWISE or op.kind in _MOVING
 
 

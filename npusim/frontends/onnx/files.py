@@ -117,7 +117,7 @@ class ModelFiles:
         """A message in wire format, without the data of its large tensors."""
         if depth > 3 * MAX_NESTING + 5:
             raise NpusimError(f"its branches nest deeper than the limit of {MAX_NESTING}")
-        data, pieces, kept = self._own, [], at
+        data, pieces, kept, reference = self._own, [], at, b""
         while at < end:
             start = at
             key, at = _varint(data, at)
@@ -129,16 +129,17 @@ class ModelFiles:
             length, body = _varint(data, at)
             at = body + length
             if length >= _LARGE and at <= end and (inner := _LEADS_TO[message].get(key >> 3)):
+                pieces.append(data[kept:start])
                 if inner == "raw data":
-                    replacement = self._reference(body, length)
+                    reference = self._reference(body, length)
                 else:
                     contents = self._stripped(inner, body, at, depth + 1)
-                    replacement = _encoded(key) + _encoded(len(contents)) + contents
-                pieces += [data[kept:start], replacement]
+                    pieces += [_encoded(key), _encoded(len(contents)), contents]
                 kept = at
         if at > end:
             raise DecodeError
-        return b"".join([*pieces, data[kept:end]])
+        # Of two fields with one number the last counts, and the tensor may state its own data_location.
+        return b"".join([*pieces, data[kept:end], reference])
 
     def _reference(self, offset: int, length: int) -> bytes:
         assert self._path is not None

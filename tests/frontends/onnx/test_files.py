@@ -41,6 +41,7 @@ def assert_runs(path):
 def test_any_part_of_a_tensor_can_be_read(tmp_path, dtype, shape):
     values = (codes(np.int8, *shape) // 16).astype(dtype)
     model = parsed("g () => (w) {}", w=values)
+    model.graph.initializer[0].data_location = onnx.TensorProto.DEFAULT  # as after loading external data
     onnx.save(model, tmp_path / "model.onnx")
     for source in (model, tmp_path / "model.onnx"):
         recipe = npusim.load(source).outputs["w"].recipe

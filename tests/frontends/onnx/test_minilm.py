@@ -71,7 +71,7 @@ def by_transformers_optimiser(source, path, half=False):
 
     optimised = optimize_model(str(source), "bert", num_heads=12, hidden_size=384, opt_level=0)
     if half:
-        optimised.convert_float_to_float16(use_symbolic_shape_infer=False)
+        optimised.convert_float_to_float16(use_symbolic_shape_infer=True)
     optimised.save_model_to_file(str(path))
 
 
@@ -114,7 +114,8 @@ def test_int4_weights_stay_packed(tmp_path, form):
     to_int4(published("model"), path := tmp_path / "model.onnx", form)
     feeds = sentences(24)
     products = [op for op in leaves(compiled(path, feeds).graph) if op.kind == "matmul"]
-    assert [op.operands[1].type.format.bits for op in products] == [4] * 36
+    weights = [op.operands[1] for op in products if op.operands[1].recipe]
+    assert [w.type.format.bits for w in weights] == [4] * 36
     assert_close(run(path, feeds), onnx_runtime(path, feeds), 1e-4)
 
 

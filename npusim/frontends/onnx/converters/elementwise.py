@@ -4,7 +4,7 @@ from functools import partial, reduce
 from math import inf
 
 from npusim.frontends.onnx.builder import NodeBuilder
-from npusim.frontends.onnx.converters.common import as_float, as_scalar
+from npusim.frontends.onnx.converters.common import as_float, as_scalar, broadcast
 from npusim.frontends.onnx.registry import converts
 from npusim.ir import BOOL, I32, DType, Value, require
 
@@ -118,7 +118,10 @@ def clip(
 
 @converts("Where")
 def where(b: NodeBuilder, condition: Value, x: Value, y: Value) -> Value:
-    return b.select(condition, x, y)
+    chosen, known = b.select(condition, x, y), condition.small()
+    if known is not None and known.all() == known.any():  # as in a guard that a fixed mask never trips
+        return broadcast(b, x if known.any() else y, chosen.shape)
+    return chosen
 
 
 @converts("Cast", ignores=["saturate", "round_mode"])
