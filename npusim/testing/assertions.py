@@ -23,7 +23,7 @@ Extents = Mapping[str, int] | None
 def assert_verified(graph: Graph, lowered: Graph | None = None, **arguments: Any) -> Verdict:
     """`verify` finds no fault in any pass or kernel, or in `lowered`. It takes the arguments of `verify`."""
     __tracebackhide__ = True
-    verdict = verify(graph, lowered, **arguments)
+    verdict = verify(graph, lowered, **{"with_cycles": False} | arguments)
     if verdict.fault:
         raise AssertionError(str(verdict.fault))
     return verdict

@@ -31,12 +31,11 @@ def culprit(region: Region, lowered: Flat) -> str:
 
 def blame(stage: str, mismatch: Mismatch, source: Flat, lowered: Flat, inputs: Mapping[str, Data]) -> Fault:
     region, op = mismatch.region, _main(mismatch.region, lowered)
-    theirs = region.theirs.ops or [x for x in [region.link.source.producer] if x]
     return Fault(
         stage=stage,
         op=culprit(region, lowered),
         kind=op.label if op else "output",
-        sources=source.sources(theirs),
+        sources=source.sources(region.source_ops),
         ops=list(dict.fromkeys(lowered.owners[x].name for x in region.ours.ops))
         or [culprit(region, lowered)],
         reason=mismatch.finding.reason or "",

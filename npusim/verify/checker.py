@@ -34,7 +34,7 @@ from npusim.verify.verdict import Fault, Loss, Verdict
 def verify(graph: Graph, lowered: Graph | None = None, **arguments: Any) -> Verdict:
     """Checks each pass and kernel of a graph's lowering, or that `lowered` computes the same as `graph`.
 
-    It takes the arguments of `compile`, and `inputs`, `extents`, `seed` and `threads`.
+    It takes the arguments of `compile`, and `inputs`, `extents`, `seed`, `threads` and `with_cycles`.
     """
     return Check(graph, lowered, **arguments).verdict
 
@@ -58,6 +58,7 @@ class Check:
         extents: Mapping[str, int] | None = None,
         seed: int = 0,
         threads: int | None = None,
+        with_cycles: bool = True,
         progress: Callable[[str], None] = lambda doing: None,
         **options: Any,
     ) -> None:
@@ -82,6 +83,8 @@ class Check:
                 self._check_own()
             else:
                 self._check_foreign(lowered)
+                if with_cycles:
+                    self._price_both(lowered)
 
     def reduced(self) -> Reduced | None:
         """The smallest program found that still shows the fault, if there is one."""
@@ -119,7 +122,7 @@ class Check:
         source, lowered = self._latest, Flat.of(after, self._extents)
         found = self._compare(stage.name, source, lowered, stage.lossy)
         if found.mismatch and self.verdict.fault:
-            names = [*self.verdict.fault.ops, *(op.name for op in found.mismatch.region.theirs.ops)]
+            names = [*self.verdict.fault.ops, *(op.name for op in found.mismatch.region.source_ops)]
             self.verdict.fault.rules = list(
                 dict.fromkeys(rule for name in names for rule in stage.fired.get(name, ()))
             )
@@ -157,7 +160,6 @@ class Check:
                 f"the lowered model has an extent '{min(missing)}' that the source lacks; give both the same"
             )
         self._latest = lowered = Flat.of(paired, self._extents)
-        self._price_both(model)
         for name, x in lowered.whole.outputs.items():
             wanted = self._source.whole.outputs[name]
             if x.shape != wanted.shape or not compatible(x, wanted):
@@ -249,8 +251,7 @@ class Check:
             except NpusimError:
                 return False
 
-        region = mismatch.region
-        ops = {source.owners[op] for op in region.theirs.ops or [region.link.source.producer] if op}
+        ops = {source.owners[op] for op in mismatch.region.source_ops}
         if start := next(filter(fails, surroundings(source.whole, ops)), None):
             return Reduced(shrunk(start, fails))
         # It takes the model's own inputs, or more of the model than any piece has.

@@ -10,12 +10,14 @@ from npusim.errors import NpusimError
 from npusim.ir import F32, Array, Data, Graph, Op, Value
 from npusim.ops.bounds import ALGEBRA, Bound, enclose, real, roundoff
 from npusim.ops.reference import constant_data, round_to
+from npusim.runtime import Executable
+from npusim.verify.kernels import execute
 from npusim.verify.graphs import primitives, rounded_step, run, stream
 from npusim.verify.ideal import Ideal, adds_quantisers, ideal_lowering, ideal_source
 from npusim.verify.measure import relative_error, scale_of
 from npusim.verify.overflow import spills_in
 from npusim.verify.probes import one_hot
-from npusim.verify.regions import Region
+from npusim.verify.regions import ACCUMULATOR, Region
 from npusim.verify.signatures import content, signature
 from npusim.verify.weights import Weights, coarsest
 
@@ -32,6 +34,8 @@ class Finding:
     resolution: float = 0.0
     """The largest error that could have gone unseen."""
     cures_nan: bool = False
+    final: bool = False
+    """Whether the fault stands whatever comes after it."""
 
 
 class _Side:
@@ -119,7 +123,18 @@ class Judge:
         return self._same_algebra and (self.declares_casts or not self.region.narrows)
 
     def loss(self, cuts: Sequence[Data], want: Data) -> float:
-        return relative_error(self._rounded(self.region.lowered, cuts), want)
+        lowered = self.region.lowered
+        if not self.region.narrows[ACCUMULATOR]:
+            return relative_error(self._rounded(lowered, cuts), want)
+        # The reference sums exactly, so only the kernels can say what an f16 accumulator loses.
+        return relative_error(execute(Executable(lowered), dict(zip(lowered.inputs, cuts)))[0], want)
+
+    def difference(self, cuts: Sequence[Data]) -> float:
+        """The error in real arithmetic, whatever rounding may explain of it."""
+        try:
+            return relative_error(self._ours.value(cuts), self._theirs.value(cuts))
+        except NpusimError:
+            return np.inf
 
     def witness(self, cuts: Sequence[Data]) -> list[Data] | None:
         """One-hot inputs, if there are weights that could not be traced to the source's. A one-hot row picks
@@ -203,6 +218,12 @@ class Judge:
             return Finding("it gives inf or NaN where the source gives a finite result", np.inf)
         if not region.narrows or self.declares_loss:
             return None
+        if region.narrows[ACCUMULATOR]:
+            return Finding(
+                "it sums in f16 where the source does not, and declares no loss",
+                self.loss(cuts, want),
+                final=True,
+            )
         held = self._typed(cuts)
         overflows = spills_in(region.lowered, held) and not spills_in(region.source, held)
         if self._foreign and not overflows and not any(map(_is_half_sum, primitives(region.lowered))):
@@ -217,6 +238,7 @@ class Judge:
         return Finding(
             f"it {harm} in a half type where the source widens, and declares no loss",
             relative_error(got, allowed.middle),
+            final=True,
         )
 
     def _typed(self, cuts: Sequence[Data]) -> list[Data]:

@@ -1,6 +1,6 @@
 """Runs a lowered graph one op at a time, and holds each distinct kernel call to its bound."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ from npusim.ops.reference import constant_data, widen
 from npusim.quant import Quantised
 from npusim.runtime import Executable
 from npusim.verify.measure import relative_error
-from npusim.verify.probes import PATTERNS, REAL, drawn
+from npusim.verify.probes import PATTERNS, REAL, drawn, generator
 from npusim.verify.signatures import outline, signature
 
 
@@ -33,6 +33,12 @@ def narrowed(data: Data, value: Value) -> Data:
         return Quantised(data.format, data.length, *map(np.array, data.arrays))
     with np.errstate(over="ignore"):
         return np.array(data, order="C").astype(value.dtype.numpy)
+
+
+def execute(executable: Executable, given: Mapping[str, Data], threads: int | None = None) -> list[Data]:
+    """Runs the kernels on widened data, and widens their results."""
+    inputs = {name: narrowed(given[name], x) for name, x in executable.graph.inputs.items()}
+    return list(map(widen, executable.run(inputs, threads).values()))
 
 
 def outside(bound: Bound, got: Data) -> str | None:
@@ -73,30 +79,26 @@ class Kernels:
         graph = alone(op)
         executable = Executable(graph)
         given = {name: operands[int(name[2:])] for name in graph.inputs}
-        results = self._run(executable, given)
+        results = execute(executable, given, self._threads)
         self.calls += 1
         key = signature(graph, lambda x: outline(x) if x.recipe else None)
         if key not in self._seen and not self.miss:
             self._seen.add(key)
-            self.miss = self.check(op, executable, given)
+            self.miss = self._check(op, executable, given)
         return results
 
-    def _run(self, executable: Executable, given: dict[str, Data]) -> list[Data]:
-        inputs = {name: narrowed(given[name], x) for name, x in executable.graph.inputs.items()}
-        return list(map(widen, executable.run(inputs, self._threads).values()))
-
-    def check(self, op: Op, executable: Executable, given: dict[str, Data]) -> Miss | None:
+    def _check(self, op: Op, executable: Executable, given: dict[str, Data]) -> Miss | None:
         graph = executable.graph
         constants = {x: constant_data(x) for x in graph.constants}
         moves = definition(op.kind).family in ("view", "movement")
-        for index, probe in enumerate([REAL] if moves else [REAL, *PATTERNS]):
-            rng = np.random.default_rng(index)
+        for probe in [REAL] if moves else [REAL, *PATTERNS]:
+            rng = generator(probe)
             inputs = {
-                name: drawn(probe, x, given[name], rng) if index else given[name]
+                name: given[name] if probe == REAL else drawn(probe, x, given[name], rng)
                 for name, x in graph.inputs.items()
             }
             bounds = enclose(graph, list(inputs.values()), constant=constants.__getitem__)
-            for bound, got in zip(bounds, self._run(executable, inputs)):
+            for bound, got in zip(bounds, execute(executable, inputs, self._threads)):
                 if reason := outside(bound, got):
                     return Miss(op, graph, inputs, probe, reason, relative_error(got, bound.middle))
         return None

@@ -20,6 +20,7 @@ from npusim.verify.weights import Weights, plain
 
 # Distances between sketches. Unrelated tensors are at about 0.7.
 _SAME, _DIFFERENT, _UNRELATED = 2.0**-16, 2.0**-8, 0.25
+_DRESSING = ("reshape", "transpose", "cast")
 _MATRIX_KINDS = ("matmul", "conv", "matmul_integer", "conv_integer", "gather")
 
 
@@ -87,18 +88,16 @@ class Linker:
         names = self._names()
         if any(near.contradicts(value, link) for value, link in names.items()):
             names = {}  # the names were dealt out anew
-        settled = self._settled(near)
+        healed = self._healed(near)
 
         def plausible(hints: Links) -> Links:
             return {
-                x: link
-                for x, link in hints.items()
-                if x not in settled or near.distance(x, link) < _DIFFERENT
+                x: link for x, link in hints.items() if x not in healed or near.distance(x, link) < _DIFFERENT
             }
 
         links = self._forward(plausible(names), near.best_guesses())
         links = plausible(self._anchors()) | links
-        return self._forward(self._backward(links, settled), {})
+        return self._forward(self._backward(links, near), {})
 
     def _allows(self, ours: Value, theirs: Value) -> bool:
         narrowed = theirs in self._wide and ours.type.element is not F32
@@ -145,15 +144,19 @@ class Linker:
                 links[x] = Link(self._source.outputs[name])
         return links
 
-    def _settled(self, near: "_Likeness") -> set[Value]:
-        """The values from which every path leads to ones that the source has too."""
-        settled, outputs = set(), set(self._lowered.outputs.values())
+    def _healed(self, near: "_Likeness") -> set[Value]:
+        """The values from which every path leads on to ones that the source has too."""
+        healed, outputs = set(), set(self._lowered.outputs.values())
         for op in reversed(self._lowered.ops):
             for x in op.results:
-                later = (y in settled for user in self._lowered.users.get(x, ()) for y in user.results)
-                if near.least(x) <= _SAME or (x not in outputs and all(later)):
-                    settled.add(x)
-        return settled
+                later = (y for user in self._lowered.users.get(x, ()) for y in user.results)
+                if (
+                    near.least(x) <= _SAME
+                    if x in outputs
+                    else all(y in healed or near.is_known(y) for y in later)
+                ):
+                    healed.add(x)
+        return healed
 
     def _anchors(self) -> Links:
         """Matrix ops that use the same weights. These hold even after a fault has spoilt every value."""
@@ -171,11 +174,11 @@ class Linker:
                     links |= {x: Link(y) for x, y in pairs if x.producer and self._allows(x, y)}
         return links
 
-    def _backward(self, links: Links, settled: set[Value]) -> Links:
+    def _backward(self, links: Links, near: "_Likeness") -> Links:
         """Where values cannot tell, ops that give linked results from equal constants have linked operands."""
         for op in reversed(self._lowered.ops):
             link = links.get(op.results[0])
-            other = link.source.producer if link and op.results[0] not in settled else None
+            other = link.source.producer if link and near.distance(op.results[0], link) > _SAME else None
             if other is None or _key(op, op.operands)[:2] != _key(other, other.operands)[:2]:
                 continue
             pairs = list(zip(op.operands, other.operands))
@@ -227,6 +230,18 @@ class _Likeness:
     def least(self, value: Value) -> float:
         return min(self._near.get(value, {}).values(), default=1.0)
 
+    def is_known(self, value: Value) -> bool:
+        return self.least(value) <= _SAME and not self._repeats(value)
+
+    def _repeats(self, value: Value) -> bool:
+        """A view or a cast is like whatever its operand is like, which says nothing new."""
+        op = value.producer
+        return (
+            op is not None
+            and op.kind in _DRESSING
+            and self.least(op.operands[0]) <= 2 * self.least(value) + _DIFFERENT
+        )
+
     def contradicts(self, value: Value, link: Link) -> bool:
         """Whether two values differ, while each has its equal elsewhere."""
         elsewhere = max(self.least(value), self._nearest[link.source]) <= _SAME
@@ -241,7 +256,7 @@ class _Likeness:
             tied = [
                 link for link, d in found.items() if d <= min(limit, 2 * self._nearest[link.source] + _SAME)
             ]
-            if x.producer and tied:
+            if x.producer and tied and not self._repeats(x):
                 links[x] = max(tied, key=lambda link: (*_alike(x, link.source), link.source not in taken))
                 taken.add(links[x].source)
         return links

@@ -1,6 +1,6 @@
 """Inputs that real data seldom has, and on which wrong rewrites and kernels show."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -31,6 +31,10 @@ PATTERNS: dict[str, Pattern] = {
     "large values": lambda rng, shape: rng.standard_normal(shape) * 300,  # exp and fp16 squares overflow
     "very negative values": lambda rng, shape: rng.standard_normal(shape) * 32 - 6e4,  # exp underflows
 }
+
+
+def generator(probe: str) -> np.random.Generator:
+    return np.random.default_rng(list(probe.encode()))
 
 
 def drawn(probe: str, value: Value, usual: Data, rng: np.random.Generator) -> Data:
@@ -74,16 +78,15 @@ class Prober:
             roots = {x for x in roots if places.get(x, -1) < horizon}
         return cone(cuts, roots)
 
-    def inputs(self, prefix: Graph) -> Iterator[tuple[str, Held, list[Data]]]:
-        """Each probe's name, its data for the inputs of a prefix, and what the prefix makes of that."""
-        for index, probe in enumerate(PATTERNS):
-            rng = np.random.default_rng(index)
-            roots = {x: self._root(probe, x, rng) for x in prefix.inputs.values()}
+    def inputs(self, prefix: Graph, probes: Iterable[str]) -> Iterator[tuple[str, list[Data]]]:
+        """What a prefix makes of each probe."""
+        for probe in probes:
+            rng = generator(probe)
             try:
-                cuts = run(prefix, roots)
+                cuts = run(prefix, {x: self._root(probe, x, rng) for x in prefix.inputs.values()})
             except NpusimError:  # the pattern led to an index out of range
                 continue
-            yield probe, roots, cuts
+            yield probe, cuts
 
     def _root(self, probe: str, value: Value, rng: np.random.Generator) -> Data:
         usual = self._inputs.get(value, np.zeros(()))

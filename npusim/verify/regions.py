@@ -7,11 +7,12 @@ from functools import cached_property
 
 import numpy as np
 
-from npusim.ir import BF16, F16, Builder, DType, Graph, Op, Value, definition
+from npusim.ir import BF16, F16, Builder, Graph, Op, Value, definition
 from npusim.ops.idioms import reshaped
 from npusim.verify.graphs import cone, primitives
 from npusim.verify.links import Link, Links
 
+ACCUMULATOR = "accumulator"
 _NEVER_ROUND = {"max", "min", "neg", "abs", "select", "floor", "ceil", "round", "sort"}
 
 
@@ -60,10 +61,15 @@ class Region:
                 result = b.convert(reshaped(b, result, wanted.shape), wanted.dtype)
         return b.build({"out": result})
 
+    @property
+    def source_ops(self) -> tuple[Op, ...]:
+        """The ops that the lowering stands for. If it only adds to what is there, the op that it follows."""
+        return self.theirs.ops or tuple(filter(None, [self.link.source.producer]))
+
     @cached_property
-    def narrows(self) -> bool:
-        """Whether the lowering rounds to a half type more often than the source."""
-        return bool(_half_roundings(self.lowered) - _half_roundings(self.source))
+    def narrows(self) -> Counter[str]:
+        """The roundings to half types, and the f16 accumulators, that the lowering has beyond the source's."""
+        return _half_roundings(self.lowered) - _half_roundings(self.source)
 
     def _start(self) -> tuple[Builder, dict[Value, Value]]:
         b = Builder()
@@ -79,14 +85,11 @@ def _like(b: Builder, cut: Value, wanted: Value, link: Link) -> Value:
     return b.convert(b.transpose(turned, perm=np.argsort(link.perm)), wanted.dtype)
 
 
-def half_type(op: Op) -> DType | None:
-    """The half type to which a primitive rounds, if it does."""
-    if op.attrs.get("acc") is F16:
-        return F16
-    dtype = op.results[0].type.element
-    moves = op.kind in _NEVER_ROUND or definition(op.kind).family in ("view", "movement")
-    return DType(dtype) if dtype in (F16, BF16) and not moves else None
-
-
-def _half_roundings(graph: Graph) -> Counter[tuple[DType, bool]]:
-    return Counter((half, op.attrs.get("acc") is F16) for op in primitives(graph) if (half := half_type(op)))
+def _half_roundings(graph: Graph) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for op in primitives(graph):
+        element = op.results[0].type.element
+        moves = op.kind in _NEVER_ROUND or definition(op.kind).family in ("view", "movement")
+        counts[str(element)] += element in (F16, BF16) and not moves
+        counts[ACCUMULATOR] += op.attrs.get("acc") is F16
+    return counts

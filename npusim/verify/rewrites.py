@@ -10,12 +10,13 @@ from npusim.ir import Array, Data, Op, Value, definition
 from npusim.verify.graphs import Flat, Held, Reference
 from npusim.verify.judge import Finding, Judge
 from npusim.verify.links import Link, Linker, Links, sketches
-from npusim.verify.probes import REAL, Prober
+from npusim.verify.probes import PATTERNS, REAL, Prober
 from npusim.verify.regions import Region
 from npusim.verify.signatures import content, derivation, leaves, outline, signature
 from npusim.verify.weights import Weights
 
 _WITNESS = "single weights"
+_UNSURE = 0.25  # a check that could miss an error of this size is worth a note
 _MAX_REPRIEVES = 8  # later ops that may yet undo a difference, as a softmax undoes a shift
 
 
@@ -25,7 +26,6 @@ class Mismatch:
     probe: str
     finding: Finding
     cuts: Sequence[Data]
-    roots: Held  # the data from which a probe made `cuts`
     reprieves: int = 0
 
 
@@ -47,13 +47,13 @@ def compare(
     weights, foreign = Weights(source.graph, lossy), known is not None
     linker = Linker(source.graph, lowered.graph, weights, keeps_widening=foreign)
     sweep = _Sweep(source, lowered, inputs, weights, linker, foreign)
-    if not foreign and not (found := sweep.run(linker.by_name())).mismatch:
+    if not foreign and not (found := sweep.run(linker.by_name(), reprieves=0)).mismatch:
         return found
     try:
         links = linker.by_value(inputs, known or sketches(source.graph, inputs))
     except NpusimError:  # the lowering cannot run on these inputs, and its regions will show where
         links = linker.by_name()
-    return sweep.run(links)
+    return sweep.run(links, _MAX_REPRIEVES)
 
 
 class _Sweep:
@@ -64,7 +64,7 @@ class _Sweep:
         self.linker, self.foreign = linker, foreign
         self.reference, self.prober = Reference(source.graph, inputs), Prober(source, inputs)
 
-    def run(self, links: Links) -> Comparison:
+    def run(self, links: Links, reprieves: int) -> Comparison:
         """A region that fails may only have been cut in the wrong place. So its link is dropped, and it is a
         fault unless the larger regions after it pass, with bounds that are sharp enough to have seen it."""
         self.found, self.passed = Comparison(links), set[Hashable]()
@@ -85,7 +85,7 @@ class _Sweep:
                 computes = op is not None and definition(op.kind).family != "view"
                 first = min(earlier, key=lambda suspect: self.lowered.positions[suspect.region.value])
                 mismatch = replace(first, reprieves=max(x.reprieves for x in earlier) + computes)
-            if final or op is None or mismatch.reprieves > _MAX_REPRIEVES:
+            if final or op is None or mismatch.finding.final or mismatch.reprieves >= reprieves:
                 return replace(self.found, mismatch=mismatch)
             suspects[op] = mismatch
             linked[links.pop(value).source] -= 1
@@ -105,37 +105,45 @@ class _Sweep:
         """What shows the region to be wrong, or an earlier suspect that it cannot clear."""
         judge, found = Judge(region, self.weights, self.foreign), self.found
         found.changed += 1
-        for probe, cuts, roots in () if judge.is_plain else self._trials(judge, bool(earlier)):
-            finding = judge(cuts)
-            if finding.reason:
-                return Mismatch(region, probe, finding, cuts, roots)
-            for suspect in earlier:
-                if suspect.probe == probe and not 4 * finding.resolution < min(suspect.finding.error, 1):
+        for suspect in earlier:
+            for probe, cuts in self._trials(judge, only=suspect.probe):
+                visible = min(suspect.finding.error, 1) / 4
+                if judge.difference(cuts) >= visible:
+                    return Mismatch(region, probe, suspect.finding, cuts)
+                if not (finding := judge(cuts)).reason and finding.resolution >= visible:
                     return suspect
+        for probe, cuts in () if judge.is_plain else self._trials(judge):
+            if (finding := judge(cuts)).reason:
+                return Mismatch(region, probe, finding, cuts)
             if finding.cures_nan and region not in found.cured[-1:]:
                 found.cured.append(region)
-            if probe == REAL and finding.resolution > 0.25:
+            if probe == REAL and finding.resolution > _UNSURE:
                 found.unsure.append((region, finding.resolution))
-        if judge.declares_loss:
+        if judge.declares_loss and region.theirs.ops:
             *cuts, want = self.reference.read([*region.cuts, region.link.source])
             found.losses.append((region, judge.loss(cuts, want)))
         return None
 
-    def _trials(self, judge: Judge, again: bool) -> Iterator[tuple[str, Sequence[Data], Held]]:
-        """The inputs to try, less those that a region of the same structure has passed."""
+    def _trials(self, judge: Judge, only: str | None = None) -> Iterator[tuple[str, Sequence[Data]]]:
+        """The inputs to try: `only` those of one name, or all that no region of this structure has passed."""
         region = judge.region
-        if (key := _derivations(judge)) not in self.passed or again:
+        if only in (REAL, _WITNESS) or (not only and (key := _derivations(judge)) not in self.passed):
             cuts = self.reference.read(region.cuts)
-            yield REAL, cuts, dict(zip(region.cuts, cuts))
-            if hot := judge.witness(cuts):
-                yield _WITNESS, hot, dict(zip(region.cuts, hot))
+            trials = {REAL: cuts, _WITNESS: judge.witness(cuts)}
+            yield from (
+                (name, data) for name, data in trials.items() if data is not None and only in (name, None)
+            )
+            if only:
+                return
             self.passed.add(key)  # not reached if a trial fails
         prefix = self.prober.prefix(region.cuts, bool(region.one_sided))
         inputs = list(prefix.inputs.values())
         context = signature(prefix, lambda x: outline(x) if x.recipe else inputs.index(x))
-        if (key := (judge.signatures(outline, ideal=False), context)) not in self.passed or again:
+        if only:
+            yield from self.prober.inputs(prefix, [only])
+        elif (key := (judge.signatures(outline, ideal=False), context)) not in self.passed:
             self.found.distinct += 1
-            yield from ((probe, cuts, roots) for probe, roots, cuts in self.prober.inputs(prefix))
+            yield from self.prober.inputs(prefix, PATTERNS)
             self.passed.add(key)
 
 
