@@ -7,3 +7,7 @@ MAX_NESTING = 32  # Levels of nested functions, branches, loops or brackets
 MAX_TEXT_BYTES = 256 * 2**20  # Bytes of a file that is read as text
 MAX_LAYERS = 1024  # Layers of a checkpoint
 MAX_TOKENS = 2**20  # Tokens of a request to a checkpoint, and sequences in its batch
+MAX_TARGET_BYTES = 2**20  # Bytes of a target file
+MAX_TILE_TOKENS = 1024  # Tokens of one name at the start of a tile routine, and slots of a buffer
+MAX_EVENTS = 2_000_000  # Events that timing plays for one op, with steady loops folded
+MAX_UNLIKE_PIECES = 100_000  # Unlike pieces of one tile loop: its edges, and rows of a causal mask

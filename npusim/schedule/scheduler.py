@@ -60,14 +60,16 @@ class _Scheduler:
         return TileProgram(graph, target, split, tensors, tuple(steps), homes)
 
     def splits(self, op: Op) -> bool:
-        """Whether a composite must run as its parts, or is quicker that way for lack of room."""
+        """Whether a composite must run as its parts, or is quicker that way because they cut better."""
         pipeline = self.tasks.pipeline(op)
         if pipeline not in self.split:
             graph = pipeline.cuts.graph
             hidden = any(constant.type.size > SMALL for constant in graph.constants)
             indexes = any(inner.kind in _INDEXING for inner in graph.ops)
             must = hidden or indexes or self._least_room(op, FREE) is None
-            self.split[pipeline] = must or (cramped(pipeline, self.target) and self._quicker_in_parts(op))
+            uncut_sum = pipeline.cuts.accumulator is None and any(x.kind == "matmul" for x in graph.ops)
+            hampered = uncut_sum or cramped(pipeline, self.target)
+            self.split[pipeline] = must or (hampered and self._quicker_in_parts(op))
         return self.split[pipeline]
 
     def _quicker_in_parts(self, op: Op) -> bool:

@@ -12,10 +12,9 @@ import msgspec
 from npusim.errors import NpusimError, suggest
 from npusim.files import read_text
 from npusim.ir import definitions
+from npusim.limits import MAX_TARGET_BYTES
 from npusim.target.keys import flatten, nest, owner, target_keys
 from npusim.target.spec import FORMAT, Target
-
-MAX_FILE_BYTES = 1 << 20
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the files inside the package, and a checkout beside it.
@@ -86,7 +85,7 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in children:
         raise NpusimError(f"{path} extends itself; remove one `extends` of the circle")
     try:
-        own = flatten(tomllib.loads(read_text(path, MAX_FILE_BYTES)))
+        own = flatten(tomllib.loads(read_text(path, MAX_TARGET_BYTES)))
     except (RecursionError, ValueError) as error:
         raise NpusimError(f"{path} cannot be read as TOML: {error}") from error
     version = own.pop("format", FORMAT)

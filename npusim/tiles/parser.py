@@ -12,15 +12,13 @@ from typing import NamedTuple, cast, get_args
 
 from npusim.errors import NpusimError, suggest
 from npusim.ir import Graph, Op, Value
-from npusim.limits import MAX_NESTING
+from npusim.limits import MAX_NESTING, MAX_TILE_TOKENS
 from npusim.ops.cuts import SUMMED
 from npusim.target import Target
 from npusim.tiles.printer import FORMAT
 from npusim.tiles.program import QUEUES, Buffer, Command, Loop, Memory, Routine, Step, TileProgram, Verb
 from npusim.tiles.tasks import Task, Tasks, split_ops
 from npusim.tiles.tensors import Tensors
-
-MAX_TOKENS = 1024  # of one name at the start, and slots of one buffer
 
 _WORD = re.compile(r'"(?:[^"\\]|\\.)*"|#.*|@|[^\s@#]+')
 
@@ -167,10 +165,12 @@ class _Parser:
             if keyword == "buffer":
                 name, memory = line.word("a value's name"), line.word("a memory", get_args(Memory))
                 size, _ = line.integer("the bytes of a slot"), line.word("`x` and the slots", ["x"])
-                buffers[name] = Buffer(cast(Memory, memory), size, line.integer("the slots", 1, MAX_TOKENS))
+                buffers[name] = Buffer(
+                    cast(Memory, memory), size, line.integer("the slots", 1, MAX_TILE_TOKENS)
+                )
             elif keyword == "token":
                 name = line.word("a token's name")
-                tokens[name] = line.integer("how many there are at the start", 0, MAX_TOKENS)
+                tokens[name] = line.integer("how many there are at the start", 0, MAX_TILE_TOKENS)
             elif keyword == "for":
                 dim, _ = line.word("a dimension"), line.word("`step`", ["step"])
                 step, cores = line.integer("a step", 1), line.integer("cores", 1) if line.skip("cores") else 1

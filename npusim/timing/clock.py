@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from npusim.errors import NpusimError
+from npusim.limits import MAX_EVENTS
 from npusim.tiles import QUEUES, Command
 
 CAUSES = ("matrix", "vector", "dma", "latency", "launch")
 PORT = len(QUEUES)  # the core's path to DRAM, which the three DMA queues share
-MAX_EVENTS = 2_000_000
 
 _BITS = 96
 _TOP = _BITS * len(CAUSES)

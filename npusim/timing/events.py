@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 from npusim.errors import NpusimError
 from npusim.ir import Value
+from npusim.limits import MAX_UNLIKE_PIECES
 from npusim.ops.cuts import SUMMED, Ranges, valid_size
 from npusim.tiles import QUEUES, Command, Loop, Routine
 from npusim.timing.clock import PORT, TICK, Clock, Event, Repeat, causes_of, cycles_of
 from npusim.timing.counts import up
 from npusim.timing.prices import Price, Prices
-
-MAX_UNLIKE_PIECES = 100_000  # of one loop; only edges and the rows of a causal mask are unlike
 
 _DMA_QUEUES = QUEUES[:3]
 
