@@ -22,11 +22,18 @@ EXACT: dict[str, Callable[..., Any]] = {
 }
 
 
+def patterns(step: int) -> Iterator[Array]:
+    """Every `step`-th f32, in blocks, and 64 times as many of the sizes from 2**-12 to 128."""
+    central = [range(sign + (115 << 23), sign + (134 << 23), max(1, step // 64)) for sign in (0, 1 << 31)]
+    for wanted in (range(0, 1 << 32, step), *central):
+        for first in wanted[::BLOCK]:
+            yield (first + wanted.step * np.arange(BLOCK)).astype(np.uint32).view(np.float32)
+
+
 def operands(kind: str, step: int) -> Iterator[list[Array]]:
-    """Every `step`-th f32, in blocks. For `pow`, each has an exponent that keeps most results in range."""
+    """For `pow`, each input gets an exponent that keeps most results in range."""
     rng = np.random.default_rng(0)
-    for first in range(0, 1 << 32, BLOCK * step):
-        x = (first + step * np.arange(BLOCK)).astype(np.uint32).view(np.float32)
+    for x in patterns(step):
         if kind == "pow":
             y = rng.uniform(-151, 129, BLOCK) / np.log2(np.abs(x.astype(np.float64)))
             yield [x, np.where(x < 0, np.rint(y), y).astype(np.float32)]
@@ -55,7 +62,7 @@ def worst_ulps(kind: str, step: int) -> float:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--step", type=int, default=61, help="1 tries every input, in minutes a function")
+    parser.add_argument("--step", type=int, default=127, help="1 tries every input, in minutes a function")
     step = parser.parse_args().step
     for kind in EXACT:
         print(f"{kind:5}{worst_ulps(kind, step):.3f}", flush=True)

@@ -4,8 +4,10 @@ from collections import Counter
 from collections.abc import Mapping
 from copy import deepcopy
 from numbers import Integral
+from operator import is_
 from threading import Lock
 from typing import Any, NamedTuple
+from weakref import ref
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from npusim.kernels import host
 from npusim.runtime.flatten import flatten
 from npusim.runtime.image import Image, Workspace
 from npusim.runtime.planner import make_plan
-from npusim.runtime.ports import Port, check_input_names
+from npusim.runtime.ports import Port, as_dict, check_input_names
 from npusim.runtime.team import MAX_THREADS
 from npusim.runtime.weights import Progress, make_weights
 
@@ -90,8 +92,10 @@ class Executable:
         )
         self._weights, self._ordered = list(plan.weights), plan.ordered
         self._extents = [(name, image.slots[slot]) for name, slot in plan.extents.items()]
+        places = {port: [image.slots[slot] for slot in port.slots] for port in inputs + outputs}
+        self._states = [(p, p.name, graph.states[p.name], places[p]) for p in inputs if p.is_state]
         self._inputs, self._outputs = (
-            [(port, port.name, *port.layouts[0], [image.slots[slot] for slot in port.slots]) for port in side]
+            [(p, p.name, *p.layouts[0], places[p]) for p in side if not p.is_state]
             for side in (inputs, outputs)
         )
         return image
@@ -104,37 +108,43 @@ class Executable:
         if type(threads) is not int or not 1 <= threads <= MAX_THREADS:
             threads = _checked_threads(threads)
         sizes = self._bind_extents(cells, extents) if extents or self._extents else {}
+        if type(inputs) is not dict:
+            inputs = as_dict(inputs)
         if inputs.keys() != graph.inputs.keys():
             check_input_names(inputs, graph)
         if graph.states and len(set(map(id, inputs.values()))) < len(inputs):
             inputs = _unshared(inputs, graph)
-        held: list[Any] = []  # Keeps converted inputs alive.
+        held: list[Any] = []  # Keeps alive every array that a cell points to.
         outputs: dict[str, Any] = dict.fromkeys(graph.outputs)
         for port, name, shape, dtype, places in self._inputs:
             given = inputs[name]
-            fits = (
+            if (
                 type(given) is np.ndarray
                 and given.dtype is dtype
                 and given.shape == shape
-                and len(places) == 1
-            )
-            if fits and (given.flags.carray if port.is_state else given.flags.c_contiguous):
+                and port.is_plain
+                and given.flags.c_contiguous
+            ):
                 cells[places[0]] = id(given)
+                held.append(given)
             else:
-                arrays = port.accept(given, sizes)
-                _point(cells, places, arrays)
-                held.append(arrays)
-                given = port.present(arrays, sizes) if port.is_state else None
-            if port.is_state:
-                outputs[graph.states[name]] = given
+                held.append(_point(cells, places, port.accept(given, sizes)))
+        for port, name, update, places in self._states:
+            state = outputs[update] = inputs[name]
+            known = workspace.states.get(name)
+            if known is None or known() is not state or state is None:
+                arrays = _point(cells, places, port.accept(state, sizes))
+                if not all(map(is_, arrays, getattr(state, "arrays", [state]))):
+                    outputs[update] = port.wrap(arrays)
+                # NumPy does not resize an array that has a weak reference, so the checks go on holding.
+                workspace.states[name] = ref(outputs[update])
         for port, name, shape, dtype, places in self._outputs:
             if port.is_simple:
                 outputs[name] = array = np.empty(shape, dtype)
                 cells[places[0]] = id(array)
             else:
                 arrays = [np.empty(*layout) for layout in port.layouts]
-                _point(cells, places, arrays)
-                held.append(arrays)
+                held.append(_point(cells, places, arrays))
                 outputs[name] = port.present(arrays, sizes)
         workspace.run(threads)
         return outputs
@@ -150,9 +160,10 @@ class Executable:
         return sizes
 
 
-def _point(cells: memoryview, places: list[int], arrays: list[Array]) -> None:
+def _point(cells: memoryview, places: list[int], arrays: list[Array]) -> list[Array]:
     for place, array in zip(places, arrays):
         cells[place] = id(array)
+    return arrays
 
 
 def _unshared(inputs: Mapping[str, Any], graph: Graph) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Links a plan into one array of words, which the driver runs."""
 
 from collections.abc import Iterable
+from typing import Any
+from weakref import ref
 
 import numpy as np
 
@@ -112,6 +114,7 @@ class Workspace:
         self._arguments = np.array(driver.drive.words(arguments), np.int64).tobytes()
         self._drive = driver.drive.entry
         self._threads = 0
+        self.states: dict[str, ref[Any]] = {}  # Those that the cells already point to.
 
     def run(self, threads: int) -> None:
         image, cells, status = self._image, self.cells, self._image.status

@@ -56,6 +56,13 @@ def gather(plan: Plan, op: Op) -> None:
     _gather(plan, op, (*before, *[0] * indices.rank, *after), in_indices)
 
 
+@lowers("gather_elements")
+def gather_elements(plan: Plan, op: Op) -> None:
+    x, indices = map(plan.view, op.operands)
+    in_table = tuple(0 if axis == op.attrs["axis"] else stride for axis, stride in enumerate(x.strides))
+    _gather(plan, op, in_table, indices.strides)
+
+
 def _gather(plan: Plan, op: Op, in_table: Shape, in_indices: Shape) -> None:
     """Takes the strides that each axis of the result has in the table and in the indices."""
     (x, indices), out, axis = map(plan.view, op.operands), plan.output(op.result), op.attrs["axis"]

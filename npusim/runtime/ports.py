@@ -17,6 +17,13 @@ from npusim.runtime.words import Formula, Slot
 _DATA_OFFSET = object.__basicsize__
 
 
+def as_dict(inputs: Any) -> dict[str, Any]:
+    """Reads each input once, since a mapping such as an `.npz` file makes a new array each time."""
+    if not isinstance(inputs, Mapping):
+        raise NpusimError(f"inputs must be a dict from names to arrays, not a {type(inputs).__name__}")
+    return dict(inputs)
+
+
 def check_input_names(inputs: Mapping[str, Any], graph: Graph) -> None:
     for name in inputs:
         if name not in graph.inputs:
@@ -34,7 +41,8 @@ class Port:
         self.layouts = [(part.capacity, part.dtype.numpy) for part in self._types]
         self.slots = [Slot() for _ in self._types]
         self.addresses = [Formula(driver.LOAD, slot, _DATA_OFFSET) for slot in self.slots]
-        self.is_simple = not (type.quantised or any(isinstance(size, Extent) for size in type.shape))
+        self.is_plain = not type.quantised
+        self.is_simple = self.is_plain and not any(isinstance(size, Extent) for size in type.shape)
 
     def accept(self, given: Any, extents: Mapping[str, int]) -> list[Array]:
         """The arrays for an input, as kernels read them. They are the caller's own wherever possible."""

@@ -58,6 +58,7 @@ def test_an_input_may_come_in_another_form(convert):
 @pytest.mark.parametrize(
     ("inputs", "options", "message"),
     [
+        ([1, 2], {}, "must be a dict from names to arrays"),
         ({}, {}, "no values were given for the inputs 'tokens' (i32[n<=4])"),
         ({"token": [1]}, {}, "did you mean 'tokens'?"),
         ({"tokens": [[1] * 4]}, {}, "has the shape [1, 4]; expected [4]"),
@@ -72,6 +73,13 @@ def test_an_input_may_come_in_another_form(convert):
 def test_bad_input_is_refused(inputs, options, message):
     with pytest.raises(NpusimError, match=re.escape(message)):
         doubler((Extent(4, "n"),), I32).run(inputs, **options)
+
+
+def test_inputs_may_come_straight_from_an_npz_file(tmp_path):
+    x = np.arange(100_000, dtype=np.float32)
+    np.savez(tmp_path / "inputs.npz", tokens=x)
+    with np.load(tmp_path / "inputs.npz") as inputs:
+        np.testing.assert_array_equal(doubler(x.shape).run(inputs)["y"], 2 * x)
 
 
 def test_an_executable_that_has_run_can_be_pickled():

@@ -71,7 +71,7 @@ def test_every_instruction_set_gives_the_same_bits():
 
 @pytest.mark.parametrize("kind", WORST_ULPS)
 def test_elementary_functions_keep_their_stated_errors(kind):
-    assert 0.4 < worst_ulps(kind, step=8191) <= WORST_ULPS[kind]
+    assert 0.4 < worst_ulps(kind, step=65521) <= WORST_ULPS[kind]
 
 
 def test_processes_fill_one_cache_at_once_and_mend_a_damaged_file(tmp_path):

@@ -84,6 +84,24 @@ def test_states_may_swap_and_reverse():
     assert [x.tolist() for x in (*inputs.values(), outputs["old"])] == [[6, 5, 4], [1, 2, 3], [4, 5, 6]]
 
 
+def test_each_call_updates_the_state_that_it_is_given():
+    b = Builder()
+    counter = Executable(b.build({"next": b.add(b.input("count", (1,), I32), 1)}, {"count": "next"}))
+    first, second, frozen = (np.array([start], np.int32) for start in (0, 10, 20))
+    frozen.flags.writeable = False
+    counts = [
+        counter.run({"count": x})["next"].item() for x in (first, first, second, frozen, frozen, [5], first)
+    ]
+    assert counts == [1, 2, 11, 21, 21, 6, 3]
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_gather_elements(agrees, axis):
+    b, indices = Builder(), np.random.default_rng(0).integers(-5, 5, (4, 1, 5))
+    x = b.transpose(b.input("x", (5, 6, 7)), perm=(2, 0, 1))
+    agrees(b.build({"y": b.gather_elements(x, b.input("i", indices.shape, I64), axis=axis)}), {"i": indices})
+
+
 def test_one_array_given_for_two_states_becomes_two():
     b, zeros = Builder(), np.zeros(2, np.float32)
     updated = {
