@@ -101,5 +101,6 @@ def sweep(
     if plot and any(row.runs for row in result.rows):
         save_plot(result, plot)
     if result.failure:
-        fail(result.failure, "failed")
+        if json:
+            fail(result.failure, "failed")
         raise Exit(1)

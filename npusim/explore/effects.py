@@ -4,7 +4,6 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from npusim.explore.pareto import numeric_keys
 from npusim.explore.reasons import why_idle
@@ -12,20 +11,21 @@ from npusim.explore.rows import Row
 from npusim.explore.setup import Setup
 from npusim.explore.space import Axes, spelled
 
-FLAT = 1.01  # a ratio of times below this is no gain
+FLAT = 1.01  # a ratio of times up to this is no gain
 
-_TIMES = ("seconds", "first_token_seconds", "tokens_per_second")
+_Lines = Sequence[Sequence[Row]]
+"""Rows in groups that differ in one key alone."""
 
 
 @dataclass(frozen=True)
 class Effect:
     key: str
-    ratio: float
-    """The most that this key alone changes a time: the slowest over the fastest."""
+    ratios: dict[str, float]
+    """The most that this key alone changes each measure of speed: the largest over the smallest."""
     idle: bool
-    """Whether it changed neither a time nor a status, whatever the other keys were."""
-    flat_from: Any = None
-    """The value from which higher ones change no time by 1%, if there is one."""
+    """Whether it changed neither a speed nor a status, whatever the other keys were."""
+    flat_from: float | None = None
+    """The value from which higher ones change no speed by more than 1%, if there is one."""
     reason: str = ""
     """Why it is idle, or flat."""
 
@@ -38,36 +38,33 @@ def effects(axes: Axes, rows: Sequence[Row], setup: Setup) -> list[Effect]:
 
 
 def _effect(key: str, axes: Axes, rows: Sequence[Row], setup: Setup) -> Effect:
+    speeds = ("tokens_per_second", "first_token_seconds") if setup.checkpoint else ("seconds",)
     lines = _lines(key, rows)
-    ratio = max(map(_spread, lines))
-    if ratio == 1 and all(map(_one_status, lines)):
-        return Effect(key, ratio, True, reason=why_idle(key, lines, setup))
+    ratios = {column: _spread(lines, column) for column in speeds}
 
-    def tails(value: float) -> list[list[Row]]:
+    def within(some: _Lines, limit: float) -> bool:
+        one_status = all(len({row.outcome.status for row in line}) == 1 for line in some)
+        return one_status and all(_spread(some, column) <= limit for column in speeds)
+
+    def tails(value: float) -> _Lines:
         return [[row for row in line if row[key] >= value] for line in lines]
 
-    def flat(value: float) -> bool:
-        return all(_one_status(tail) and _spread(tail) < FLAT for tail in tails(value))
-
+    if within(lines, 1):
+        return Effect(key, ratios, True, reason=why_idle(key, lines, setup))
     starts = sorted(axes[key])[:-1] if key in numeric_keys(axes) else []
-    for value in starts[bisect_left(starts, True, key=flat) :][:1]:
-        if any(row.runs and row[key] >= value for row in rows):
-            return Effect(key, ratio, False, value, why_idle(key, tails(value), setup))
-    return Effect(key, ratio, False)
+    first = bisect_left(starts, True, key=lambda value: within(tails(value), FLAT))
+    if first < len(starts) and any(row.runs and row[key] >= starts[first] for row in rows):
+        return Effect(key, ratios, False, starts[first], why_idle(key, tails(starts[first]), setup))
+    return Effect(key, ratios, False)
 
 
-def _lines(key: str, rows: Sequence[Row]) -> list[list[Row]]:
-    """The rows in groups that differ in this key alone."""
+def _lines(key: str, rows: Sequence[Row]) -> _Lines:
     lines = defaultdict(list)
     for row in rows:
         lines[tuple(spelled(value) for other, value in row.design.items() if other != key)].append(row)
     return list(lines.values())
 
 
-def _one_status(line: Sequence[Row]) -> bool:
-    return len({row.outcome.status for row in line}) == 1
-
-
-def _spread(line: Sequence[Row]) -> float:
-    series = ([row[column] for row in line if row[column]] for column in _TIMES)
-    return float(max((max(times) / min(times) for times in series if times), default=1))
+def _spread(lines: _Lines, column: str) -> float:
+    series = ([row[column] for row in line if row[column]] for line in lines)
+    return float(max((max(values) / min(values) for values in series if values), default=1))

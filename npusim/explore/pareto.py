@@ -65,6 +65,11 @@ def resources(axes: Axes) -> dict[str, int]:
     return more | {key: -1 for key in keys if _LESS_COSTS.fullmatch(key)}
 
 
+def job_keys(keys: Iterable[str], objectives: Objectives) -> list[str]:
+    """The keys whose values do not compete with each other."""
+    return [key for key in keys if not is_target_key(key) and key not in objectives]
+
+
 def front(rows: Sequence[Row], objectives: Objectives, among: Iterable[int]) -> list[int]:
     """Of some rows, those that no other equals in every objective and beats in one.
 
@@ -74,7 +79,7 @@ def front(rows: Sequence[Row], objectives: Objectives, among: Iterable[int]) -> 
     rivals = defaultdict(list)
     for index in among:
         row = rows[index]
-        job = [v for key, v in row.design.items() if not is_target_key(key) and key not in objectives]
+        job = [row[key] for key in job_keys(row.design, objectives)]
         if all(row[column] is not None for column in objectives):
             rivals[repr(job), row.outcome.host_ops].append(index)
     kept = []

@@ -8,9 +8,8 @@ from math import isfinite, prod
 from typing import Any
 
 from npusim.errors import NpusimError
+from npusim.limits import MAX_DESIGNS
 from npusim.target import check_key, parse_value
-
-MAX_DESIGNS = 100_000
 
 COMPILE_KEYS = ("target", "weights", "activations", "amp")
 TOKEN_KEYS = ("prompt_tokens", "new_tokens", "batch", "max_prompt", "max_context", "kv_cache")

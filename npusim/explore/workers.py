@@ -1,8 +1,11 @@
 """Where the designs are computed: here, in local processes, or on a Dask cluster."""
 
+import os
 import signal
+import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, as_completed
+from threading import Thread
 from typing import TypeVar
 
 from npusim.errors import NpusimError
@@ -31,7 +34,7 @@ def _in_processes(work: Callable[[_Task], _Result], tasks: Sequence[_Task], jobs
     # Unlike multiprocessing's, loky's workers neither fork our threads nor run the user's script again.
     from loky import ProcessPoolExecutor
 
-    pool = ProcessPoolExecutor(jobs, initializer=_leave_interrupts_to_parent)
+    pool = ProcessPoolExecutor(jobs, initializer=_follow_parent, initargs=(os.getpid(),))
     try:
         for future in as_completed([pool.submit(work, task) for task in tasks]):
             yield future.result()
@@ -41,8 +44,17 @@ def _in_processes(work: Callable[[_Task], _Result], tasks: Sequence[_Task], jobs
         pool.shutdown(kill_workers=True)
 
 
-def _leave_interrupts_to_parent() -> None:
+def _follow_parent(parent: int) -> None:
+    """Leaves Ctrl-C to the parent, and ends when that is killed, which loky's workers do not."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if os.name == "posix":  # elsewhere an orphan keeps the number of its parent
+        Thread(target=watch, daemon=True).start()
 
 
 def _on_cluster(work: Callable[[_Task], _Result], tasks: Sequence[_Task], address: str) -> Iterator[_Result]:

@@ -7,6 +7,7 @@ from typing import Any
 from rich.console import Console
 
 from npusim.explore import Effect, Row, Sweep
+from npusim.explore.pareto import job_keys
 from npusim.explore.space import is_number, spelled
 from npusim.report import units
 from npusim.report.summary import MAX_NAMES, Fact
@@ -68,7 +69,9 @@ def sweep_facts(sweep: Sweep) -> list[Fact]:
     if sweep.resumed:
         detail += f"; {sweep.resumed:,} taken from the file"
     found = [Fact("Designs", f"{len(sweep.rows):,}", detail)]
-    found.append(Fact("On the front", f"{len(sweep.front):,}", f"of {', '.join(sweep.objectives)}"))
+    apart = " and ".join(job_keys(sweep.axes, sweep.objectives))
+    detail = f"of {', '.join(sweep.objectives)}" + (f"; for each value of {apart}" if apart else "")
+    found.append(Fact("On the front", f"{len(sweep.front):,}", detail))
     if sweep.goals:
         found.append(Fact("Meet the goal", f"{sum(map(sweep.meets_goals, sweep.rows)):,}", _goals(sweep)))
     if rates := [row["tokens_per_second"] for row in sweep.rows if row.runs and row["tokens_per_second"]]:
@@ -91,12 +94,13 @@ def sweep_warnings(sweep: Sweep) -> list[str]:
 def describe(effect: Effect) -> str:
     if effect.idle:
         return f"{effect.key} changed nothing: {effect.reason}."
-    text = f"{effect.key} changes the time by up to {effect.ratio:,.2f}x"
-    if effect.ratio == 1:
-        text = f"{effect.key} decides only whether a design runs"
-    elif effect.flat_from is not None:
-        text += f", and by under 1% from {show(effect.key, effect.flat_from)} up: {effect.reason}"
-    return text + "."
+    ratios = [f"{column} by up to {ratio:,.2f}x" for column, ratio in effect.ratios.items() if ratio > 1]
+    if not ratios:
+        return f"{effect.key} decides only whether a design runs."
+    text = f"{effect.key} changes {' and '.join(ratios)}."
+    if effect.flat_from is not None:
+        text += f" From {show(effect.key, effect.flat_from)} up the difference is under 1%: {effect.reason}."
+    return text
 
 
 def refusals(sweep: Sweep) -> list[str]:

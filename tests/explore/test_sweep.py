@@ -128,7 +128,7 @@ def test_objectives_can_be_chosen(model):
 def test_a_key_that_changes_nothing_is_explained(model, key, values, cause):
     idle, active = quick(model, {key: values, "launch_cycles": "0,5000"}).effects
     assert idle.idle and cause in idle.reason
-    assert not active.idle and active.ratio > 1.1
+    assert not active.idle and active.ratios["seconds"] > 1.1
 
 
 def test_a_key_that_stops_helping_says_from_where(model):

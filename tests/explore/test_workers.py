@@ -1,7 +1,9 @@
 import os
 import signal
 import socket
+import subprocess
 import sys
+import time
 from dataclasses import replace
 
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from npusim import NpusimError
 from npusim.explore import sweep, workers
 from npusim.explore.evaluate import evaluate
+from tests.guides import ROOT
 
 VARY = {"cores": "0..7", "dram.bytes_per_second": "1GB..10GB:+1GB"}
 FIXED = {"shapes": {"rows": 64}}
@@ -21,6 +24,18 @@ def alone(model):
 
 def test_processes_give_the_same_rows(model, alone):
     assert sweep(model, VARY, jobs=2, **FIXED).rows == alone.rows
+
+
+@pytest.mark.skipif(os.name != "posix", reason="only there does a worker see that its parent is gone")
+def test_a_killed_command_leaves_its_rows_and_no_workers(model, tmp_path):
+    path = tmp_path / "out.csv"
+    line = [sys.executable, "-m", "npusim", "sweep", model, "--shape=rows=8", "--vary=launch_cycles=1..9999"]
+    with subprocess.Popen([*line, "--jobs=2", "-o", path], cwd=ROOT, stdout=subprocess.PIPE) as process:
+        while process.poll() is None and not (path.exists() and ",ok," in path.read_text()):
+            time.sleep(0.05)
+        process.kill()
+        process.communicate(timeout=60)  # the pipe stays open for as long as any worker lives
+    assert process.returncode == -signal.SIGKILL and ",ok," in path.read_text()
 
 
 def test_a_cluster_gives_the_same_rows_when_a_worker_is_killed_midway(model, alone):

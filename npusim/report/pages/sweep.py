@@ -19,7 +19,7 @@ PICTURES = (".png", ".svg")
 
 
 def sweep_page(sweep: Sweep, title: str) -> str:
-    keys = _by_effect(sweep)[:MAX_CHARTS]
+    keys = _plotted_keys(sweep)[:MAX_CHARTS]
     charts = [
         # The first has a row to itself, unless that would leave the last alone.
         Chart(
@@ -58,24 +58,26 @@ def save_plot(sweep: Sweep, path: str | Path) -> None:
     import vl_convert
 
     check_picture(path := Path(path))
-    spec = _chart(sweep, _by_effect(sweep)[0], 300) | {"width": 720, "background": "white", "padding": 12}
+    spec = _chart(sweep, _plotted_keys(sweep)[0], 300) | {"width": 720, "background": "white", "padding": 12}
     with replacing(path) as draft:
         if path.suffix.lower() == ".png":
-            draft.write_bytes(vl_convert.vegalite_to_png(spec, scale=1.5))
+            draft.write_bytes(vl_convert.vegalite_to_png(spec, scale=1.25))
         else:
             draft.write_text(vl_convert.vegalite_to_svg(spec), encoding="utf-8")
 
 
-def _by_effect(sweep: Sweep) -> list[str]:
-    """The keys that matter: numbers before words, and the strongest first."""
+def _plotted_keys(sweep: Sweep) -> list[str]:
+    """The keys that matter, in the user's order, but numbers before words."""
     numeric = numeric_keys(sweep.axes)
-    effects = sorted(sweep.effects, key=lambda effect: (effect.key not in numeric, -effect.ratio))
-    return [effect.key for effect in effects if not effect.idle] or list(sweep.axes)[:1]
+    keys = [effect.key for effect in sweep.effects if not effect.idle] or list(sweep.axes)[:1]
+    return sorted(keys, key=lambda key: key not in numeric)
 
 
 def _chart(sweep: Sweep, key: str, height: int) -> Spec:
     column = sweeps.measure(sweep)
-    series = next((k for k in _by_effect(sweep) if k != key and len(sweep.axes[k]) <= len(vega.SERIES)), None)
+    series = next(
+        (k for k in _plotted_keys(sweep) if k != key and len(sweep.axes[k]) <= len(vega.SERIES)), None
+    )
     rows = [row for row in sweeps.ranked(sweep, sweep.rows) if row.runs and row[column] is not None]
     placed, x = _across(key, sweep.axes[key], key in numeric_keys(sweep.axes))
     shown = [*sweep.axes, column, "bound"]
@@ -137,4 +139,4 @@ def _measured(column: str, values: Sequence[float]) -> Spec:
     if values and 0 < 20 * min(values) < max(values):
         return vega.logarithmic(min(values), max(values), lambda value: sweeps.show(column, value))
     unit = "s" if column.endswith("seconds") else "J" if "joules" in column else ""
-    return {"axis": vega.prefixed(unit)}
+    return {"axis": vega.prefixed(unit), "scale": {"zero": False, "padding": 12}}

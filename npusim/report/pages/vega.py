@@ -72,9 +72,9 @@ def logarithmic(low: float, high: float, show: Callable[[float], str]) -> Spec:
     return {"scale": scale, "axis": ticks({value: show(value) for value in values})}
 
 
-def names(field: str) -> Spec:
+def names(field: str, length: int = 34) -> Spec:
     """An axis of op names in the order of the data. A long name keeps its end."""
-    axis = {"labelExpr": "truncate(datum.label, 34, 'left')", "labelLimit": 0, "ticks": False}
+    axis = {"labelExpr": f"truncate(datum.label, {length}, 'left')", "labelLimit": 0, "ticks": False}
     return category(field, sort=None, axis=axis | {"domain": False, "labelPadding": 6})
 
 
