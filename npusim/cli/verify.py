@@ -44,8 +44,8 @@ def verify(
 ) -> None:
     """Check each pass and kernel, or that a second model computes the same as the first."""
     from npusim.cli.arrays import read_inputs
-    from npusim.cli.verdicts import print_verdict
     from npusim.report.terminal import plain
+    from npusim.report.verdicts import print_verdict
     from npusim.verify import Check
 
     given = read_inputs(inputs)

@@ -11,9 +11,9 @@ from npusim.ir import F32, Array, Data, Graph, Op, Value
 from npusim.ops.bounds import ALGEBRA, Bound, enclose, real, roundoff
 from npusim.ops.reference import constant_data, round_to
 from npusim.runtime import Executable
-from npusim.verify.kernels import execute
 from npusim.verify.graphs import primitives, rounded_step, run, stream
 from npusim.verify.ideal import Ideal, adds_quantisers, ideal_lowering, ideal_source
+from npusim.verify.kernels import execute
 from npusim.verify.measure import relative_error, scale_of
 from npusim.verify.overflow import spills_in
 from npusim.verify.probes import one_hot
@@ -32,7 +32,7 @@ class Finding:
     """Why the sides disagree, if they do."""
     error: float = 0.0
     resolution: float = 0.0
-    """The largest error that could have gone unseen."""
+    """The error that could have gone unseen in most values."""
     cures_nan: bool = False
     final: bool = False
     """Whether the fault stands whatever comes after it."""
@@ -186,7 +186,7 @@ class Judge:
             )
             where = f"{wrong.sum():,} of {wrong.size:,} values differ by more than rounding explains"
             return Finding(f"{where}: {list(at)} is {got[at]:.8g} and should be {want[at]:.8g}", error or 1.0)
-        resolution = float(np.where(meant, theirs.radius + ours.radius, 0).max() / scale_of(want))
+        resolution = _usual(theirs.radius + ours.radius, want)
         if resolution > _BLUNT and want.dtype.kind == "f" and meant.sum() >= _LEAST_SAMPLE:
             noise = _MARGIN * self._noise(cuts, want, got)[meant]
             if np.quantile(_gap(got, want)[meant], 0.75, method="lower") > np.quantile(
@@ -195,7 +195,7 @@ class Judge:
                 return Finding(
                     "the values differ by far more than the rounding of its constants moves them", error
                 )
-            resolution = min(resolution, float(noise.max() / scale_of(want)))
+            resolution = min(resolution, _usual(noise, want[meant]))
         return Finding(resolution=resolution, cures_nan=cures_nan)
 
     def _noise(self, cuts: Sequence[Data], want: Array, got: Array) -> Array:
@@ -249,6 +249,12 @@ class Judge:
 
     def _rounded(self, graph: Graph, cuts: Sequence[Data]) -> Array:
         return real(run(graph, dict(zip(graph.inputs.values(), self._typed(cuts))), rounded_step)[0])
+
+
+def _usual(errors: Array, want: Array) -> float:
+    """What nine in ten errors stay below, over the largest value."""
+    errors = np.where(np.isfinite(want), errors, 0)
+    return float(np.quantile(errors, 0.9, method="higher") / scale_of(want))
 
 
 def _gap(got: Array, want: Array) -> Array:

@@ -8,20 +8,20 @@ from npusim.ir import Array, Data
 from npusim.ops.bounds import real
 
 SAMPLE = 512  # elements that stand for a tensor which is not kept
-_HUGE = 2.0**100  # values beyond this are masks, and would hide every other difference
+HUGE = 2.0**100  # values beyond this are masks, and would hide every other difference
 
 
 def scale_of(want: Array) -> float:
     """The largest ordinary magnitude, or 1 if there is none."""
     sizes = np.abs(want.astype(np.float64, copy=False))
-    return float(sizes.max(initial=0, where=sizes < _HUGE)) or 1.0
+    return float(sizes.max(initial=0, where=sizes < HUGE)) or 1.0
 
 
 def relative_error(got: Data, want: Data) -> float:
     """The largest difference over the largest right value. Inf if `got` is not finite where `want` is."""
     ours, theirs = (real(x).astype(np.float64, copy=False) for x in (got, want))
     with np.errstate(invalid="ignore", over="ignore"):
-        difference = np.abs(ours - theirs).max(initial=0, where=np.abs(theirs) < _HUGE)
+        difference = np.abs(ours - theirs).max(initial=0, where=np.abs(theirs) < HUGE)
     return float(difference / scale_of(theirs)) if np.isfinite(difference) else np.inf
 
 

@@ -7,6 +7,7 @@ from itertools import count
 
 from npusim.errors import NpusimError
 from npusim.ir import Array, Data, Op, Value, definition
+from npusim.verify.codes import has_codes
 from npusim.verify.graphs import Flat, Held, Reference
 from npusim.verify.judge import Finding, Judge
 from npusim.verify.links import Link, Linker, Links, sketches
@@ -138,10 +139,12 @@ class _Sweep:
             self.passed.add(key)  # not reached if a trial fails
         prefix = self.prober.prefix(region.cuts, bool(region.one_sided))
         inputs = list(prefix.inputs.values())
-        context = signature(prefix, lambda x: outline(x) if x.recipe else inputs.index(x))
+        # Scales and zero points differ from layer to layer, and no probe depends on them.
+        form = (lambda x: None) if has_codes(region.lowered) or has_codes(prefix) else outline
+        context = signature(prefix, lambda x: form(x) if x.recipe else inputs.index(x))
         if only:
             yield from self.prober.inputs(prefix, [only])
-        elif (key := (judge.signatures(outline, ideal=False), context)) not in self.passed:
+        elif (key := (judge.signatures(form, ideal=False), context)) not in self.passed:
             self.found.distinct += 1
             yield from self.prober.inputs(prefix, PATTERNS)
             self.passed.add(key)

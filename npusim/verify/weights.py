@@ -1,18 +1,15 @@
 """Traces each constant of a lowered graph back to the source's, through the casts and quantisers on the way."""
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
 from functools import cache, cached_property
 
 import numpy as np
 
-from npusim.ir import F32, Array, Box, DType, Graph, Recipe, Stacked, TensorType, Value
-from npusim.ir.recipes import Cast, Cropped, Dequantise, Quantise, Reshaped, Transposed, as_slices
-from npusim.ops.bounds import real, roundoff
-from npusim.quant import Quantised
+from npusim.ir import F32, Array, Graph, Recipe, Stacked, Value
+from npusim.ir.recipes import Cast, Cropped, Dequantise, Quantise, Reshaped, Transposed
+from npusim.verify.doubt import Slack
 from npusim.verify.signatures import leaves
 
-_FOLDED_STEPS = 8  # f32 roundings that a folded constant may have been through; batch norm takes up to six
 _HEAD = 64  # elements that are compared before a whole tensor is
 _RECOGNISABLE = 4  # a constant with fewer elements could equal another by chance
 
@@ -22,41 +19,6 @@ def plain(recipe: Recipe) -> Recipe:
     if recipe.type.quantised:
         return recipe.dequantise()
     return recipe.cast(F32) if recipe.type.is_float else recipe
-
-
-@dataclass(frozen=True)
-class Slack(Recipe):
-    """How far each stored value may lie from the number that it was made from."""
-
-    stored: Recipe
-
-    @cached_property
-    def type(self) -> TensorType:
-        return self.stored.type.with_element(F32)
-
-    def make(self, box: Box) -> Array:
-        data = self.stored.read()
-        if isinstance(data, Quantised):
-            slack = _steps(data)
-        else:
-            dtype, size = self.stored.type.dtype, np.nan_to_num(np.abs(real(data)), posinf=0)
-            unit, spacing = roundoff(dtype)
-            slack = size * _FOLDED_STEPS * roundoff(F32)[0]
-            slack = slack if dtype is F32 else slack + size * 2 * unit + np.where(size > 0, spacing, 0)
-        return np.asarray(slack, np.float32)[as_slices(box)] if box else np.asarray(slack, np.float32)
-
-
-def _steps(data: Quantised) -> Array:
-    """Half a step, or a whole one at the ends, where a quantiser may clip; and what storing the scale loses."""
-    format, codes = data.format, data.unpacked_codes()
-    (low, high), (unit, spacing) = format.code_range, roundoff(DType(format.scale))
-    scales = np.abs(data.scales.astype(np.float32))
-    zeros = np.abs(np.asarray(data.zeros, np.float32)) if format.zero == "offset" else np.zeros_like(scales)
-    stored = (high - low) * (2 * unit * scales + spacing) + unit * zeros
-    scales, stored = (
-        np.repeat(x, format.group_size(data.length), -1)[..., : data.length] for x in (scales, stored)
-    )
-    return np.asarray(np.where((codes == low) | (codes == high), scales, scales / 2) + stored)
 
 
 def _loses(recipe: Recipe) -> Hashable:
@@ -114,6 +76,14 @@ class Weights:
         """Whether it was restored, and differs from what it stands for."""
         found = self._trace(constant)
         return bool(found and found[1])
+
+    def with_signs_of(self, steps: Array) -> Iterator[Recipe]:
+        """The float constants, perhaps transposed, that codes with unknown scales could stand for."""
+        signs = np.sign(steps.ravel()[:_HEAD])
+        for recipe in self._candidates:
+            alike = recipe.type.is_float and recipe.type.size == steps.size
+            if alike and (np.sign(self._head(recipe)) * signs >= 0).all():
+                yield recipe.reshape(steps.shape)
 
     def _trace(self, constant: Value) -> tuple[Recipe, bool] | None:
         recipe = constant.recipe

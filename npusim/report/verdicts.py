@@ -1,4 +1,4 @@
-"""A verdict in a terminal."""
+"""A verdict in words, and in a terminal."""
 
 from math import isfinite
 
@@ -13,29 +13,53 @@ _STAGES = {"lowering": "the lowering", "kernel": "a kernel", "runtime": "the run
 
 
 def print_verdict(verdict: Verdict, console: Console) -> None:
+    _print_sections(verdict_notes(verdict), console)
+    console.print()
+    console.print(plain(headline(verdict), "bold green" if verdict.ok else "bold red"))
+    if verdict.fault:
+        _print_sections(fault_notes(verdict.fault) | {"Reduced to": verdict.reduced}, console)
+
+
+def _print_sections(sections: dict[str, list[str]], console: Console) -> None:
+    for label, lines in sections.items():
+        if lines:
+            print_notes(label, lines, console)
+
+
+def headline(verdict: Verdict) -> str:
+    if not (fault := verdict.fault):
+        return "OK: no fault found" + (", but fp16 overflows" if verdict.overflow else "")
+    who = _STAGES.get(fault.stage, f"the pass '{fault.stage}'")
+    return f"FAILED: {who} breaks {fault.kind} '{fault.op}'"
+
+
+def verdict_notes(verdict: Verdict) -> dict[str, list[str]]:
+    """All but the fault, as lines under headings."""
+    worst = sorted(verdict.outputs.items(), key=lambda output: -output[1])[:_SHOWN]
     sections = {
-        "Checked": list(map(_stage, verdict.stages)) or ["nothing else"],
+        "Checked": list(map(_stage, verdict.stages)),
         "Extents": [f"{name} = {size}" for name, size in verdict.extents.items()],
         "Declared loss": _losses(verdict),
-        "Output error": [f"{_error(error)}  {name}" for name, error in verdict.outputs.items()][:_SHOWN],
+        "Output error": [f"{error_text(error)}  {name}" for name, error in worst],
         "fp16 overflow": _overflow(verdict.overflow, verdict.target) if verdict.overflow else [],
         "Cycles": _cycles(verdict),
         "Notes": verdict.notes,
     }
-    for label, lines in sections.items():
-        if lines:
-            print_notes(label, lines, console)
-    console.print()
-    if verdict.fault:
-        _print_fault(verdict.fault, console)
-        print_notes("Reduced to", verdict.reduced, console)
-    else:
-        console.print(
-            plain("OK: no fault found" + (", but fp16 overflows" if verdict.overflow else ""), "bold green")
-        )
+    return {label: lines for label, lines in sections.items() if lines}
 
 
-def _error(error: float) -> str:
+def fault_notes(fault: Fault) -> dict[str, list[str]]:
+    facts = {
+        "Why": fault.reason,
+        "Seen on": fault.probe,
+        "Rules": ", ".join(fault.rules),
+        "Source nodes": ", ".join(fault.sources),
+        "Error": f"{error_text(fault.isolated)} isolated, {error_text(fault.accumulated)} accumulated on the model's inputs",
+    }
+    return {label: [text] for label, text in facts.items() if text}
+
+
+def error_text(error: float) -> str:
     return f"{error:.1e}" if isfinite(error) else "inf or NaN"
 
 
@@ -48,7 +72,7 @@ def _losses(verdict: Verdict) -> list[str]:
     lines = []
     for stage in verdict.stages:
         losses = sorted((x for x in verdict.losses if x.stage == stage.name), key=lambda x: -x.isolated)
-        lines += [f"{_error(x.isolated)}  {x.stage}: {x.op}" for x in losses[:_SHOWN]]
+        lines += [f"{error_text(x.isolated)}  {x.stage}: {x.op}" for x in losses[:_SHOWN]]
         lines += [f"and less in {plural(len(losses) - _SHOWN, 'other op')}"] if losses[_SHOWN:] else []
     return lines
 
@@ -70,18 +94,3 @@ def _cycles(verdict: Verdict) -> list[str]:
         "npusim's own lowering": cycles.compiled,
     }
     return [f"{count:,} for {what} on {verdict.target}" for what, count in rows.items() if count is not None]
-
-
-def _print_fault(fault: Fault, console: Console) -> None:
-    who = _STAGES.get(fault.stage, f"the pass '{fault.stage}'")
-    console.print(plain(f"FAILED: {who} breaks {fault.kind} '{fault.op}'", "bold red"))
-    facts = {
-        "Why": fault.reason,
-        "Seen on": fault.probe,
-        "Rules": ", ".join(fault.rules),
-        "Source nodes": ", ".join(fault.sources),
-        "Error": f"{_error(fault.isolated)} isolated, {_error(fault.accumulated)} accumulated on the model's inputs",
-    }
-    for label, text in facts.items():
-        if text:
-            print_notes(label, [text], console)

@@ -1,0 +1,71 @@
+"""Constants that are only known to within some slack."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from npusim.ir import F32, Array, Box, Builder, DType, Held, Recipe, TensorType, Value
+from npusim.ops.bounds import real, roundoff
+from npusim.quant import Quantised
+from npusim.verify.measure import HUGE
+
+_FOLDED_STEPS = 8  # f32 roundings that a folded constant may have been through; batch norm takes up to six
+
+
+class DoubtingBuilder(Builder):
+    def __init__(self) -> None:
+        super().__init__()
+        self.slack: dict[Value, Recipe] = {}
+
+    def doubtful(self, recipe: Recipe, slack: Recipe | None) -> Value:
+        value = self.constant(recipe)
+        if slack:
+            self.slack[value] = slack
+        return value
+
+    def within(self, middle: ArrayLike, slack: ArrayLike) -> Value:
+        values = np.asarray(middle, np.float32)
+        return self.doubtful(Held(values), Held(np.broadcast_to(np.asarray(slack, np.float32), values.shape)))
+
+
+@dataclass(frozen=True)
+class Slack(Recipe):
+    """How far each stored value may lie from the number that it was made from."""
+
+    stored: Recipe
+
+    @cached_property
+    def type(self) -> TensorType:
+        return self.stored.type.with_element(F32)
+
+    def make(self, box: Box) -> Array:
+        data = self.stored.read()
+        slack = (
+            _quantised(data) if isinstance(data, Quantised) else _rounded(real(data), self.stored.type.dtype)
+        )
+        return real(Held(np.asarray(slack, np.float32)).make(box)).astype(np.float32)
+
+
+def _rounded(values: Array, dtype: DType) -> Array:
+    size = np.nan_to_num(np.abs(values), posinf=0)
+    # A folded value may be the small difference of terms that are as large as its neighbours.
+    terms = size + np.where(size < HUGE, size, 0).mean() if size.size > 1 else size
+    slack = terms * _FOLDED_STEPS * roundoff(F32)[0]
+    if dtype is not F32:
+        unit, spacing = roundoff(dtype)
+        slack = slack + size * 2 * unit + spacing
+    return np.asarray(np.where(size > 0, slack, 0 if dtype is F32 else roundoff(dtype)[1] / 2))
+
+
+def _quantised(data: Quantised) -> Array:
+    """Half a step, or a whole one at the ends, where a quantiser may clip; and what storing the scale loses."""
+    format, codes = data.format, data.unpacked_codes()
+    (low, high), (unit, spacing) = format.code_range, roundoff(DType(format.scale))
+    scales = np.abs(data.scales.astype(np.float32))
+    offsets = np.abs(np.asarray(data.zeros, np.float32)) if format.zero == "offset" else 0
+    stored = (high - low) * (2 * unit * scales + spacing) + unit * offsets
+    size = format.group_size(data.length)
+    scales, stored = (np.repeat(x, size, -1)[..., : data.length] for x in (scales, stored))
+    return np.asarray(np.where((codes == low) | (codes == high), scales, scales / 2) + stored)
