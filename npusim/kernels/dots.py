@@ -10,9 +10,6 @@ from npusim.kernels.isa import AVX2, VNNI, Isa
 from npusim.kernels.simd import Ptr, Var
 from npusim.kernels.vector import I8, I16, I32, U8, U16, U32, Kind, Val
 
-SMALL = 64
-"""Two products of an unsigned byte and a weight of at most this size add up to what fits in int16."""
-
 
 @dataclass(frozen=True)
 class Dot:
@@ -21,7 +18,7 @@ class Dot:
     isa: Isa
     bits: int
     signed: bool = False
-    small: bool = False  # whether signed bytes stay within SMALL, as exporters' "reduced range" keeps them
+    small: bool = False  # No pair of signed bytes adds up to more than 128, so none can saturate int16.
 
     @property
     def depth(self) -> int:

@@ -93,10 +93,6 @@ def _line(vectors: list[tuple[Ptr, int]], kind: Kind, offset: Val) -> list[Val]:
     return [(panel.cast(kind) + (offset + at)).load(panel.emitter.lanes).to(F32) for panel, at in vectors]
 
 
-def _codes(dot: Dot, line: Val, index: int) -> Val:
-    return (line >> dot.shift(index)) & (1 << dot.bits) - 1
-
-
 def _one_row(block: Block, groups: Groups, dot: Dot, zero: str, acc: Kind) -> None:
     """Each weight is used once, so it is decoded in registers."""
     e = block.e
@@ -107,13 +103,13 @@ def _one_row(block: Block, groups: Groups, dot: Dot, zero: str, acc: Kind) -> No
                 records = [
                     Record(e, groups, panel + group * groups.record, at, e.lanes) for panel, at in vectors
                 ]
-                decoders = [Decoder.of(record, zero) for record in records]
+                decoders = [Decoder.of(record, dot.bits, zero) for record in records]
                 for line in e.range(length // dot.depth):
                     lines = [record.line(line).load(e.lanes) for record in records]
                     ahead.advance(4 * tile.width * e.lanes)
                     for index in range(dot.depth):
                         x = row.cast(F32)[first + line * dot.depth + index]
-                        values = [decode(_codes(dot, codes, index)) for decode, codes in zip(decoders, lines)]
+                        values = [decode(codes >> dot.shift(index)) for decode, codes in zip(decoders, lines)]
                         add_products(sums, [x], values, acc)
             tile.store(sums)
 
@@ -150,10 +146,10 @@ def _decode(
         low, high = (first - origin).max(0) // dot.depth, (stop - origin).min(groups.size).ceil_div(dot.depth)
         for column in e.range(0, width, e.lanes):
             record = Record(e, groups, panel + group * groups.record, column, e.lanes)
-            decode = Decoder.of(record, zero)
+            decode = Decoder.of(record, dot.bits, zero)
             for line in e.range(low, high):
                 (record.line(line).cast(U8) + strip_bytes).prefetch()
                 codes = record.line(line).load(e.lanes)
                 rows = target + ((origin + line * dot.depth) * width + column)
                 for index in range(dot.depth):
-                    (rows + index * width).store(decode(_codes(dot, codes, index)))
+                    (rows + index * width).store(decode(codes >> dot.shift(index)))

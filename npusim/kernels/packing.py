@@ -60,9 +60,9 @@ def pack_floats(bits: int) -> Kernel:
                         square = [
                             (source + (start + k)).load(e.lanes, count=plain.depth - k) for start in starts
                         ]
-                        for i, row in enumerate(transpose([column.to(U32) for column in square])):
+                        for i, line in enumerate(transpose([column.to(U32) for column in square])):
                             with e.when(k + i < plain.depth):
-                                (target + ((k + i) * width + at)).store(row.to(kind))
+                                (target + ((k + i) * width + at)).store(line.to(kind))
 
     return pack
 
@@ -161,8 +161,8 @@ def _words(source: Ptr, starts: Ptr, valid: Val) -> Val:
             for i in range(e.lanes):
                 words.set(words.with_lane(i, (source + starts[i]).cast(U32)[0]))
         else:
-            for i in e.range(e.lanes):
-                words.set(words.with_lane(i, (source + starts[i]).load(4, count=valid).bitcast(U32)))
+            for lane in e.range(e.lanes):
+                words.set(words.with_lane(lane, (source + starts[lane]).load(4, count=valid).bitcast(U32)))
     return words.get()
 
 

@@ -12,10 +12,11 @@ Groups are padded with zero activations to whole *runs*, the stretch of k that k
 """
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from npusim.kernels.dots import Dot
-from npusim.kernels.isa import Isa
+from npusim.kernels.isa import Isa, current_isa
 from npusim.kernels.simd import Emitter, Index, Ptr
 from npusim.kernels.vector import F32, FLOATS, I32, KINDS, U8, U32, Val
 from npusim.quant import Format
@@ -88,6 +89,11 @@ class CodeLayout:
         return self.depth, self.size, self.padded, self.header, self.record, scale, self.bias
 
 
+@lru_cache
+def code_layout(format: Format, depth: int) -> CodeLayout:
+    return CodeLayout(current_isa(), format, depth)
+
+
 class Record(NamedTuple):
     """One group of some columns of a quantised panel."""
 
@@ -124,16 +130,23 @@ class Record(NamedTuple):
 class Decoder:
     """Turns the unsigned codes of one group into the float32 values that they stand for."""
 
-    def __init__(self, scales: Val, points: Val, offsets: Val | None) -> None:
-        self.scales, self.points, self.offsets = scales, points, offsets
+    def __init__(self, bits: int, scales: Val, points: Val, offsets: Val | None) -> None:
+        self.bits, self.scales, self.points, self.offsets = bits, scales, points.to(I32), offsets
 
     @staticmethod
-    def of(record: Record, zero: str) -> "Decoder":
-        points = record.points() if zero == "point" else record.groups.bias.to(I32)
-        return Decoder(record.scales(), points, record.offsets() if zero == "offset" else None)
+    def of(record: Record, bits: int, zero: str) -> "Decoder":
+        points = record.points() if zero == "point" else record.groups.bias
+        return Decoder(bits, record.scales(), points, record.offsets() if zero == "offset" else None)
 
     def __call__(self, codes: Val) -> Val:
-        steps = (codes.to(I32) - self.points).to(F32)
+        """Takes the code in the low bits of each lane."""
+        codes, points = codes.to(I32), self.points
+        if self.bits == 4 and codes.lanes == 16:  # One lookup does for masking and converting.
+            table = codes.code.vector(range(16), F32)
+            shared = points.lanes == 1
+            steps = (table - points.to(F32)).lookup(codes) if shared else table.lookup(codes) - points.to(F32)
+        else:
+            steps = ((codes & (1 << self.bits) - 1) - points).to(F32)
         return steps * self.scales if self.offsets is None else steps.fma(self.scales, self.offsets)
 
 

@@ -99,7 +99,7 @@ def dequantise_rows(bits: int, zero: str) -> Kernel:
                     codes = source.load(e.lanes * bits // 8, count=(count * bits).ceil_div(8))
                     if bits == 4:
                         both = [i // 2 + i % 2 * codes.lanes for i in range(e.lanes)]
-                        codes = (codes & 15).shuffle(both, codes >> 4)
+                        codes = codes.shuffle(both, codes >> 4)
                     (e.pointer(target, F32) + k).store(decode(codes ^ groups.bias.to(U8)), count=count)
 
     return dequantise
@@ -114,7 +114,7 @@ def _portable_decoder(
         if zero == "offset":
             offset.set(e.pointer(zeros, kind)[group].to(F32))
     point = portable_point(e.pointer(zeros, U8), group, bits, groups.bias) if zero == "point" else groups.bias
-    return Decoder(scale, point.to(I32), offset if zero == "offset" else None)
+    return Decoder(bits, scale, point, offset if zero == "offset" else None)
 
 
 @variants(bits=(4, 8), zero=ZEROS)
@@ -139,9 +139,9 @@ def gather_rows(bits: int, zero: str) -> Kernel:
             panel = e.pointer(table, U8) + row // width * panel_bytes
             for group, first, length in each_group(e, groups.depth, groups.size):
                 record = Record(e, groups, panel + group * groups.record, row % width, lanes=1)
-                decode = Decoder.of(record, zero)
+                decode = Decoder.of(record, bits, zero)
                 for k in e.range(0, length, dot.depth):
-                    codes = (record.line(k // dot.depth)[0] >> shifts) & (1 << bits) - 1
+                    codes = record.line(k // dot.depth)[0] >> shifts
                     (e.pointer(target, F32) + (first + k)).store(decode(codes), count=length - k)
 
     return gather

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from npusim.kernels.isa import Isa
+from npusim.kernels.isa import VNNI, Isa
 
 
 class Kind(NamedTuple):
@@ -230,6 +230,16 @@ class Val:
         first, second = self.ir, (self if other is None else other).ir
         order = self.code.vector(chosen, I32).ir
         return Val(self.code, self.code.builder.shuffle_vector(first, second, order), self.kind)
+
+    def lookup(self, indices: Val) -> Val:
+        """The lanes of this table of sixteen floats that the lowest four bits of `indices` name."""
+        if self.code.isa == VNNI:
+            name = "llvm.x86.avx512.permvar.sf.512"
+            return Val(self.code, self.code.call(name, self.ir.type, self.ir, indices.ir), F32)
+        found = self
+        for index in range(self.lanes):
+            found = found.with_lane(index, self.lane(indices.lane(index) & 15))
+        return found
 
     def halves(self) -> tuple[Val, Val]:
         half = self.lanes // 2

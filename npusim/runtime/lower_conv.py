@@ -13,9 +13,10 @@ from npusim.ir import F32, I16, I32, Array, DType, Op, Shape, TensorType, Value
 from npusim.kernels.depthwise import depthwise
 from npusim.kernels.panels import round_up
 from npusim.ops.rules import split_start
-from npusim.runtime.panels import Form, Panels, pack_each_run, pack_once
+from npusim.runtime.integers import IntegerProduct, copy_biased
+from npusim.runtime.panels import Constant, Matrices, Variable, pack
 from npusim.runtime.plan import Plan, lowers
-from npusim.runtime.products import Bytes, Multiplier, Rows, copy_biased, float_multiplier, lookup, multiply
+from npusim.runtime.products import Multiplier, Rows, float_multiplier, lookup, multiply
 from npusim.runtime.views import Axis, View, dense_strides, host_bytes, merged
 
 _SLACK = 256  # Bytes after the padded input, since kernels read channels in whole vectors.
@@ -38,17 +39,16 @@ def conv(plan: Plan, op: Op) -> None:
 def _floats(plan: Plan, op: Op) -> tuple[View, Multiplier]:
     w, pixels = op.operands[1], _padded(plan, op, F32)
     places = _offsets(w.shape[1:], (pixels.strides[1], *_tap_strides(op, pixels)))
-    panels = _filters(plan, w, op.attrs["groups"], w.dtype)
+    panels = pack(plan, _filters(plan, w, op.attrs["groups"], w.dtype))
     return pixels, float_multiplier(plan, op, panels, len(places), places)
 
 
 def _integers(plan: Plan, op: Op) -> tuple[View, Multiplier]:
     x, w = op.operands[:2]
-    held = Bytes.of(x.dtype, w)
-    pixels = _padded(plan, op, held.dtype, held.bias)
+    product = IntegerProduct.of(x.dtype, _filters(plan, w, op.attrs["groups"], w.dtype))
+    pixels = _padded(plan, op, product.dtype, product.bias)
     places = _offsets((*w.shape[2:], -(-w.shape[1] // 4)), (*_tap_strides(op, pixels), 4))
-    panels = _filters(plan, w, op.attrs["groups"], w.dtype, held.dot.small)
-    return pixels, held.multiplier(plan, panels, len(places), places)
+    return pixels, product.multiplier(plan, len(places), places)
 
 
 def _depthwise(plan: Plan, op: Op) -> tuple[View, Multiplier]:
@@ -57,7 +57,7 @@ def _depthwise(plan: Plan, op: Op) -> tuple[View, Multiplier]:
     taps = _offsets(w.shape[2:], _tap_strides(op, pixels))
     return pixels, Multiplier(
         depthwise(op.attrs["acc"].value if real else "i32"),
-        _filters(plan, w, 1, F32 if real else I32),
+        pack(plan, _filters(plan, w, 1, F32 if real else I32)),
         {"depth": len(taps), "places": lookup(plan, taps.astype(np.int32))},
         height=2,
         row_bytes=4 * w.shape[0],
@@ -120,11 +120,12 @@ def _zero(plan: Plan, dtype: DType) -> View:
 
 
 def _cropped(view: View, axis: int, start: int, size: int) -> View:
-    shape, sizes = ((*old[:axis], size, *old[axis + 1 :]) for old in (view.shape, view.sizes))
+    shape = (*view.shape[:axis], size, *view.shape[axis + 1 :])
+    sizes = (*view.sizes[:axis], size, *view.sizes[axis + 1 :])
     return view.part(axis, start, view._replace(shape=shape, sizes=sizes))
 
 
-def _filters(plan: Plan, w: Value, groups: int, dtype: DType, small: bool = False) -> Panels:
+def _filters(plan: Plan, w: Value, groups: int, dtype: DType) -> Matrices:
     """A matrix for each group.
 
     Floats keep the order of `w`, which is the order of their sum. Bytes go tap by tap, with the channels
@@ -144,10 +145,10 @@ def _filters(plan: Plan, w: Value, groups: int, dtype: DType, small: bool = Fals
             rows[..., : block.shape[-1]] = block
             return rows.reshape(len(block), prod(row))
 
-        return pack_once(plan, w, ("filters", groups, dtype), type, read, small)
+        return Constant(w, ("filters", groups, dtype), type, read)
     source = plan.view(w).transpose(order)
     rows = plan.at(plan.buffer(type.nbytes), TensorType((filters, *row), dtype))
     if rows.shape != source.shape:
         plan.copy(_zero(plan, dtype).broadcast(rows.shape, rows.sizes), rows)
     plan.copy(source, rows.part(0, 0, source))
-    return pack_each_run(plan, Form(dtype, prod(row)), [plan.at(rows.address, type)])
+    return Variable(type, (plan.at(rows.address, type),))

@@ -5,10 +5,11 @@ import numpy as np
 from npusim.ir import F32, U8, Op
 from npusim.kernels import matmul_float, matmul_integer
 from npusim.kernels.isa import current_isa
+from npusim.runtime.integers import IntegerProduct, copy_biased
 from npusim.runtime.lower_quantised import packed_rows, weight_layout
-from npusim.runtime.panels import is_weight, matrix_panels, panels_in_place
+from npusim.runtime.panels import matrices_of, pack, panels_in_place
 from npusim.runtime.plan import Plan, lowers
-from npusim.runtime.products import Bytes, Multiplier, Rows, copy_biased, float_multiplier, multiply
+from npusim.runtime.products import Multiplier, Rows, float_multiplier, multiply
 from npusim.runtime.views import Axis, View, axes_of, dense_strides, host_bytes, merged
 from npusim.runtime.words import ceil_div
 
@@ -42,24 +43,23 @@ def _floats(plan: Plan, op: Op) -> tuple[View, Multiplier]:
     (a, b), transposed = op.operands[:2], op.attrs["transpose_b"]
     left, panels = plan.rows(a, F32), None
     # Packing costs as much as multiplying a few rows.
-    if not (is_weight(b) or transposed) and op.result.type.size * a.shape[-1] <= _FEW_ROWS * b.type.size:
+    if not (b.recipe or transposed) and op.result.type.size * a.shape[-1] <= _FEW_ROWS * b.type.size:
         panels = panels_in_place(plan.view(b))
-    panels = panels or matrix_panels(plan, b, transposed)
+    panels = panels or pack(plan, matrices_of(plan, b, transposed))
     return left, float_multiplier(plan, op, panels, left.sizes[-1], np.arange(left.shape[-1]))
 
 
 def _integers(plan: Plan, op: Op) -> tuple[View, Multiplier]:
     a, b = op.operands[:2]
-    view, held = plan.view(a), Bytes.of(a.dtype, b)
+    view, product = plan.view(a), IntegerProduct.of(a.dtype, matrices_of(plan, b, op.attrs["transpose_b"]))
     # Kernels read four values at a time, so a ragged row needs some memory after it.
-    if not (view.dtype is held.dtype and view.has_dense_rows and view.shape[-1] % 4 == 0):
-        if (key := ("bytes", a, held.dtype)) not in plan.memo:
-            address = plan.buffer(host_bytes(view.shape, held.dtype) + 8)
-            plan.memo[key] = View(address, held.dtype, view.shape, dense_strides(view.shape), view.sizes)
-            copy_biased(plan, view, plan.memo[key], held.bias)
+    if not (view.dtype is product.dtype and view.has_dense_rows and view.shape[-1] % 4 == 0):
+        if (key := ("bytes", a, product.dtype)) not in plan.memo:
+            address = plan.buffer(host_bytes(view.shape, product.dtype) + 8)
+            plan.memo[key] = View(address, product.dtype, view.shape, dense_strides(view.shape), view.sizes)
+            copy_biased(plan, view, plan.memo[key], product.bias)
         view = plan.memo[key]
-    panels = matrix_panels(plan, b, op.attrs["transpose_b"], held.dot.small)
-    return view, held.multiplier(plan, panels, ceil_div(view.sizes[-1], 4), np.arange(0, view.shape[-1], 4))
+    return view, product.multiplier(plan, ceil_div(view.sizes[-1], 4), np.arange(0, view.shape[-1], 4))
 
 
 def _weight_only(plan: Plan, op: Op) -> tuple[View, Multiplier]:
@@ -67,7 +67,7 @@ def _weight_only(plan: Plan, op: Op) -> tuple[View, Multiplier]:
     layout = weight_layout(b)
     return plan.rows(a, F32), Multiplier(
         matmul_float.weight_only_matmul(layout.format.bits, layout.format.zero, op.attrs["acc"].value),
-        matrix_panels(plan, b, transposed=True),
+        pack(plan, matrices_of(plan, b, transposed=True)),
         {"groups": layout.groups},
         height=matmul_float.HEIGHTS[0],
         row_bytes=4 * matmul_float.DEPTH_BLOCK,
@@ -81,7 +81,7 @@ def _quantised(plan: Plan, op: Op) -> tuple[View, Multiplier]:
     group = "row" if format.group is None else "run" if layout.padded == layout.run else "runs"
     return packed_rows(plan, a, layout), Multiplier(
         matmul_integer.quantised_matmul(format.bits, format.zero, layout.run, group),
-        matrix_panels(plan, b, transposed=True),
+        pack(plan, matrices_of(plan, b, transposed=True)),
         {"groups": layout.groups, "raw": int(op.attrs["raw"])},
         height=matmul_integer.heights(layout.dot)[0],
         row_bytes=layout.row_bytes,

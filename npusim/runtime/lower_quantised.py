@@ -4,17 +4,16 @@ from typing import Any
 
 from npusim.ir import F32, U8, Op, Value
 from npusim.kernels import quantise
-from npusim.kernels.isa import current_isa
 from npusim.kernels.jit import Kernel
-from npusim.kernels.panels import CodeLayout, round_up
-from npusim.runtime.panels import matrix_panels
+from npusim.kernels.panels import CodeLayout, code_layout, round_up
+from npusim.runtime.panels import matrices_of, pack
 from npusim.runtime.plan import Plan, lowers
 from npusim.runtime.steps import nest, share
 from npusim.runtime.views import View, dense_strides, host_bytes
 
 
 def weight_layout(value: Value) -> CodeLayout:
-    return CodeLayout(current_isa(), value.type.format, value.shape[-1])
+    return code_layout(value.type.format, value.shape[-1])
 
 
 @lowers("quantize")
@@ -73,7 +72,7 @@ def dequantise_into(plan: Plan, value: Value, target: View) -> None:
 def gather_quantised(plan: Plan, op: Op) -> None:
     """Takes indices that have been checked, and are i64 from 0."""
     (table, indices), target = op.operands, plan.output(op.result)
-    format, panels = table.type.format, matrix_panels(plan, table, transposed=True)
+    format, panels = table.type.format, pack(plan, matrices_of(plan, table, transposed=True))
     loops, total = nest([plan.view(indices), target.without(indices.rank)])
     each = share(total, 4 * table.shape[-1])
     plan.call(

@@ -1,18 +1,17 @@
 """Puts the right-hand operand of a product into panels: a constant once, anything else on each run."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from npusim.ir import I8, U8, Array, Data, DType, Extent, Shape, TensorType, Value
+from npusim.ir import I8, U8, Array, Data, DType, Shape, TensorType, Value
 from npusim.kernels import packing
 from npusim.kernels.isa import current_isa
 from npusim.kernels.jit import Kernel
-from npusim.kernels.panels import STRIP, CodeLayout, panel_count, panel_width, round_up
+from npusim.kernels.panels import STRIP, code_layout, panel_count, panel_width, round_up
 from npusim.quant import Format, Quantised
 from npusim.runtime.pages import weight_memory
 from npusim.runtime.plan import Plan
@@ -22,8 +21,32 @@ from npusim.runtime.words import Word, ceil_div
 
 _BLOCK_ELEMENTS = 1 << 19  # of a constant at a time, so that quantising it stays within the cache
 
-Reader = Callable[[Shape, slice], Data]
-"""Gives, for a batch index, some columns of a constant matrix as `[columns, depth]`."""
+
+class Constant(NamedTuple):
+    """Matrices of `[..., columns, depth]` that stand for `value` in the way that `key` names."""
+
+    value: Value
+    key: Hashable
+    type: TensorType
+    read: Callable[[Shape, slice], Data]  # some columns of the matrix at a batch index
+
+    def blocks(self) -> Iterator[tuple[Shape, int, Data]]:
+        """All columns, in whole strips: each block with its batch index and its first column."""
+        *batch, columns, depth = self.type.shape
+        step = round_up(max(1, _BLOCK_ELEMENTS // max(1, depth)), STRIP * current_isa().lanes)
+        for index in np.ndindex(*batch):
+            for first in range(0, columns, step):
+                yield index, first, self.read(index, slice(first, first + step))
+
+
+class Variable(NamedTuple):
+    """Matrices of `[..., columns, depth]` that are known only when the graph runs."""
+
+    type: TensorType
+    parts: tuple[View, ...]
+
+
+Matrices = Constant | Variable
 
 
 class Panels(NamedTuple):
@@ -32,33 +55,25 @@ class Panels(NamedTuple):
     pitch: int | None = None  # If they were left in a row-major matrix: the elements from row to row.
 
 
-@dataclass(frozen=True)
-class Form:
-    """Matrices of one element type and depth, as panels."""
-
+class _Form(NamedTuple):
     element: DType | Format
     depth: int
-    small: bool = False  # as for `Dot`
-
-    @property
-    def layout(self) -> CodeLayout:
-        assert isinstance(self.element, Format)
-        return CodeLayout(current_isa(), self.element, self.depth)
+    small: bool  # as for `Dot`
 
     @property
     def panel_bytes(self) -> int:
         if isinstance(self.element, Format):
-            return self.layout.panel_bytes
+            return code_layout(self.element, self.depth).panel_bytes
         if self.element in (I8, U8):
             return (4 + round_up(self.depth, 4)) * panel_width(current_isa())
         return self.depth * self.element.numpy.itemsize * panel_width(current_isa())
 
-    def packer(self, parts: list[View]) -> tuple[Kernel, dict[str, Any]]:
+    def packer(self, parts: Sequence[View]) -> tuple[Kernel, dict[str, Any]]:
         """The kernel that packs the arrays of `[..., columns, depth]`, and its own arguments."""
         if isinstance(self.element, Format):
             strides = (*(part.strides[-2] * part.itemsize for part in _with_zeros(parts)),)
             kernel = packing.pack_codes(self.element.bits, self.element.zero)
-            return kernel, {"strides": strides, "groups": self.layout.groups}
+            return kernel, {"strides": strides, "groups": code_layout(self.element, self.depth).groups}
         (matrix,) = parts
         plain = (matrix.sizes[-1], *matrix.strides[-2:])
         if self.element in (I8, U8):
@@ -66,27 +81,32 @@ class Form:
         return packing.pack_floats(self.element.bits), {"plain": plain}
 
 
-def is_weight(value: Value) -> bool:
-    """Whether a value can be packed ahead of time."""
-    return value.recipe is not None and not any(isinstance(size, Extent) for size in value.shape)
-
-
-def matrix_panels(plan: Plan, value: Value, transposed: bool, small: bool = False) -> Panels:
-    """The panels of `[..., columns, depth]` if `transposed`, else of `[..., depth, columns]`."""
-    order = (*range(value.rank - 2), *((value.rank - 2, value.rank - 1)[:: 1 if transposed else -1]))
-    if value.recipe is None or not is_weight(value):
-        key = ("panels", value, transposed)
-        if key not in plan.memo:
-            form = Form(value.type.element, int(value.shape[order[-1]]))
-            plan.memo[key] = pack_each_run(plan, form, [part.transpose(order) for part in plan.parts(value)])
-        panels: Panels = plan.memo[key]
-        return panels
+def matrices_of(plan: Plan, value: Value, transposed: bool) -> Matrices:
+    """`value` is `[..., columns, depth]` if `transposed`, else `[..., depth, columns]`."""
+    *batch, rows, columns = range(value.rank)
+    order = (*batch, rows, columns) if transposed else (*batch, columns, rows)
+    if value.recipe is None or value.shape != value.type.capacity:
+        type = value.type.with_shape(tuple(value.type.capacity[axis] for axis in order))
+        return Variable(type, tuple(part.transpose(order) for part in plan.parts(value)))
     recipe = value.recipe.transpose(order)
 
-    def read(batch: Shape, columns: slice) -> Data:
-        return recipe.read(*(slice(i, i + 1) for i in batch), columns)[(0,) * len(batch)]
+    def read(index: Shape, wanted: slice) -> Data:
+        return recipe.read(*(slice(i, i + 1) for i in index), wanted)[(0,) * len(index)]
 
-    return pack_once(plan, value, transposed, recipe.type, read, small)
+    return Constant(value, transposed, recipe.type, read)
+
+
+def pack(plan: Plan, matrices: Matrices, small: bool = False) -> Panels:
+    """Makes a weight of a constant, or else adds a step."""
+    shape = matrices.type.shape
+    form = _Form(matrices.type.element, shape[-1], small)
+    size = panel_count(current_isa(), shape[-2]) * form.panel_bytes
+    if isinstance(matrices, Constant):
+        address = plan.weight(matrices.value, ("panels", matrices.key), partial(_make, form, matrices))
+        return Panels(_starts(address, shape[:-2], size), form.panel_bytes)
+    target = _starts(plan.buffer(prod(shape[:-2]) * size), shape[:-2], size)
+    _pack_each_run(plan, form, matrices.parts, target)
+    return Panels(target, form.panel_bytes)
 
 
 def panels_in_place(view: View) -> Panels | None:
@@ -97,54 +117,36 @@ def panels_in_place(view: View) -> Panels | None:
     return Panels(view.transpose(batch), panel_width(isa) * view.itemsize, view.strides[-2])
 
 
-def pack_each_run(plan: Plan, form: Form, parts: list[View]) -> Panels:
-    """Adds a step that packs the arrays of `[..., columns, depth]`."""
-    if len(parts) > 1:
+def _pack_each_run(plan: Plan, form: _Form, parts: Sequence[View], target: View) -> None:
+    if len(parts) > 1 or parts[0].strides[-2] != 1:
         parts = [part if part.has_dense_rows else plan.arranged(part) for part in parts]
-    elif not (parts[0].has_dense_rows or parts[0].strides[-2] == 1):
-        parts = [plan.arranged(parts[0])]
-    *batch, columns, _ = parts[0].shape
-    size = panel_count(current_isa(), columns) * form.panel_bytes
-    target = _starts(plan.buffer(prod(batch) * size), tuple(batch), size)
-    loops, count = nest([*(part.transpose(range(len(batch))) for part in _with_zeros(parts)), target])
-    valid = parts[0].sizes[-2]
-    panels = ceil_div(valid, panel_width(current_isa()))
+    loops, count = nest([*(part.transpose(range(len(target.shape))) for part in _with_zeros(parts)), target])
+    columns = parts[0].sizes[-2]
+    panels = ceil_div(columns, panel_width(current_isa()))
     kernel, arguments = form.packer(parts)
-    plan.call(kernel, count * panels, job=(loops, valid, panels, form.panel_bytes), **arguments)
-    return Panels(target, form.panel_bytes)
-
-
-def pack_once(plan: Plan, value: Value, key: Hashable, type: TensorType, read: Reader, small: bool) -> Panels:
-    """Makes a weight of the matrices that `read` gives, which stand for `value` in the way that `key` names."""
-    *batch, columns, depth = type.shape
-    form = Form(type.element, depth, small)
-    address = plan.weight(value, ("panels", key), partial(_make, form, tuple(batch), columns, read))
-    size = panel_count(current_isa(), columns) * form.panel_bytes
-    return Panels(_starts(address, tuple(batch), size), form.panel_bytes)
+    plan.call(kernel, count * panels, job=(loops, columns, panels, form.panel_bytes), **arguments)
 
 
 def _starts(address: Word, batch: Shape, size: int) -> View:
     return View(address, U8, batch, tuple(size * stride for stride in dense_strides(batch)), batch)
 
 
-def _with_zeros(parts: list[View]) -> list[View]:
+def _with_zeros(parts: Sequence[View]) -> Sequence[View]:
     """A format without zeros never reads them, so its scales can stand in."""
     return [*parts, parts[1]] if len(parts) == 2 else parts
 
 
-def _make(form: Form, batch: Shape, columns: int, read: Reader) -> Array:
-    isa = current_isa()
-    width, step = panel_width(isa), round_up(max(1, _BLOCK_ELEMENTS // max(1, form.depth)), STRIP * isa.lanes)
-    shape = (*batch, panel_count(isa, columns), form.panel_bytes)
+def _make(form: _Form, constant: Constant) -> Array:
+    (*batch, columns, _), width = constant.type.shape, panel_width(current_isa())
+    shape = (*batch, panel_count(current_isa(), columns), form.panel_bytes)
     packed = weight_memory(prod(shape)).reshape(shape)
     packed[..., columns // width :, :] = 0  # Stray subnormals in the padding could slow the arithmetic.
-    for index in np.ndindex(batch):
-        for first in range(0, columns, step):
-            _pack_now(form, read(index, slice(first, first + step)), packed[index][first // width :])
+    for index, first, block in constant.blocks():
+        _pack_now(form, block, packed[index][first // width :])
     return packed
 
 
-def _pack_now(form: Form, block: Data, target: Array) -> None:
+def _pack_now(form: _Form, block: Data, target: Array) -> None:
     if isinstance(block, Quantised):
         arrays = list(map(np.ascontiguousarray, block.arrays))
     else:

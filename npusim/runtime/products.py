@@ -5,17 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npusim.ir import I8, I16, I32, U8, Array, DType, Held, Op, Value
-from npusim.kernels import matmul_float, matmul_integer
-from npusim.kernels.dots import SMALL, Dot
-from npusim.kernels.isa import AVX2, current_isa
+from npusim.ir import Array, Held, Op, Value
+from npusim.kernels import matmul_float
+from npusim.kernels.isa import current_isa
 from npusim.kernels.jit import Kernel
 from npusim.kernels.panels import STRIP, panel_width
-from npusim.runtime.panels import Panels, is_weight
-from npusim.runtime.plan import Plan, memory_order
-from npusim.runtime.region import Region
+from npusim.runtime.panels import Panels
+from npusim.runtime.plan import Plan
 from npusim.runtime.steps import nest_of
-from npusim.runtime.views import Axis, View
+from npusim.runtime.views import Axis
 from npusim.runtime.words import Word, ceil_div, maximum, minimum
 
 _LEFT_BYTES = 192 << 10  # of a block's rows, which every panel reads again from the second-level cache
@@ -41,7 +39,7 @@ class Rows(NamedTuple):
 
     address: Word
     capacity: int
-    count: Word
+    valid: Word
     stride: int
     table: Word = 0
 
@@ -67,9 +65,9 @@ def multiply(
 
     most_rows = min(_MOST_ROWS, rows.capacity, max(4 * height, _LEFT_BYTES // max(1, multiplier.row_bytes)))
     most_rows = max(1, -(-most_rows // height)) * height
-    count = maximum(rows.count, 1)
+    count = maximum(rows.valid, 1)
     block_rows = ceil_div(count, ceil_div(count, most_rows) * height) * height
-    down = matrices * ceil_div(rows.count, block_rows)
+    down = matrices * ceil_div(rows.valid, block_rows)
 
     # Cut the columns finely enough to keep all threads busy to the end, if there is work enough.
     strips = ceil_div(columns, strip)
@@ -81,7 +79,7 @@ def multiply(
     block_columns = ceil_div(strips, maximum(across, 1)) * strip
 
     product = (
-        *(loops, rows.stride, rows.table, panels.panel_bytes, rows.count, columns),
+        *(loops, rows.stride, rows.table, panels.panel_bytes, rows.valid, columns),
         *(block_rows, block_columns, start, int(op.result.shape[order[-1]]), epilogue.address),
     )
     scratch = 4 * _SUMS + multiplier.scratch
@@ -110,46 +108,3 @@ def float_multiplier(plan: Plan, op: Op, panels: Panels, depth: Word, places: Ar
         "step": step,
     }
     return Multiplier(kernel, panels, arguments, matmul_float.HEIGHTS[0], 4 * matmul_float.DEPTH_BLOCK)
-
-
-class Bytes(NamedTuple):
-    """How 8-bit activations are held for an integer product: with `bias` added, as `dtype`."""
-
-    dot: Dot
-    dtype: DType
-    bias: int
-
-    @staticmethod
-    def of(activations: DType, weights: Value) -> "Bytes":
-        isa = current_isa()
-        dot = Dot(isa, 8, weights.dtype is I8, small=isa == AVX2 and _is_small(weights))
-        if dot.activation.bits == 16:
-            return Bytes(dot, I16, 0)
-        dtype = U8 if dot.signed else I8
-        return Bytes(dot, dtype, dtype.range[0] - activations.range[0])
-
-    def multiplier(self, plan: Plan, panels: Panels, lines: Word, places: Array) -> Multiplier:
-        """`places` says where in a row each four values of k lie, in elements."""
-        kernel = matmul_integer.integer_matmul(self.dot.signed, self.dot.small)
-        arguments = {"lines": lines, "places": lookup(plan, places.astype(np.int32)), "bias": self.bias}
-        row_bytes = 4 * len(places) * self.dtype.numpy.itemsize
-        return Multiplier(kernel, panels, arguments, matmul_integer.heights(self.dot)[0], row_bytes)
-
-
-def _is_small(weights: Value) -> bool:
-    if not (weights.recipe and is_weight(weights) and weights.dtype is I8):
-        return False
-    codes = weights.recipe.array()
-    return bool(codes.min(initial=0) >= -SMALL and codes.max(initial=0) <= SMALL)
-
-
-def copy_biased(plan: Plan, source: View, target: View, bias: int) -> None:
-    """`plan.copy`, adding a number to integers on the way."""
-    region = Region()
-    values = region.load(source)
-    if bias:
-        addend = View(plan.literal(np.array(bias, np.int32)), I32, (), (), ())
-        terms = [region.cast(values, I32), region.load(addend.broadcast(source.shape, source.sizes))]
-        values = region.apply("add", terms, I32)
-    region.store(values, target)
-    region.run(plan, memory_order(target))

@@ -59,3 +59,10 @@ def test_one_filter_alone_gets_the_bits_that_it_gets_among_others():
     rng, attrs = np.random.default_rng(1), {"strides": (1,), "pads": (1, 1), "dilations": (1,)}
     x, w = draw(rng, (1, 6, 30)), draw(rng, (6, 1, 3))
     assert_same_bits(run("conv", x[:, :1], w[:1], **attrs), run("conv", x, w, groups=6, **attrs)[:, :1])
+
+
+def test_narrow_filters_with_a_few_large_pairs_are_exact():
+    rng, attrs = np.random.default_rng(2), {"strides": (1,), "pads": (1, 1), "dilations": (1,), "groups": 2}
+    x, w = np.full((1, 60, 9), 255, np.uint8), draw(rng, (6, 30, 3), "i8") // 2
+    w[4, 28:, 1] = 127
+    np.testing.assert_array_equal(run("conv", x, w, constant=(1,), **attrs), reference("conv", x, w, **attrs))

@@ -43,6 +43,7 @@ def test_each_form_gives_the_bits_of_the_portable_one(form):
                 "quantised_matmul(4, point, 32, runs)": ("vpdpbusd", 4 * 4 * 8),
                 "integer_matmul(True, False)": ("vpdpbusd", 6 * 4),
                 "float_matmul(f32, f32)": ("vfmadd231ps", 6 * 4),
+                "weight_only_matmul(4, none, f32)": ("vperm(?:d|ps)", 4 * 8),
             },
         ),
         (

@@ -177,8 +177,12 @@ def test_quantised_weights_may_have_a_batch_axis(left, constant):
     assert_within(got, reference("matmul", a, b, transpose_b=True), bound(a, b))
 
 
-@pytest.mark.parametrize("dtype", ["u8", "i8"])
-def test_weights_of_reduced_range_are_exact(dtype):
+@pytest.mark.parametrize("left", [np.uint8(255), np.int8(127), np.int8(-128)])
+@pytest.mark.parametrize(
+    "pair", [(64, 64), (-64, -64), (127, 1), (127, 2), (-128, -1), (127, -128), (-128, -128)]
+)
+def test_narrow_weights_with_a_few_large_pairs_are_exact(left, pair):
     rng = np.random.default_rng(5)
-    a, b = draw(rng, (7, 301), dtype), rng.integers(-64, 64, (301, 50), np.int8, endpoint=True)
+    a, b = draw(rng, (7, 302), "u8").view(left.dtype), rng.integers(-64, 64, (302, 50), np.int8)
+    a[0], b[10:12, 3], b[300:, 49] = left, pair, pair
     np.testing.assert_array_equal(run("matmul", a, b, constant=(1,)), a.astype(np.int64) @ b)
