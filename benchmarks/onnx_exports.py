@@ -1,6 +1,6 @@
 """Exports well-known models to ONNX as their users do, for `onnx_models.py`.
 
-    python benchmarks/onnx_exports.py FOLDER [NAME ...]
+    python -m benchmarks.onnx_exports FOLDER [NAME ...]
 
 Needs torch, transformers, onnxscript, onnxruntime and onnxruntime-genai. A file that exists is kept.
 """

@@ -1,6 +1,6 @@
 """Runs real ONNX exports beside ONNX Runtime, then estimates and verifies them.
 
-    python benchmarks/onnx_models.py FOLDER [NAME ...] [--verify]
+    python -m benchmarks.onnx_models FOLDER [NAME ...] [--verify]
 
 Models that are not in FOLDER yet are exported into it by `onnx_exports.py`.
 """
@@ -15,10 +15,10 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-from onnx_exports import EXPORTS, FLOAT_MODELS, Inputs, exported
 from tokenizers import Tokenizer
 
 import npusim
+from benchmarks.onnx_exports import EXPORTS, FLOAT_MODELS, Inputs, exported
 from npusim.ir import Graph, Op
 
 IMAGES = 8  # for a quantised classifier

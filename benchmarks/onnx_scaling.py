@@ -1,6 +1,6 @@
 """Time and memory of import, lowering and estimation as a model grows.
 
-    python benchmarks/onnx_scaling.py [NODES ...]
+    python -m benchmarks.onnx_scaling [NODES ...]
 
 Each size runs in a process of its own. Times are processor time.
 """

@@ -45,7 +45,7 @@ class Computed(Recipe):
     def make(self, box: Box) -> Data:
         if self.kind in _ELEMENTWISE:
             return self._apply([np.asarray(x.make(_within(box, x.type))) for x in self.operands])
-        return self._apply([x.array() for x in self.operands])[(*as_slices(box), ...)]
+        return np.asarray(self._apply([x.array() for x in self.operands])[as_slices(box)])
 
     def _apply(self, arrays: list[Array]) -> Array:
         b = Builder()

@@ -12,12 +12,9 @@ from npusim.ir import Array, DType, Graph, Held, Op, Recipe, Value
 from npusim.ops import evaluate
 from npusim.ops.folding import FoldingBuilder
 
-MAX_TABLE = 2**24  # elements of anything that import itself computes, such as the indices of a Resize
-
-
-def require_table(size: int) -> None:
-    if size > MAX_TABLE:
-        raise NpusimError(f"it needs a table of {size:,} entries at import, past the limit of {MAX_TABLE:,}")
+MAX_ENTRIES = (
+    2**24
+)  # of all that import itself computes or reads for one model, such as the indices of a Resize
 
 
 class NodeBuilder(FoldingBuilder):
@@ -29,6 +26,15 @@ class NodeBuilder(FoldingBuilder):
         self.opset = 0
         self.outputs: Sequence[str] = ()
         self._known: dict[Value, Array] = {}
+        self._entries = 0
+
+    def reserve(self, entries: int) -> None:
+        """To be called before computing something whose size the model chooses."""
+        if self._entries + entries > MAX_ENTRIES:
+            raise NpusimError(
+                f"with {entries:,} more entries, the tables made at import are past the limit of {MAX_ENTRIES:,}"
+            )
+        self._entries += entries
 
     def wants(self, index: int) -> bool:
         return index < len(self.outputs) and bool(self.outputs[index])
@@ -42,17 +48,19 @@ class NodeBuilder(FoldingBuilder):
 
     def known(self, value: Value, role: str) -> Array:
         """The contents of an operand that decides a shape. They may come from ops that did not fold."""
-        require_table(value.type.size)
+        self.reserve(value.type.size)
         if value.recipe is not None:
             return value.recipe.array()
         if value not in self._known:
             ops = self._computing(value, role)
-            result = evaluate(Graph({}, ops, {"value": value}), {}, rounded=True)["value"]
+            earlier = {str(id(x)): x for op in ops for x in op.operands if x in self._known}
+            given = {name: self._known[x] for name, x in earlier.items()}
+            result = evaluate(Graph(earlier, ops, {"value": value}), given, rounded=True)["value"]
             self._known[value] = np.asarray(result).astype(value.dtype.numpy)
         return self._known[value]
 
     def _computing(self, value: Value, role: str) -> tuple[Op, ...]:
-        """The ops that lead from constants to a value, in order."""
+        """The ops that lead from what is known to a value, in order."""
         ops: dict[Op, None] = {}
         inputs: set[str] = set()
         pending = [(value, False)]
@@ -62,7 +70,7 @@ class NodeBuilder(FoldingBuilder):
                 inputs.update(() if x.recipe else (x.name,))
             elif ready:
                 ops[x.producer] = None
-            elif x.producer not in ops:
+            elif x.producer not in ops and x not in self._known:
                 pending += [(x, True), *((operand, False) for operand in x.producer.operands)]
         if inputs:
             raise NeedsConstants(
@@ -70,5 +78,5 @@ class NodeBuilder(FoldingBuilder):
                 "fix those with --constant NAME=VALUE",
                 inputs,
             )
-        require_table(max(x.type.size for op in ops for x in (*op.operands, *op.results)))
+        self.reserve(sum(x.type.size for op in ops for x in (*op.operands, *op.results)))
         return tuple(ops)

@@ -54,7 +54,7 @@ def fuse_since(b: Builder, first_op: int, results: Sequence[Value], name: str) -
     ops, body = b.ops[first_op:], Builder()
     del b.ops[first_op:]
     inside: dict[Value, Value] = {}
-    operands = []
+    operands: list[Value] = []
     for op in ops:
         for x in op.operands:
             if x not in inside and not (x.recipe and x.type.size == 1):

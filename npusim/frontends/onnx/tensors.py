@@ -92,9 +92,11 @@ def _box(octets: Array, type: TensorType, box: Box) -> Array:
     shape, dtype = type.shape, type.dtype
     if dtype.bits > 4:
         # Nothing aligns a tensor inside a protobuf file.
-        return np.require(octets.view(dtype.numpy).reshape(shape)[(*as_slices(box), ...)], requirements="A")
+        return np.require(octets.view(dtype.numpy).reshape(shape)[as_slices(box)], requirements="A")
     if not shape or shape[-1] % 2:  # rows do not start on a byte
-        return unpack(octets, 4, False, prod(shape)).view(dtype.numpy).reshape(shape)[(*as_slices(box), ...)]
+        return np.asarray(
+            unpack(octets, 4, False, prod(shape)).view(dtype.numpy).reshape(shape)[as_slices(box)]
+        )
     rows = octets.reshape(*shape[:-1], shape[-1] // 2)[as_slices(box[:-1])]
     columns = np.array(box[-1], np.intp)
     codes: Array = rows[..., columns >> 1] >> (columns % 2 * 4).astype(np.uint8) & 15

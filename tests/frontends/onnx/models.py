@@ -79,7 +79,7 @@ def assert_close(got, expected, tolerance=1e-5, steps=0):
         allowed = (
             steps
             if theirs.dtype.kind in "iub"
-            else tolerance * np.abs(exact[np.isfinite(exact)]).max(initial=1)
+            else tolerance * np.abs(exact[np.isfinite(exact)]).max(initial=0)
         )
         np.testing.assert_allclose(ours.astype(np.float64), exact, rtol=0, atol=allowed)
 

@@ -1,17 +1,20 @@
 """ONNX's own node tests, through the backend."""
 
 import warnings
-from collections import Counter
+from collections import defaultdict
+from copy import deepcopy
 
 import ml_dtypes
 import numpy as np
 import pytest
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto, defs, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
+from onnx.reference import ReferenceEvaluator
 
 from npusim import NpusimError, onnx_backend
 from npusim.frontends.onnx.registry import CONVERTERS
 from npusim.frontends.onnx.tensors import DTYPES
+from tests.frontends.onnx.models import assert_close
 
 
 @pytest.fixture(scope="module")
@@ -32,8 +35,12 @@ def in_scope(case):
     return known and set(types) <= set(DTYPES) and "training" not in case.name
 
 
+def as_array(given):
+    return numpy_helper.to_array(given) if isinstance(given, TensorProto) else np.asarray(given)
+
+
 def agrees(got, expected, case):
-    expected = numpy_helper.to_array(expected) if isinstance(expected, TensorProto) else np.asarray(expected)
+    expected = as_array(expected)
     if (got.dtype, got.shape) != (expected.dtype, expected.shape):
         return False
     if expected.dtype.kind in "iub":
@@ -61,11 +68,62 @@ def test_every_case_passes_or_is_refused(cases):
     ]
 
 
+def single_nodes(cases):
+    """The cases of each op that consist of just that op."""
+    by_op = defaultdict(list)
+    for case in filter(in_scope, cases):
+        if len(case.model.graph.node) == 1 and "expanded" not in case.name:
+            by_op[case.model.graph.node[0].op_type].append(case)
+    assert len(by_op) > 100
+    return by_op
+
+
 def test_every_op_runs_strictly(cases):
     """Strict mode runs the timed tile program, so this also gives each op a cost."""
-    seen, chosen = Counter(), []
-    for case in filter(in_scope, cases):
-        seen[op := case.model.graph.node[0].op_type] += len(case.model.graph.node) == 1
-        chosen += [case] * (seen[op] == len(case.model.graph.node) == 1)
-    assert len(chosen) > 100
+    chosen = [same[0] for same in single_nodes(cases).values()]
     assert [case.name for case in chosen if outcome(case, strict=True) != "passed"] == []
+
+
+def retyped(case):
+    """The case's model and inputs, for each dtype that the schema allows its first input."""
+    (node,), opset = case.model.graph.node, case.model.opset_import[0].version
+    formals = defs.get_schema(node.op_type, opset).inputs
+    names = {
+        name
+        for at, name in enumerate(node.input)
+        if formals[min(at, len(formals) - 1)].type_str == formals[0].type_str
+    }
+    for code, dtype in DTYPES.items():
+        if not names or f"tensor({TensorProto.DataType.Name(code).lower()})" not in formals[0].types:
+            continue
+        model, inputs = deepcopy(case.model), {}
+        for info, given in zip(model.graph.input, map(as_array, case.data_sets[0][0])):
+            inputs[info.name] = given
+            if info.name in names:
+                info.type.tensor_type.elem_type = code
+                small = (
+                    given.astype(float)
+                    if dtype.is_float
+                    else np.abs(given.astype(float) * 2) % 4 + (dtype != "bool")
+                )
+                inputs[info.name] = np.asarray(small).astype(dtype.numpy)
+        for info in model.graph.output:
+            info.ClearField("type")
+        yield dtype, model, inputs
+
+
+# ONNX's reference raises an error on these, so they only have to run.
+NO_REFERENCE = {("MaxPool", "i8"), ("Resize", "bool"), ("ScatterElements", "bool")}
+TOLERANCES = {"f32": 1e-5, "f16": 2**-7, "bf16": 2**-4}  # the reference rounds every step to the dtype
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_every_op_takes_the_dtypes_of_its_schema(cases):
+    for op, same in single_nodes(cases).items():
+        for dtype, model, inputs in retyped(same[0]):
+            got = onnx_backend.run_model(model, inputs, threads=1)
+            if (op, dtype) not in NO_REFERENCE:
+                expected = ReferenceEvaluator(model).run(None, inputs)
+                # It widens some integer sums, against the schema.
+                expected = [theirs.astype(ours.dtype) for ours, theirs in zip(got, expected)]
+                assert_close(got, expected, TOLERANCES.get(dtype, 1e-5))

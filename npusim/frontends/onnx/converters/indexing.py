@@ -7,7 +7,7 @@ from npusim.frontends.onnx.builder import NodeBuilder
 from npusim.frontends.onnx.converters.common import along, axis_of, broadcast
 from npusim.frontends.onnx.converters.elementwise import mod
 from npusim.frontends.onnx.registry import converts
-from npusim.ir import F32, I32, I64, Value, require
+from npusim.ir import BOOL, F32, I32, I64, U8, Value, require
 from npusim.ops.elements import element_indices, flat_offset, with_own_places
 from npusim.ops.idioms import reshaped, sliced
 
@@ -43,6 +43,10 @@ def _scattered(b: NodeBuilder, rows: Value, flat: Value, updates: Value, reducti
     expected = flat.shape + rows.shape[1:]
     require(updates.shape == expected, f"the updates must have the shape {list(expected)}")
     count = flat.type.size
+    if rows.dtype is BOOL and reduction != "none":
+        require(reduction != "mean", "booleans have no mean")
+        extreme: Reduction = "max" if reduction in ("add", "max") else "min"
+        return b.cast(_scattered(b, b.cast(rows, to=U8), flat, b.cast(updates, to=U8), extreme), to=BOOL)
     if reduction == "mean":
         return _scattered_mean(b, rows, flat, updates)
     return b.scatter(

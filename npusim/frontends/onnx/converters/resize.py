@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from npusim.frontends.onnx.builder import NodeBuilder, require_table
+from npusim.frontends.onnx.builder import NodeBuilder
 from npusim.frontends.onnx.converters.common import along, as_float, axes_of
 from npusim.frontends.onnx.registry import Floats, Ints, converts
 from npusim.ir import BOOL, F32, I32, Array, Value, require
@@ -38,7 +38,6 @@ class _Stretch:
 
     def sources(self, mode: Coordinates) -> Array:
         """The input coordinate of each output."""
-        require_table(self.count)
         at, last = np.arange(self.count, dtype=np.float64), self.size - 1
         if mode in ("align_corners", "tf_crop_and_resize"):
             if self.count > 1:
@@ -62,10 +61,10 @@ def _nearest(sources: Array, rounding: Rounding) -> Array:
     return np.ceil(at - 0.5) if rounding == "round_prefer_floor" else np.floor(at + 0.5)
 
 
-def _taps(sources: Array, cubic: float | None, squeeze: float) -> tuple[Array, Array]:
+def _taps(b: NodeBuilder, sources: Array, cubic: float | None, squeeze: float) -> tuple[Array, Array]:
     """The neighbours of each coordinate and their weights. `squeeze` below 1 widens the filter."""
     reach = ceil((1 if cubic is None else 2) / squeeze)
-    require_table(len(sources) * 2 * reach)
+    b.reserve(len(sources) * 2 * reach)
     indices = np.floor(sources)[:, None] + np.arange(1 - reach, reach + 1)
     gap = np.abs(indices - sources[:, None]) * squeeze
     if cubic is None:
@@ -140,6 +139,7 @@ def resize(
     # Inner axes are the dearest to gather along, so they are done while the tensor is small.
     for axis in sorted(stretches, key=lambda axis: (True, -axis) if stretches[axis].grows else (False, axis)):
         stretch = stretches[axis]
+        b.reserve(stretch.count)
         sources, scale = stretch.sources(coordinates), stretch.wanted / stretch.size
         if crops and (beyond := (sources < 0) | (sources > stretch.size - 1)).any():
             outside.append(along(b, b.table(beyond, BOOL), axis, x.rank))
@@ -150,7 +150,7 @@ def resize(
             y = _picked(b, y, axis, _nearest(sources, rounding))
             continue
         indices, weights = _taps(
-            sources, cubic_coeff_a if mode == "cubic" else None, min(scale, 1) if antialias else 1
+            b, sources, cubic_coeff_a if mode == "cubic" else None, min(scale, 1) if antialias else 1
         )
         if exclude_outside:
             weights = np.where((indices >= 0) & (indices < stretch.size), weights, 0)

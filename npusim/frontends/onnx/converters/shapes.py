@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from npusim.frontends.onnx.builder import NodeBuilder, require_table
+from npusim.frontends.onnx.builder import NodeBuilder
 from npusim.frontends.onnx.converters import common
 from npusim.frontends.onnx.converters.common import (
     as_matrix,
@@ -134,7 +134,7 @@ def pad(
         x = common.padded(b, x, axis, min(before, 0), min(after, 0))
         added = max(before, 0), max(after, 0)
         if any(added):
-            require_table(x.shape[axis] + sum(added))
+            b.reserve(x.shape[axis] + sum(added))
             x = b.gather(x, b.table(np.pad(np.arange(x.shape[axis]), added, mode), I32), axis=axis)
     return x
 

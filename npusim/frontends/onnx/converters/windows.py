@@ -8,7 +8,7 @@ from typing import Any, Literal, TypedDict, Unpack
 
 import numpy as np
 
-from npusim.frontends.onnx.builder import NodeBuilder, require_table
+from npusim.frontends.onnx.builder import NodeBuilder
 from npusim.frontends.onnx.converters.common import along, flipped, padded, plus
 from npusim.frontends.onnx.converters.elementwise import is_nan
 from npusim.frontends.onnx.registry import Ints, converts
@@ -45,9 +45,9 @@ class _Axis:
         start = last + -last % self.stride
         return start - last if ceil_mode and start < self.size + self.before else 0
 
-    def seen(self, positions: int) -> Array:
+    def seen(self, b: NodeBuilder, positions: int) -> Array:
         """The input index of each tap of each window."""
-        require_table(positions * self.taps)
+        b.reserve(positions * self.taps)
         return (
             np.arange(positions)[:, None] * self.stride + np.arange(self.taps) * self.dilation - self.before
         )
@@ -192,10 +192,10 @@ def average_pool(
     counts = []
     for axis, positions in zip(axes, sums.shape[2:]):
         low, high = (-axis.before, axis.size + axis.after) if count_include_pad else (0, axis.size)
-        seen = axis.seen(positions)
+        seen = axis.seen(b, positions)
         count = ((low <= seen) & (seen < high)).sum(axis=1)
         counts.append(count[:1] if count.min() == count.max() else count)
-    require_table(prod(map(len, counts)))
+    b.reserve(prod(map(len, counts)))
     return b.convert(b.div(sums, b.table(reduce(np.multiply.outer, counts), F32)), x.dtype)
 
 
@@ -217,10 +217,10 @@ def max_pool(
 def _peak_indices(b: NodeBuilder, x: Value, peaks: Value, axes: Sequence[_Axis], column_major: bool) -> Value:
     """The flat index in `x` of the first element of each window that equals its peak."""
     planes, area, positions = prod(x.shape[:2]), prod(x.shape[2:]), prod(peaks.shape[2:])
-    require_table(max(area, positions * prod(axis.taps for axis in axes)))
+    b.reserve(max(area, positions * prod(axis.taps for axis in axes)))
     table = np.zeros((1, 1), np.int64)
     for axis, count in zip(axes, peaks.shape[2:]):
-        seen = axis.seen(count)
+        seen = axis.seen(b, count)
         inside = (seen >= 0) & (seen < axis.size)
         # A tap in the padding repeats the last one that is inside, which changes no first match.
         seen = np.where(inside, seen, np.where(inside, seen, 0).max(axis=1, keepdims=True))

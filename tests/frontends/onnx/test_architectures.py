@@ -1,0 +1,67 @@
+"""Small random models of many architectures, as torch's two exporters write them."""
+
+import numpy as np
+import pytest
+
+from tests.frontends.onnx.models import assert_close, compiled, normal, onnx_runtime
+
+pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore")]
+
+IDS = np.arange(3, 27).reshape(2, 12)
+TEXT = {"input_ids": IDS, "attention_mask": (IDS < 24).astype(np.int64)}
+IMAGE = {"pixel_values": normal(2, 3, 64, 64)}
+BLOCKS = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_hidden_layers": 1}
+WORDS = {**BLOCKS, "vocab_size": 50}
+STAGES = {"hidden_sizes": [8, 16, 24, 32], "depths": [1] * 4}
+
+MODELS = {
+    "Roberta": (WORDS, TEXT),
+    "DebertaV2": (
+        {**WORDS, "relative_attention": True, "pos_att_type": ["c2p", "p2c"], "position_buckets": 8},
+        TEXT,
+    ),
+    "MPNet": (WORDS, TEXT),
+    "Llama": ({**WORDS, "num_key_value_heads": 2}, TEXT),
+    "T5Encoder": ({"vocab_size": 50, "d_model": 32, "d_ff": 48, "num_layers": 1}, TEXT),
+    "CLIPText": (WORDS, TEXT),
+    "Dinov2": (BLOCKS, IMAGE),
+    "Swin": (
+        {"embed_dim": 8, "depths": [2, 1], "num_heads": [2, 2], "window_size": 4, "image_size": 64},
+        IMAGE,
+    ),
+    "ConvNext": (STAGES, IMAGE),
+    "MobileNetV2": ({"depth_multiplier": 0.25}, IMAGE),
+    "Segformer": ({**STAGES, "num_attention_heads": [1, 2, 2, 4]}, IMAGE),
+    "Wav2Vec2": ({**BLOCKS, "conv_dim": [8] * 7}, {"input_values": normal(2, 4000)}),
+}
+
+
+EXPORTS = [(name, False) for name in MODELS] + [(name, True) for name in ("Llama", "Dinov2", "Wav2Vec2")]
+
+
+@pytest.mark.parametrize(("name", "dynamo"), EXPORTS)
+def test_like_onnx_runtime(tmp_path, name, dynamo):
+    import torch
+    import transformers
+
+    sizes, feeds = MODELS[name]
+    torch.manual_seed(0)
+    kind = getattr(transformers, f"{name}Model")
+    inner = kind(kind.config_class(**sizes, use_cache=False, initializer_range=0.2))
+
+    class FirstOutput(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, *arguments):
+            return self.inner(**dict(zip(feeds, arguments)))[0]
+
+    arguments, path = tuple(map(torch.from_numpy, feeds.values())), tmp_path / "model.onnx"
+    axes = None if dynamo else {key: {0: "batch", x.ndim - 1: "length"} for key, x in feeds.items()}
+    torch.onnx.export(
+        FirstOutput().eval(), arguments, path, input_names=[*feeds], dynamic_axes=axes, dynamo=dynamo
+    )
+    result = compiled(path, feeds).run(feeds)
+    assert_close(list(result.outputs.values()), onnx_runtime(path, feeds), 1e-4)
+    assert result.report.complete
