@@ -52,9 +52,7 @@ def main() -> None:
             for _ in range(5)
         ]
         _, seconds, peaks = zip(*runs)
-        print(
-            f"estimate on {target}: {median(seconds):.2f} s and {max(peaks) / 1e6:.0f} MB; the goal is 2 s and 300 MB"
-        )
+        print(f"estimate on {target}: {median(seconds):.2f} s of 2, {max(peaks) / 1e6:.0f} MB of 300")
 
     with tempfile.TemporaryDirectory() as folder:
         # A child's peak starts from its parent's, so the writing is kept out of this process.

@@ -46,6 +46,8 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Comparison(msgspec.Struct, frozen=True, kw_only=True):
+    """What `compare` finds: a row for each format that the target runs."""
+
     format: int = 1
     model: str
     target: str

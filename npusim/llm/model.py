@@ -82,6 +82,8 @@ class Reply:
 
 
 class LLM:
+    """A checkpoint on a target, as `load` gives it. Several threads may use it at once."""
+
     def __init__(
         self, programs: Programs, max_prompt: int | None = None, max_context: int | None = None
     ) -> None:
@@ -105,6 +107,7 @@ class LLM:
         return Text(checkpoint, checkpoint.folder)
 
     def estimate(self, prompt_tokens: int, new_tokens: int, batch: int = 1) -> Estimate:
+        """What a request costs on the target. It reads no weights."""
         return self.programs.estimate(
             Workload(prompt_tokens, new_tokens, batch, self.max_prompt, self.max_context)
         )
