@@ -55,6 +55,8 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     """How many were predicted."""
     prompt_tokens: int
     new_tokens: int
+    set_apart: dict[str, str]
+    """The schemes of layers that do not follow a row's format, by pattern."""
     reference_perplexity: Interval
     rows: list[Row]
     refused: dict[str, str]
@@ -112,6 +114,7 @@ def compare(
         tokens=len(expected),
         prompt_tokens=prompt_tokens,
         new_tokens=new_tokens,
+        set_apart=dict(weights or {}),
         reference_perplexity=geometric_mean(expected),
         rows=[
             _row(name, cost, score, expected, *linears.losses(llm.programs))

@@ -37,7 +37,9 @@ def load(
     fp32, fp16, bf16 or int8.
     """
     programs = Programs(open_checkpoint(model), target, progress=progress, **options)
-    return LLM(programs, max_prompt, max_context)
+    llm = LLM(programs, max_prompt, max_context)
+    programs[llm.session(1).step(1)]  # decoding needs this anyway, and a bad option is refused now
+    return llm
 
 
 def estimate(
@@ -89,7 +91,9 @@ class LLM:
     ) -> None:
         self.programs, self.max_prompt, self.max_context = programs, max_prompt, max_context
         self.config = config = programs.checkpoint.config
-        Workload(1, 1, 1, max_prompt, max_context)
+        for name, capacity in (("max_prompt", max_prompt), ("max_context", max_context)):
+            if capacity is not None:
+                require_count(name, capacity)
         self._longest = max_context or config.longest_context
         require(
             config.rope_parameters.rope_type != "dynamic" or self._longest <= config.longest_context,

@@ -26,21 +26,23 @@ class Session:
 
     def feed(self, ids: Sequence[int], all_logits: bool = False) -> Array:
         """Appends tokens, and gives the logits of the last one, or of each, as `[tokens, vocabulary]`."""
-        before, count = len(self.token_ids), len(ids)
-        require(before + count <= self._context, f"the session has room for only {self._context} tokens")
-        self.token_ids += ids
-        if self._switch and 0 < before <= self._switch < before + count:
-            ids = self.token_ids  # the keys in the cache were turned by the other frequencies
-        capacity = 1 if len(ids) == 1 else min(roomy(len(ids), LEAST_TOKENS), self._context)
-        step = Step(capacity, self._context, cache=self._programs.cache, all_logits=all_logits)
-        program = self._programs[step]
+        before, after = len(self.token_ids), len(self.token_ids) + len(ids)
+        require(before < after <= self._context, f"feed from 1 to {self._context - before} more tokens")
+        # Past the switch, the keys in the cache are wrong: they were turned by the other frequencies.
+        taken = [*self.token_ids, *ids] if self._switch and before <= self._switch < after else ids
+        step = self.step(len(taken), all_logits)
+        executable = self._programs[step].executable
         if not self._caches:
-            program.executable.prepare(self._threads, self._programs.progress)
-            self._caches = empty_caches(program.graph)
-        extents = step.extents(len(ids), len(self.token_ids))
-        inputs = {"input_ids": np.array([ids], np.int32), **self._caches}
-        logits: Array = program.executable.run(inputs, self._threads, extents)["logits"][0]
-        return logits[-count:]
+            executable.prepare(self._threads, self._programs.progress)
+            self._caches = empty_caches(executable.graph)
+        inputs = {"input_ids": np.array([taken], np.int32), **self._caches}
+        logits: Array = executable.run(inputs, self._threads, step.extents(len(taken), after))["logits"]
+        self.token_ids.extend(ids)
+        return logits[0, before - after :]
+
+    def step(self, tokens: int, all_logits: bool = False) -> Step:
+        capacity = 1 if tokens == 1 else min(roomy(tokens, LEAST_TOKENS), self._context)
+        return Step(capacity, self._context, cache=self._programs.cache, all_logits=all_logits)
 
 
 def empty_caches(graph: Graph) -> dict[str, Data]:

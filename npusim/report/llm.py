@@ -60,8 +60,9 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
 
 
 def formats_table(comparison: Comparison) -> Table:
+    apart = ", ".join(f"{pattern}={scheme}" for pattern, scheme in comparison.set_apart.items())
     return Table(
-        f"{comparison.model} on {comparison.target}",
+        f"{comparison.model} on {comparison.target}" + (f", with {apart}" if apart else ""),
         f"Quality over {units.plural(comparison.tokens, 'token')}, against float32 (perplexity "
         f"{comparison.reference_perplexity.value:.2f}), with 95% intervals. Speed for a prompt of "
         f"{comparison.prompt_tokens:,} and {comparison.new_tokens:,} new tokens.",

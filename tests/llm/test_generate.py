@@ -70,6 +70,11 @@ def test_bad_requests_are_refused(options, request_, named, tiny):
         npusim.llm.load(tiny[0], **options).generate(**{"prompt": TOKENS, **request_})
 
 
+def test_a_bad_option_is_refused_on_loading(tiny):
+    with pytest.raises(NpusimError, match="int5"):
+        npusim.llm.load(tiny[0], weights="int5")
+
+
 def test_shapes_alone_cannot_generate(tmp_path):
     with pytest.raises(NpusimError, match="weight files"):
         npusim.llm.load(save(tmp_path, config_of())).logits(TOKENS)
