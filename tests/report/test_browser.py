@@ -3,6 +3,7 @@
 import re
 import shutil
 
+import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
 
@@ -14,6 +15,8 @@ from npusim.report.pages import report_page
 from npusim.report.pages.compare import compare_page
 from npusim.report.pages.diff import diff_page
 from npusim.report.pages.sweep import sweep_page
+from npusim.report.pages.verify import verify_page
+from npusim.verify import Fault, Layer, Verdict
 
 pytestmark = pytest.mark.browser
 
@@ -143,11 +146,34 @@ def test_a_sweep(show):
     assert sum("on the front" in text for text in column(page, "status")) == len(result.front)
 
 
+def test_a_verdict(show):
+    b = npusim.Builder()
+    weights = b.constant(np.random.default_rng(0).standard_normal((64, 64), np.float32))
+    verdict = npusim.verify.verify(
+        b.build({"y": b.matmul(b.input("x", (4, 64)), weights)}), weights="int4:g32"
+    )
+    page = show(verify_page(verdict, "model"), ["Error by layer", "Declared loss"])
+    assert len(column(page, "order")) == len(verdict.layers) and "no fault found" in page.inner_text("dl")
+
+
+def test_a_fault_that_ends_in_nan(show):
+    layers = [
+        Layer(f"op{i}", "add", [f"node{i}"], error) for i, error in enumerate([0, 1e-7, 0.5, float("nan")])
+    ]
+    blame = {"stage": "fuse", "op": "op2", "kind": "add", "sources": ["node2"], "ops": ["op2"]}
+    fault = Fault(**blame, reason="it differs", probe="model inputs", isolated=0.5, accumulated=0.5)
+    page = show(verify_page(Verdict(target="t", fault=fault, layers=layers), "model"), ["Error by layer"])
+    assert "the pass 'fuse' breaks add 'op2'" in page.inner_text(".warning")
+    sort_by(page, "accumulated error")
+    assert column(page, "order") == ["3", "2", "1", "0"]
+
+
 def test_a_comparison(show):
     def row(weights, loss):
         errors = {f"layers.{i}.{name}": loss / (i + 1) for i in range(4) for name in ("q_proj", "up_proj")}
         ratio = Interval(1 + loss, 1 + loss / 2, 1 + loss * 2)
         quality = {"perplexity": ratio, "perplexity_ratio": ratio, "kl_divergence": loss}
+        quality["kind_divergences"] = {"q_proj": loss / 2, "up_proj": loss / 4}
         speed = {"first_token_seconds": 0.1, "tokens_per_second": 10 + 100 * loss, "fits": True}
         return Row(
             weights=weights, weight_bytes=9, top_token_agreement=1, layer_errors=errors, **quality, **speed
