@@ -31,7 +31,9 @@ def lower(
 
     arguments = options.arguments()
     target = load_target(arguments.pop("target"), arguments.pop("set"))
-    lowered = passes.lower(options.load(model), target, passes.Options(**arguments), partial=True)
+    del arguments["plugin"]
+    chosen = passes.Options(**arguments, plugins=[options.plugins])
+    lowered = passes.lower(options.load(model), target, chosen, partial=True)
     if output:
         save(lowered.graph, output)
     text = None if output else to_text(lowered.graph)

@@ -1,6 +1,6 @@
 """Automatic mixed precision: lists decide which ops run in fp16 or bf16."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from npusim.errors import NpusimError
@@ -12,6 +12,7 @@ from npusim.passes.kinds import NORMS
 from npusim.passes.regions import open_regions, within_regions
 from npusim.passes.retype import cast_from, chosen_dtypes, fixed_operands, retyped
 from npusim.passes.simplify import merge_casts
+from npusim.passes.tied import keep_tied
 
 _PRECISIONS = {"fp16": F16, "bf16": BF16}
 _LEVELS = ("O1", "O2", "OD")
@@ -19,7 +20,7 @@ _LEVELS = ("O1", "O2", "OD")
 
 @dataclass(frozen=True)
 class _Policy:
-    context: Context
+    note: Callable[[str, Op], None]
     low: DType
     level: str
     colours: Mapping[str, Colour]
@@ -70,7 +71,7 @@ def autocast(b: Builder, m: Match) -> list[Value]:
     """An op runs in the precision that its list, the level and its inputs call for."""
     mapping = m.context.mapping(m.root)
     for old, new in mapping.items():
-        m.context.context.note(f"mixed precision runs {old} ops in {new}", m.root)
+        m.context.note(f"mixed precision runs {old} ops in {new}", m.root)
     return retyped(b, m.root, mapping, _fixed(m.root))
 
 
@@ -94,8 +95,8 @@ def _amp(graph: Graph, context: Context) -> Graph:
     }
     colours = load_colours(lists, precision, level, nodes)
     graph = open_regions(graph, context, lambda inner: any(x.type.is_float for x in inner.results))
-    policy = _Policy(context, _PRECISIONS[precision], level, colours, {op.name for op in graph.ops})
-    return context.rewrite(graph, AMP.rules, policy, share=True)
+    policy = _Policy(context.note, _PRECISIONS[precision], level, colours, {op.name for op in graph.ops})
+    return keep_tied(context.rewrite(graph, AMP.rules, policy, share=True), context)
 
 
 AMP = Pass("amp", _amp, (autocast, merge_casts), lossy=True)

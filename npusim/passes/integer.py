@@ -1,7 +1,8 @@
 """Integer products with zero points become signed products, with the corrections as their epilogue."""
 
 from npusim.ir import F32, I8, Builder, Graph, Op, Value, decomposition
-from npusim.ir.rewrite import Match, constant, either, op, rule
+from npusim.ir.graph import SMALL
+from npusim.ir.rewrite import Match, either, op, rule
 from npusim.ops.folding import Computed, folded, is_zero
 from npusim.passes.base import Context, Pass
 from npusim.passes.simplify import TIDYING
@@ -48,46 +49,50 @@ def rescale_sums(b: Builder, m: Match) -> Value:
     return b.rescale(m["sums"], m["scale"], *_others(m))
 
 
-def _on_constants(b: Builder, op: Op) -> Value:
-    """The result of an integer op, as a lazy constant if its operands are constants.
+def _shortcut(b: Builder, op: Op, lazy: set[Value]) -> Value:
+    """The result of one op of the decomposition, without the op where it can be had so.
 
-    Unlike plain folding this lets weights widen, as they only do so on their way to i8 or to their sums.
+    `lazy` holds the constants that derive from the weights, which must not be read. Unlike in plain folding
+    they may widen, as they only do so on their way to i8 or to their sums.
     """
+    zeros = [op.kind in ("mul", "sub") and x not in lazy and is_zero(x) for x in op.operands]
+    if op.kind == "mul" and any(zeros):
+        return b.scalar(0, op.result.dtype)
+    if op.kind == "sub" and zeros[1] and op.operands[0].type == op.result.type:
+        return op.operands[0]
     recipes = tuple(x.recipe for x in op.operands if x.recipe)
     if len(recipes) < len(op.operands) or op.kind not in ("cast", "sub", "mul", "reduce", "reshape"):
         return op.result
-    recipe = folded(op) or Computed(op.kind, tuple(op.attrs.items()), recipes, op.result.type)
-    return b.constant(recipe, op.operands[0].name + (".sums" if op.kind == "reduce" else ""))
+    unread = not lazy.isdisjoint(op.operands)
+    recipe = (None if unread else folded(op)) or Computed(
+        op.kind, tuple(op.attrs.items()), recipes, op.result.type
+    )
+    value = b.constant(recipe, op.operands[0].name + (".sums" if op.kind == "reduce" else ""))
+    if unread:
+        lazy.add(value)
+    return value
 
 
 @rule(op(_PRODUCTS))
 def signed_product(b: Builder, m: Match) -> Value:
-    """Unsigned codes and their zero points drop by 128. What depends only on weights is computed once."""
+    """Unsigned codes and their zero points drop by 128. What depends only on weights is computed once, and a
+    zero point of 0 needs no correction."""
     body = decomposition(m.root)
     values = dict(zip(body.inputs.values(), m.root.operands))
+    lazy = {x for x in m.root.operands[:2] if x.type.size > SMALL}
     for inner in body.ops:
         operands = [values.get(x, x) for x in inner.operands]
         name = m.root.name if inner.kind in ("matmul", "conv") else None
-        values[inner.result] = _on_constants(b, b.emit(inner.kind, operands, inner.attrs, name=name))
+        values[inner.result] = _shortcut(b, b.emit(inner.kind, operands, inner.attrs, name=name), lazy)
     (result,) = body.outputs.values()
     return values[result]
-
-
-def _subtracts_nothing(m: Match) -> bool:
-    return m["x"].type == m.root.result.type and m["x"].dtype.is_integer and is_zero(m["zero"])
-
-
-@rule(op("sub", "x", op("mul", "sums", constant("zero"), shared=True)).given(_subtracts_nothing))
-def drop_zero_point(b: Builder, m: Match) -> Value:
-    """A zero point of 0 needs no correction, nor the sums for one."""
-    return m["x"]
 
 
 def _integer(graph: Graph, context: Context) -> Graph:
     if not any(op.kind in _PRODUCTS for op in graph.ops):
         return graph
     graph = context.rewrite(graph, (dynamic_quantisation, rescale_sums), share=True)
-    return context.rewrite(graph, (signed_product, drop_zero_point, *TIDYING), share=True)
+    return context.rewrite(graph, (signed_product, *TIDYING), share=True)
 
 
-INTEGER = Pass("integer", _integer, (dynamic_quantisation, rescale_sums, signed_product, drop_zero_point))
+INTEGER = Pass("integer", _integer, (dynamic_quantisation, rescale_sums, signed_product))

@@ -1,18 +1,18 @@
 """Makes a graph legal on its target: first its types, then its arithmetic, its composites and its ops."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from npusim.errors import NpusimError, suggest
-from npusim.ir import F32, I32, I64, Builder, DType, Extent, Graph, Op, Value, decomposition, definitions
+from npusim.ir import F32, Builder, DType, Extent, Graph, Op, Value, decomposition, definitions
 from npusim.ir.rewrite import Match, Pattern, op, rule
 from npusim.passes.base import Context, Pass, some_of
 from npusim.passes.formats import check_formats
 from npusim.passes.kinds import VIEWS, is_composite
 from npusim.passes.partial_sums import stacked, sum_of_slices
 from npusim.passes.regions import open_regions
-from npusim.passes.retype import cast_from, chosen_dtypes, fixed_operands, retyped
 from npusim.passes.simplify import TIDYING
+from npusim.passes.types import TYPES, substitutes
 
 
 class _Chip:
@@ -22,25 +22,7 @@ class _Chip:
         self.note, self.ops, self.policy = context.note, context.target.ops, context.target.policy
         types = context.target.types
         self.accumulator = DType(types.accumulator)
-        missing = set(map(DType, types.missing))
-        self.substitutes = {dtype: DType(types.default_float) for dtype in missing if dtype.is_float}
-        if I64 in missing and I32 not in missing:
-            self.substitutes[I64] = I32
-        self.absent = missing - set(self.substitutes)
-
-    def new_types(self, op: Op) -> Mapping[DType, DType]:
-        if op.kind == "cast":
-            # Casts are how inputs and outputs keep their types, so only one in the middle of a chain goes.
-            dtypes = [op.operands[0].dtype] if cast_from(op.operands[0]) else []
-        else:
-            dtypes = chosen_dtypes(op, fixed_operands(op))
-        mapping = {dtype: self.substitutes[dtype] for dtype in dtypes if dtype in self.substitutes}
-        if mapping and op.kind == "matmul" and all(x.type.is_float for x in op.operands[:2]):
-            # Only f32 multiplies with weights of another float type.
-            x, w = (operand.dtype for operand in op.operands[:2])
-            if (wanted := mapping.get(x, x)) not in (F32, w):
-                mapping[w] = wanted
-        return mapping
+        self.absent = set(types.missing) - set(substitutes(context.target))
 
     def lacks_composite(self, op: Op) -> bool:
         listed = self.ops.has_composite(op.kind) and self.ops.has_primitive(op.kind)
@@ -73,7 +55,7 @@ class _Chip:
         )
 
     def changes(self, op: Op) -> bool:
-        questions = self.new_types, self.lacks_composite, self.lack, self.sums_too_wide, self.sum_too_long
+        questions = self.lacks_composite, self.lack, self.sums_too_wide, self.sum_too_long
         return self.lacks_key_block(op) or any(question(op) for question in questions)
 
 
@@ -83,19 +65,6 @@ def _where(question: Callable[[_Chip, Op], object], kind: str | None = None) -> 
 
 def _changed(b: Builder, op: Op, **attrs: Any) -> tuple[Value, ...]:
     return b.emit(op.kind, op.operands, {**op.attrs, **attrs}).results
-
-
-@rule(_where(_Chip.new_types))
-def substitute_types(b: Builder, m: Match) -> list[Value]:
-    """A float type that the target lacks becomes its default float, and i64 becomes i32."""
-    mapping = m.context.new_types(m.root)
-    for old, new in mapping.items():
-        lacking = old in m.context.substitutes
-        change = (
-            f"the target lacks {old}, so it becomes" if lacking else f"{old} weights follow their input to"
-        )
-        m.context.note(f"{change} {new}", m.root)
-    return retyped(b, m.root, mapping, fixed_operands(m.root))
 
 
 @rule(_where(_Chip.lacks_composite))
@@ -159,9 +128,7 @@ def _legalise(graph: Graph, context: Context) -> Graph:
             hint = suggest(kind, definitions())
             raise NpusimError(f"{target.name}: ops.missing has the unknown op '{kind}'; {hint}")
     check_formats(graph, target)
-    graph = open_regions(graph, context, chip.changes)
-    if chip.substitutes:
-        graph = context.rewrite(graph, [substitute_types], chip, share=True)
+    graph = open_regions(TYPES.run(graph, context), context, chip.changes)
     # The host keeps its own arithmetic, and a composite takes the target's before it decomposes.
     rules = [host_fallback] if chip.absent or target.ops.missing else []
     rules += [set_key_block] if chip.accumulator is F32 else [set_key_block, narrow_accumulator]
@@ -176,6 +143,6 @@ def _legalise(graph: Graph, context: Context) -> Graph:
 LEGALISE = Pass(
     "legalise",
     _legalise,
-    (substitute_types, narrow_accumulator, set_key_block, split_sum, decompose_missing, host_fallback),
+    (narrow_accumulator, set_key_block, split_sum, decompose_missing, host_fallback),
     lossy=True,
 )

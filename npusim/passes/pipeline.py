@@ -1,6 +1,8 @@
 """The order of the passes, and `lower`, which runs them."""
 
-from collections.abc import Callable, Mapping, Sequence
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from npusim.errors import NpusimError, suggest
@@ -13,15 +15,16 @@ from npusim.passes.fuse import FUSE
 from npusim.passes.integer import INTEGER
 from npusim.passes.legalise import LEGALISE
 from npusim.passes.options import Options
-from npusim.passes.plugins import Plugin, load_plugins
+from npusim.passes.plugins import Plugin, guarded, load_plugins
 from npusim.passes.qdq import QDQ
 from npusim.passes.quantise import QUANTISE
 from npusim.passes.recognise import RECOGNISE
 from npusim.passes.simplify import SIMPLIFY
 from npusim.passes.split import SPLIT
+from npusim.passes.types import TYPES
 from npusim.target import Target
 
-PIPELINE = (SIMPLIFY, QDQ, RECOGNISE, INTEGER, QUANTISE, AMP, SPLIT, LEGALISE, FUSE)
+PIPELINE = (SIMPLIFY, QDQ, RECOGNISE, INTEGER, QUANTISE, AMP, TYPES, SPLIT, LEGALISE, FUSE)
 ON_REQUEST = (DECOMPOSE,)
 
 _NEEDS = {"weights": "quantise", "activations": "quantise", "amp": "amp", "amp_lists": "amp"}
@@ -68,7 +71,7 @@ def lower(
     stats: dict[str, Stats] = {}
     for each in _chosen(options, plugin.passes):
         context = Context(target, options, stats.setdefault(each.name, Stats()), record.changes)
-        with plugin.scope():
+        with plugin.scope(), _collector_paused():
             before, graph = graph, each.run(graph, context)
         if observe:
             observe(Stage(each, context, plugin), before, graph)
@@ -77,6 +80,18 @@ def lower(
             _audit(graph, record)
     changes = (f"{change} ({some_of(ops)})" if ops else change for change, ops in record.changes.items())
     return Lowered(graph, tuple(changes), stats)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A pass makes many objects that stay alive, and searching them for garbage takes a third of its time."""
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()
 
 
 def _audit(graph: Graph, record: Context) -> None:
@@ -101,7 +116,7 @@ def _with_plugins(added: Sequence[Pass]) -> list[Pass]:
         place = names.index(each.after) + 1
         while place < len(order) and order[place] not in PIPELINE:
             place += 1
-        order.insert(place, each)
+        order.insert(place, guarded(each))
     return order
 
 

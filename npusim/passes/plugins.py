@@ -34,7 +34,7 @@ def load_plugins(plugins: Iterable[str | Path | Plugin]) -> Plugin:
     ops: dict[str, OpDef] = {}
     for plugin in plugins:
         if isinstance(plugin, Plugin):
-            passes += [_guarded(each, None) for each in plugin.passes]
+            passes += plugin.passes
             ops |= plugin.ops
         else:
             passes += _load(Path(plugin), ops)
@@ -46,7 +46,7 @@ def _load(path: Path, ops: dict[str, OpDef]) -> list[Pass]:
     if not path.is_file():
         raise NpusimError(f"there is no plugin file {path}")
     known = dict(ops)
-    with op_scope(ops), _blaming(f"the plugin {path}", path):
+    with op_scope(ops), _blaming(f"the plugin {path}"):
         declared = runpy.run_path(str(path), run_name=_MODULE).values()
     passes = list(dict.fromkeys(each for each in declared if isinstance(each, Pass)))
     taken = {rule for each in passes for rule in each.rules}
@@ -57,14 +57,14 @@ def _load(path: Path, ops: dict[str, OpDef]) -> list[Pass]:
         raise NpusimError(
             f"the plugin {path} declares nothing; decorate a function with @rule, @graph_pass or @composite"
         )
-    return [_guarded(each, path) for each in passes]
+    return passes
 
 
-def _guarded(foreign: Pass, path: Path | None) -> Pass:
+def guarded(foreign: Pass) -> Pass:
     """The same pass, which answers for its own exceptions and for a malformed result."""
 
     def run(graph: Graph, context: Context) -> Graph:
-        with _blaming(f"the pass '{foreign.name}'", path):
+        with _blaming(f"the pass '{foreign.name}'"):
             result = foreign.run(graph, context)
             if not isinstance(result, Graph):
                 raise NpusimError(f"it must return a graph, not {result!r}")
@@ -83,13 +83,14 @@ def _interface(graph: Graph) -> object:
 
 
 @contextmanager
-def _blaming(what: str, path: Path | None) -> Iterator[None]:
+def _blaming(what: str) -> Iterator[None]:
+    """Turns any exception into a message with the last line of a plugin's file that led to it."""
     try:
         yield
     except Exception as error:
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
-        ]
-        place = f" at {path}:{lines[-1]}" if lines else ""
+        place = ""
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            if frame.f_globals.get("__name__") == _MODULE:
+                place = f" at {frame.f_code.co_filename}:{line}"
         problem = str(error) if isinstance(error, NpusimError) else f"{type(error).__name__}: {error}"
         raise NpusimError(f"{what} fails{place}: {problem}") from error

@@ -61,19 +61,19 @@ def merge_transposes(b: Builder, m: Match) -> Value:
     return b.transpose(m["x"], perm=[inner[axis] for axis in m.root.attrs["perm"]])
 
 
-def _swaps_within_matrices(m: Match) -> bool:
-    x, swapped = m["x"], m["swapped"]
-    whole = x.shape[-2:] == swapped.shape[:-3:-1] and m.root.result.shape == (*x.shape[:-2], *x.shape[:-3:-1])
-    return whole and m.op("swapped").attrs["perm"] == last_two_swapped(swapped.rank)
+def _regroups_matrices(reshape: Op) -> bool:
+    x = reshape.operands[0]
+    swapped = x.producer and x.producer.attrs.get("perm") == last_two_swapped(x.rank)
+    return bool(swapped) and x.rank > 1 and x.shape[-2:] == reshape.result.shape[-2:]
 
 
-_FLAT_SWAP = op("reshape", op("transpose", op("reshape", "x", shared=True), shared=True).named("swapped"))
-
-
-@rule(_FLAT_SWAP.given(_swaps_within_matrices))
-def unflatten_transpose(b: Builder, m: Match) -> Value:
-    """Transposing a stack of matrices needs no reshapes around it."""
-    return b.transpose(m["x"], perm=last_two_swapped(m["x"].rank))
+@rule(op("reshape", op("transpose", "x")).where(_regroups_matrices))
+def sink_transpose(b: Builder, m: Match) -> Value:
+    """A stack of matrices is regrouped before it is transposed, so that reshapes and transposes can merge."""
+    shape = m.root.result.shape
+    return b.transpose(
+        b.reshape(m["x"], shape=(*shape[:-2], *m["x"].shape[-2:])), perm=last_two_swapped(len(shape))
+    )
 
 
 @rule(op("slice", op("slice", "x", shared=True).named("inner")).where(lambda op: op.result.type.size))
@@ -166,9 +166,27 @@ def unflatten_matmul(b: Builder, m: Match) -> Value:
     return b.add(product, m["bias"]) if "bias" in m else product
 
 
+def _rows_stay(m: Match) -> bool:
+    inner, x = m.op("inner"), m["x"]
+    along_rows = inner.attrs["axis"] == inner.result.rank - 1
+    return along_rows and x.shape == m.root.result.shape and x.shape[-1:] == inner.result.shape[-1:]
+
+
+_FLAT_SOFTMAX = op(("softmax", "log_softmax"), op("reshape", "x", shared=True)).named("inner")
+
+
+@rule(op("reshape", _FLAT_SOFTMAX).given(_rows_stay))
+def unflatten_softmax(b: Builder, m: Match) -> Value:
+    """A softmax over the last axis needs no matrix, as that of old ONNX opsets does."""
+    inner = m.op("inner")
+    return b.emit(inner.kind, [m["x"]], {**inner.attrs, "axis": -1}, name=inner.name).result
+
+
 # Other passes run these beside their own rules, to tidy what those make.
 TIDYING = (drop_identity, fold_constants, merge_reshapes, merge_transposes, merge_slices, merge_casts)
 
 SIMPLIFY = rule_pass(
-    "simplify", (*TIDYING, drop_broadcast, drop_neutral, unflatten_transpose, unflatten_matmul), share=True
+    "simplify",
+    (*TIDYING, drop_broadcast, drop_neutral, sink_transpose, unflatten_matmul, unflatten_softmax),
+    share=True,
 )

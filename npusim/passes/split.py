@@ -74,7 +74,8 @@ def _partial_sums(b: Builder, m: Match, start: int, count: int, width: int) -> V
     if "codes" in m:
         x = b.quantize(x, format=activation_format(None))
     weights = b.constant(Slices(w.recipe, range(start, start + count * width, width), width), w.name)
-    return b.emit("matmul", (x, weights), {**m.root.attrs, "to": F32}).result
+    to = F32 if m.context.target.types.has(F32) else m.root.result.dtype
+    return b.emit("matmul", (x, weights), {**m.root.attrs, "to": to}).result
 
 
 _LINEAR = op("matmul", either(op("quantize", "x", shared=True).named("codes"), "x"), constant("w"))

@@ -209,7 +209,7 @@ class _Sweep:
             else:
                 op.name = self.names.claim(op.name)
             for result in op.results:
-                result.name = f"{op.name}.value"
+                result.name = f"{op.name}.{op.kind}" if op is main else op.name
 
     def _is_read(self, op: Op) -> bool:
         return any(map(self.reads.get, op.results))

@@ -45,6 +45,8 @@ def _is_attention(m: Match) -> str | None:
     q, k, v, product = m["q"], m["k"], m["v"], m["product"]
     if m.op("weights").attrs["axis"] != m["weights"].rank - 1:
         return "the softmax is not along the keys"
+    if any(x.recipe and x.rank == 2 for x in (k, v)):
+        return "a product with a constant matrix is a linear layer, whose weights may be quantised"
     if not q.type.is_float or any(x.type.element != q.type.element for x in (k, v, product, m.root.result)):
         return "queries, keys, values and results are not of one float type"
     if m["masked"].shape != m["scores"].shape or m["weights"].shape != product.shape:

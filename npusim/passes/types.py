@@ -1,0 +1,64 @@
+"""Replaces the element types that a target lacks."""
+
+from collections.abc import Mapping
+
+from npusim.ir import F32, I32, I64, Builder, DType, Graph, Op, Value
+from npusim.ir.rewrite import Match, op, rule
+from npusim.passes.base import Context, Pass
+from npusim.passes.regions import open_regions
+from npusim.passes.retype import cast_from, chosen_dtypes, fixed_operands, retyped
+from npusim.passes.tied import keep_tied
+from npusim.target import Target
+
+
+def substitutes(target: Target) -> dict[DType, DType]:
+    """What stands in for each missing type that has a substitute."""
+    missing = set(map(DType, target.types.missing))
+    found = {dtype: DType(target.types.default_float) for dtype in missing if dtype.is_float}
+    return found | ({I64: I32} if I64 in missing and I32 not in missing else {})
+
+
+class _Plan:
+    def __init__(self, context: Context) -> None:
+        self.note, self.substitutes = context.note, substitutes(context.target)
+
+    def new_types(self, op: Op) -> Mapping[DType, DType]:
+        if op.host:
+            return {}
+        if op.kind == "cast":
+            # Casts are how inputs and outputs keep their types, so only one in the middle of a chain goes.
+            dtypes = [op.operands[0].dtype] if cast_from(op.operands[0]) else []
+        else:
+            dtypes = chosen_dtypes(op, fixed_operands(op))
+        mapping = {dtype: self.substitutes[dtype] for dtype in dtypes if dtype in self.substitutes}
+        if mapping and op.kind == "matmul" and all(x.type.is_float for x in op.operands[:2]):
+            # Only f32 multiplies with weights of another float type.
+            x, w = (operand.dtype for operand in op.operands[:2])
+            if (wanted := mapping.get(x, x)) not in (F32, w):
+                mapping[w] = wanted
+        return mapping
+
+
+@rule(op(None).given(lambda m: m.context.new_types(m.root)))
+def substitute_types(b: Builder, m: Match) -> list[Value]:
+    """A float type that the target lacks becomes its default float, and i64 becomes i32."""
+    mapping = m.context.new_types(m.root)
+    for old, new in mapping.items():
+        if old in m.context.substitutes:
+            m.context.note(f"the target lacks {old}, so it becomes {new}", m.root)
+        else:
+            m.context.note(f"{old} weights follow their input to {new}", m.root)
+    return retyped(b, m.root, mapping, fixed_operands(m.root))
+
+
+def _types(graph: Graph, context: Context) -> Graph:
+    plan = _Plan(context)
+    if not plan.substitutes:
+        return graph
+    graph = open_regions(graph, context, plan.new_types)
+    if not any(map(plan.new_types, graph.ops)):
+        return graph
+    return keep_tied(context.rewrite(graph, TYPES.rules, plan, share=True), context)
+
+
+TYPES = Pass("types", _types, (substitute_types,), lossy=True)
