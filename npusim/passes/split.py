@@ -75,6 +75,8 @@ def _partial_sums(b: Builder, m: Match, start: int, count: int, width: int) -> V
         x = b.quantize(x, format=activation_format(None))
     weights = b.constant(Slices(w.recipe, range(start, start + count * width, width), width), w.name)
     to = F32 if m.context.target.types.has(F32) else m.root.result.dtype
+    if to is not F32:
+        m.context.note(f"the partial sums of split linears are rounded to {to}", m.root)
     return b.emit("matmul", (x, weights), {**m.root.attrs, "to": to}).result
 
 
@@ -96,4 +98,4 @@ def _split(graph: Graph, context: Context) -> Graph:
     return context.rewrite(graph, SPLIT.rules, share=True)
 
 
-SPLIT = Pass("split", _split, (split_groups,))
+SPLIT = Pass("split", _split, (split_groups,), lossy=True)

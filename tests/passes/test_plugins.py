@@ -50,6 +50,7 @@ def test_the_observer_sees_every_pass_in_its_place_and_can_run_it_again():
         "amp",
         "idle",
         "types",
+        "split",
         "legalise",
     ]
     stage, before, after = seen["mish_plugin"]
