@@ -88,4 +88,6 @@ def load_colours(
         return shipped
     where = "amp_lists" if isinstance(lists, Mapping) else str(lists)
     file = _parse(lists, where)
+    if file == _File() and not isinstance(lists, Mapping):
+        raise NpusimError(f"{where} moves nothing; add an entry, or write inherit = false for empty lists")
     return (shipped if file.inherit else {}) | _colours(file, precision, where, nodes)

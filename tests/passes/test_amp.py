@@ -89,11 +89,12 @@ def test_a_file_as_an_editor_on_windows_saves_it(tmp_path):
         ('whte = ["softmax"]', "unknown field `whte`.*with the keys white"),
         ('white = "softmax"', "Expected `array`"),
         ("white = [softmax]", "line 1"),
+        ("", "moves nothing"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, text, message):
     (tmp_path / "lists.toml").write_text(text)
-    with pytest.raises(NpusimError, match=f"lists.toml: .*{message}"):
+    with pytest.raises(NpusimError, match=f"lists.toml.*{message}"):
         precisions(lists=tmp_path / "lists.toml")
 
 
