@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -114,6 +115,19 @@ def test_a_click_on_a_bar_leads_to_the_source_nodes(show, op, report):
     assert len(column(page, "name")) == 1
     page.locator("summary").first.click()
     assert "MatMul_7, Add_8" in page.locator(".listing tbody").inner_text()
+
+
+def test_the_timeline_zooms(show, op, report):
+    page = show(report_page(report([op("first"), op("second")]), "model"), COST)
+    canvas = page.locator("canvas").first
+    canvas.hover()
+    whole = canvas.evaluate("canvas => canvas.toDataURL()")
+    deadline = time.monotonic() + 30
+    page.keyboard.down("Control")
+    page.mouse.wheel(0, -500)
+    while canvas.evaluate("canvas => canvas.toDataURL()") == whole and time.monotonic() < deadline:
+        page.wait_for_timeout(50)
+    assert canvas.evaluate("canvas => canvas.toDataURL()") != whole
 
 
 def test_names_stay_text(show, op, report):

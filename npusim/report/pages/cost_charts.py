@@ -100,7 +100,7 @@ def _timeline(report: Report, spans: list[dict[str, Any]]) -> Chart:
         y=vega.number("bottom"),
         y2={"field": "top"},
     )
-    caption = "How busy each engine is during each op. Shift and scroll to zoom, drag to move."
+    caption = "How busy each engine is during each op. Pinch or Ctrl-scroll to zoom, and drag to move."
     return Chart("Timeline", caption, vega.chart(190, tracks, bars, renderer="canvas"))
 
 

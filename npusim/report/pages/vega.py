@@ -11,11 +11,11 @@ BLUE, GREEN, AMBER, PURPLE, RED, GREY = "#3b76d9", "#1fa187", "#e69f26", "#9467d
 SERIES = [BLUE, AMBER, GREEN, PURPLE, RED, "#3fb6d3", "#c96aa6", "#8a9a2b", "#a0714f", GREY]
 BOUNDS = {"matrix": BLUE, "vector": GREEN, "dma": AMBER, "overhead": PURPLE, "host": RED}
 
-# Without the key, scrolling down a page would get caught in every chart.
+# A pinch also sets this key. Without it, scrolling down a page would get caught in every chart.
 ZOOM = {
     "name": "zoom",
     "bind": "scales",
-    "select": {"type": "interval", "encodings": ["x"], "zoom": "wheel![event.shiftKey]"},
+    "select": {"type": "interval", "encodings": ["x"], "zoom": "wheel![event.ctrlKey]"},
 }
 
 _INK, _LINE = "#7a8494", "#8892a233"  # both can be read on a light and on a dark page
@@ -73,8 +73,9 @@ def logarithmic(low: float, high: float, show: Callable[[float], str]) -> Spec:
 
 
 def names(field: str, length: int = 34) -> Spec:
-    """An axis of op names in the order of the data. A long name keeps its end."""
-    axis = {"labelExpr": f"truncate(datum.label, {length}, 'left')", "labelLimit": 0, "ticks": False}
+    """An axis of op names in the order of the data. A long name keeps its last whole parts."""
+    cut = f"replace(truncate(datum.label, {length}, 'left'), /^…[^./]*[./*]+(?=[a-z])/i, '…')"
+    axis = {"labelExpr": cut, "labelLimit": 0, "ticks": False}
     return category(field, sort=None, axis=axis | {"domain": False, "labelPadding": 6})
 
 

@@ -28,7 +28,7 @@ def verify_page(verdict: Verdict, title: str) -> str:
     charts = [chart for chart in (_accumulated(verdict), _declared(verdict)) if chart]
     notes = [Notes(*note) for note in verdict_notes(verdict).items()]
     details = Section(charts=charts, tables=[_table(verdict)], notes=notes)
-    return render_page(title, f"verified on {verdict.target}", [top, details])
+    return render_page(title, f"checked on {verdict.target}", [top, details])
 
 
 def _facts(verdict: Verdict) -> list[Fact]:
