@@ -61,6 +61,28 @@ def ops():
     )
 
 
+def onnx_ops():
+    def row(op, converter):
+        takes = [
+            f"`{name}`" + (f" ({', '.join(filter(None, map(str, p.choices)))})" if p.choices else "")
+            for name, p in converter.attributes.items()
+            if p not in converter.inputs
+        ]
+        known = [f"`{p.name}`" for p in converter.inputs if p.name in converter.attributes]
+        note = inspect.getdoc(converter.function) if inspect.isfunction(converter.function) else None
+        return op, ", ".join(takes), ", ".join(known), note or ""
+
+    converters = resolve_name("npusim.frontends.onnx.registry:CONVERTERS")
+    return "\n".join(
+        f"### {title}\n\n"
+        + table(
+            ["Op", "Attributes", "Inputs known at import", "Notes"],
+            [row(op, converters[domain, op]) for domain, op in sorted(converters) if domain == wanted],
+        )
+        for title, wanted in (("Default domain", ""), ("com.microsoft", "com.microsoft"))
+    )
+
+
 def commands():
     def row(option):
         value = "" if option.is_flag else f" {option.metavar or option.type.name.upper()}"

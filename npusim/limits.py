@@ -12,3 +12,4 @@ MAX_TILE_TOKENS = 1024  # Tokens of one name at the start of a tile routine, and
 MAX_EVENTS = 2_000_000  # Events that timing plays for one op, with steady loops folded
 MAX_UNLIKE_PIECES = 100_000  # Unlike pieces of one tile loop: its edges, and rows of a causal mask
 MAX_DESIGNS = 100_000  # Designs of one sweep
+MAX_TABLE_BYTES = 16 * 2**20  # Bytes of a topology or measurements file

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 Model = Annotated[
     str,
     Argument(
-        metavar="MODEL", help="An .onnx or .mlir file, or a checkpoint's folder or name.", show_default=False
+        metavar="MODEL",
+        help="An .onnx, .mlir or SCALE-Sim .csv file, or a checkpoint's folder or name.",
+        show_default=False,
     ),
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]
@@ -38,7 +40,9 @@ Texts = list[str] | None
 
 @dataclass(frozen=True)
 class ModelOptions:
-    target: Annotated[str, Option(metavar="NAME|FILE", help="A shipped target or a target file.")] = "generic"
+    target: Annotated[
+        str, Option(metavar="NAME|FILE", help="A shipped target, a target file or a SCALE-Sim .cfg.")
+    ] = "generic"
     set: Annotated[Texts, Option(metavar="KEY=VALUE", help="Replace a key of the target.")] = None
     weights: Annotated[
         Texts,

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 Shapes = Mapping[str, int | Sequence[int]]
+Kind = Literal["onnx", "ir", "topology", "checkpoint"]
+
+_KINDS: dict[str, Kind] = {".onnx": "onnx", ".mlir": "ir", ".csv": "topology", ".tsv": "topology"}
 
 
 def load(
@@ -22,8 +25,9 @@ def load(
     constants: Mapping[str, Any] | None = None,
     fuse_functions: bool = False,
 ) -> Graph:
-    """Reads an ONNX model (a path or a `ModelProto`), IR text or a decoder checkpoint, but not its weights.
+    """Reads an ONNX model (a path or a `ModelProto`), IR text, a SCALE-Sim topology or a decoder checkpoint.
 
+    No weights are read until a run needs them.
     `shapes` binds what the model leaves open, by input (`{"input_ids": (1, 128)}`) or by the name of a
     dimension (`{"sequence_length": 128}`). For ONNX, `constants` fixes the values of inputs, and
     `fuse_functions` keeps each call of a model-local function as one fused op.
@@ -39,16 +43,20 @@ def load(
         from npusim.frontends.checkpoint import load_graph
 
         return load_graph(fspath(model), shapes)
+    require(not shapes, f"{model} states all its shapes; leave out --shape")
+    if kind == "topology":
+        from npusim.frontends.scalesim import load_topology
+
+        return load_topology(Path(model))
     from npusim.ir.text import load_text
 
-    require(not shapes, f"{model} states all its shapes; leave out --shape")
     return load_text(Path(model))
 
 
-def model_kind(model: str | PathLike[str]) -> Literal["onnx", "ir", "checkpoint"]:
+def model_kind(model: str | PathLike[str]) -> Kind:
     suffix = Path(model).suffix.lower()
-    if suffix in (".onnx", ".mlir") and not Path(model).is_dir():
-        return "onnx" if suffix == ".onnx" else "ir"
+    if suffix in _KINDS and not Path(model).is_dir():
+        return _KINDS[suffix]
     from npusim.frontends.checkpoint import is_checkpoint
 
     return "checkpoint" if is_checkpoint(fspath(model)) else "onnx"

@@ -14,6 +14,7 @@ from npusim.files import read_text
 from npusim.ir import definitions
 from npusim.limits import MAX_TARGET_BYTES
 from npusim.target.keys import flatten, nest, owner, target_keys
+from npusim.target.scalesim import read_config
 from npusim.target.spec import FORMAT, Target
 
 _PACKAGE = Path(__file__).parents[1]
@@ -84,6 +85,8 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     """A file's dotted keys, laid over those of the file that it extends."""
     if path.resolve() in children:
         raise NpusimError(f"{path} extends itself; remove one `extends` of the circle")
+    if path.suffix.lower() == ".cfg":
+        return {"name": path.stem} | read_config(path)
     try:
         own = flatten(tomllib.loads(read_text(path, MAX_TARGET_BYTES)))
     except (RecursionError, ValueError) as error:
