@@ -8,7 +8,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
@@ -22,8 +21,7 @@ SHAPE = "baichuan2-7b"
 
 
 def measured(*arguments: str) -> tuple[dict, float, int]:
-    """A command's JSON, its seconds and its peak resident bytes."""
-    start = time.perf_counter()
+    """A command's JSON, its CPU seconds and its peak resident bytes."""
     command = [sys.executable, "-m", "npusim", *arguments, "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         output = process.stdout.read()
@@ -31,7 +29,7 @@ def measured(*arguments: str) -> tuple[dict, float, int]:
     if status:
         raise SystemExit(f"npusim {' '.join(arguments)} failed")
     unit = 1 if sys.platform == "darwin" else 1024
-    return json.loads(output), time.perf_counter() - start, usage.ru_maxrss * unit
+    return json.loads(output), usage.ru_utime + usage.ru_stime, usage.ru_maxrss * unit
 
 
 def write_checkpoint(folder: Path) -> None:
@@ -44,7 +42,7 @@ def write_checkpoint(folder: Path) -> None:
         save_file({f"{name}.weight": values}, folder / f"{name}.safetensors")
 
 
-def main() -> None:
+def estimates() -> None:
     for target in ("generic", "intel-npu3720"):
         arguments = ["llama-3.1-8b", "--target", target, "--weights", "int4:g128"]
         runs = [
@@ -52,8 +50,12 @@ def main() -> None:
             for _ in range(5)
         ]
         _, seconds, peaks = zip(*runs)
-        print(f"estimate on {target}: {median(seconds):.2f} s of 2, {max(peaks) / 1e6:.0f} MB of 300")
+        print(
+            f"estimate on {target}: {median(seconds):.2f} CPU seconds of 2, {max(peaks) / 1e6:.0f} MB of 300"
+        )
 
+
+def generation() -> None:
     with tempfile.TemporaryDirectory() as folder:
         # A child's peak starts from its parent's, so the writing is kept out of this process.
         with ProcessPoolExecutor(1) as writer:
@@ -63,11 +65,10 @@ def main() -> None:
             "generate", folder, "--weights", "int4:g128", "--token-ids", prompt, "--max-new-tokens", "8"
         )
     weights = reply["prefill"]["weight_bytes"]
-    print(
-        f"generate: {len(reply['token_ids'])} tokens in {seconds:.0f} s, quantisation included, and {peak / 1e9:.2f} GB "
-        f"for {weights / 1e9:.2f} GB of weights; the goal is {1.3 * weights / 1e9 + 1:.2f} GB"
-    )
+    print(f"generate: {len(reply['token_ids'])} tokens in {seconds:.0f} CPU seconds, quantisation included")
+    print(f"  {peak / 1e9:.2f} GB of {1.3 * weights / 1e9 + 1:.2f}, for {weights / 1e9:.2f} GB of weights")
 
 
 if __name__ == "__main__":
-    main()
+    estimates()
+    generation()
