@@ -16,7 +16,7 @@ llvm.initialize_native_asmparser()  # For the one line of assembly, the spin hin
 
 Function = Callable[..., Any]
 
-_SCALARS: dict[type | None, Any] = {None: types.void, int: types.int64, float: types.float32}
+_RESULTS = {None: types.void, "word": types.int64, "pointer": types.CPointer(types.int64)}
 _WORD = ir.IntType(64)
 
 
@@ -71,22 +71,18 @@ def type_of(callee: Any) -> Any:
 
 def make_helper(function: Function) -> Any:
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-    kinds = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
     # Without a signature, Numba compiles the helper again for each literal that it is called with.
-    signature = [tuple(_SCALARS[kind] for kind in kinds)] if set(kinds) <= {int, float} else None
+    signature = [(types.int64,) * function.__code__.co_argcount]
     return numba.njit(signature, error_model="numpy", **options)(function)
 
 
-def make_intrinsic(emit: Function, returns: type | str | None) -> Any:
-    result = types.CPointer(getattr(types, returns)) if isinstance(returns, str) else _SCALARS[returns]
-
+def make_intrinsic(emit: Function, returns: str | None) -> Any:
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
         value = emit(builder, *arguments)
         return context.get_dummy_value() if returns is None else value
 
     def type_call(context: Any, *arguments: Any) -> Any:
-        kinds = (float if isinstance(argument, types.Float) else int for argument in arguments)
-        return result(*(_SCALARS[kind] for kind in kinds)), generate
+        return _RESULTS[returns](*[types.int64] * len(arguments)), generate
 
     # Numba binds a call's arguments by this signature, in which the builder stands for the context.
     type_call.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]

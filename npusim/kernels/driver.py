@@ -5,9 +5,8 @@ It claims its own from the front, then takes the others' from the back. The call
 only for chunks that were claimed: a worker that is asleep or has lost its core holds nobody up.
 """
 
-from npusim.kernels.atomics import acquire, give_way, increase, now, pause, release, replace
+from npusim.kernels.intrinsics import acquire, as_i64, call, give_way, increase, now, pause, release, replace
 from npusim.kernels.jit import helper, kernel
-from npusim.kernels.memory import as_i64, call
 
 # The operations of a formula, which is four words: operation, then the indices of result and operands.
 ADD, SUBTRACT, MULTIPLY, DIVIDE, MINIMUM, MAXIMUM, LOAD = range(7)

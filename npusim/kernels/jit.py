@@ -26,9 +26,10 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache, wraps
-from typing import Annotated, Any, ParamSpec, TypeAlias, TypeVar, cast, get_type_hints, overload
+from typing import Annotated, Any, Literal, ParamSpec, TypeAlias, TypeVar, cast, get_type_hints, overload
 
 import llvmlite.binding as llvm
+from llvmlite import ir
 
 from npusim.kernels import cache, host
 from npusim.kernels.isa import current_isa
@@ -39,6 +40,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 Function = Callable[..., Any]
 Float: TypeAlias = Annotated[Val, "f32"]
+
+_Returns: TypeAlias = Literal["word", "pointer"]
 
 _ENTRY = "npusim_kernel"
 _C_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
@@ -200,23 +203,25 @@ class _Callee:
 
 
 def helper(function: Callable[P, R]) -> Callable[P, R]:
-    """A Numba function for kernels to call."""
+    """A Numba function of integers, for plain kernels to call."""
     return cast(Callable[P, R], _Callee(function, "make_helper"))
 
 
 @overload
 def intrinsic(emit: Function, /) -> Function: ...
 @overload
-def intrinsic(*, returns: type | str) -> Callable[[Function], Function]: ...
-def intrinsic(emit: Function | None = None, /, *, returns: type | str | None = None) -> Function:
-    """Code that `emit(builder, *arguments)` writes in LLVM IR, in place of each call.
-
-    Integers arrive as i64 and floats as f32. `returns` is `int`, `float`, or a NumPy type name for a
-    pointer to that type.
-    """
+def intrinsic(*, returns: _Returns) -> Callable[[Function], Function]: ...
+def intrinsic(emit: Function | None = None, /, *, returns: _Returns | None = None) -> Function:
+    """Code that `emit(builder, *words)` writes in LLVM IR, in place of each call."""
     if emit is None:
         return lambda emit: _Callee(emit, "make_intrinsic", returns)
     return _Callee(emit, "make_intrinsic", None)
+
+
+def emit_call(builder: Any, code: Any, arguments: Any, chunk: Any, scratch: Any) -> None:
+    """Writes a call of the kernel at the address `code`."""
+    signature = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 3)
+    builder.call(builder.inttoptr(code, signature.as_pointer()), [arguments, chunk, scratch])
 
 
 def _link(code: bytes) -> Any:

@@ -6,10 +6,8 @@ Its frame and registers lie just below the thread's scratch, so a kernel that ca
 
 from typing import NamedTuple
 
-from llvmlite import ir
-
 from npusim.kernels.instructions import FRAME_HEADER_WORDS, Places
-from npusim.kernels.jit import emitted
+from npusim.kernels.jit import emit_call, emitted
 from npusim.kernels.nest import Share, bands
 from npusim.kernels.simd import Emitter, Index, Ptr
 from npusim.kernels.vector import I64, U8, Val
@@ -35,8 +33,7 @@ class Region(NamedTuple):
 
 def call(e: Emitter, code: Val, arguments: Val, chunk: Val, scratch: Val) -> None:
     """Calls the kernel at the address `code`."""
-    signature = ir.FunctionType(ir.VoidType(), [I64.llvm()] * 3)
-    e.builder.call(e.builder.inttoptr(code.ir, signature.as_pointer()), [arguments.ir, chunk.ir, scratch.ir])
+    emit_call(e.builder, code.ir, arguments.ir, chunk.ir, scratch.ir)
 
 
 def set_stream(frame: Ptr, place: Index, address: Val, stride: Index, step: Index) -> None:

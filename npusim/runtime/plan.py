@@ -11,7 +11,7 @@ from npusim.quant import Quantised
 from npusim.runtime.nodes import Node
 from npusim.runtime.region import Region
 from npusim.runtime.steps import Steps
-from npusim.runtime.views import QuantisedView, View, dense_strides, host_bytes, stored_types
+from npusim.runtime.views import View, dense_strides, host_bytes, stored_types
 from npusim.runtime.weights import Weight, shared_weight
 from npusim.runtime.words import Slot, Word
 
@@ -19,7 +19,8 @@ Lowering = TypeVar("Lowering", bound=Callable[["Plan", Op], None])
 LOWERINGS: dict[str, Callable[["Plan", Op], None]] = {}
 
 _LITERAL_BYTES = 64  # A constant of up to this size is kept among the arguments.
-_MOST_NESTED = 4  # Concatenations that are made in place within one another.
+# Parts are made in place only within these limits, which keep planning linear.
+_MOST_NESTED, _MOST_PARTS = 4, 8
 _POWERS = {2.0: "square", 3.0: "cube"}
 
 
@@ -49,9 +50,7 @@ class Plan(Steps):
         self.in_place: set[Op] = set()  # Ops that may overwrite their first operand.
         self.homes: dict[Value, list[View]] = {}  # Where a value should be made, to save a copy.
         self.joined: set[Value] = set()  # Values made right inside the concatenation that reads them.
-        self.ordered: dict[
-            tuple[int, int], str
-        ] = {}  # Sizes that must not decrease, and the op that says so.
+        self.ordered: dict[tuple[int, int], str] = {}  # Two sizes that must ascend, and for which op.
         self._views: dict[Value, list[View]] = {}
         self._outputs = set(graph.outputs.values())
 
@@ -74,9 +73,6 @@ class Plan(Steps):
     def view(self, value: Value) -> View:
         (view,) = self.parts(value)
         return view
-
-    def quantised(self, value: Value) -> QuantisedView:
-        return QuantisedView(*self.parts(value))
 
     def rows(self, value: Value, dtype: DType | None = None) -> View:
         """The value with its last axis contiguous, and cast if a dtype is given."""
@@ -144,9 +140,6 @@ class Plan(Steps):
         """Memory without gaps for a result: row-major, or with its axes nested as in `order`."""
         return self.output_parts(value, order)[0]
 
-    def output_quantised(self, value: Value) -> QuantisedView:
-        return QuantisedView(*self.output_parts(value))
-
     def copy(self, source: View, target: View) -> None:
         """Copies the valid entries, and casts them if the dtypes differ."""
         region = Region()
@@ -169,27 +162,23 @@ class Plan(Steps):
         for value in kept:
             self.bind(value, joined[value] or self.output(value, order))
             region.store(nodes[value], self.view(value))
-        if kept:
-            region.run(self, order)
+        region.run(self, order)
 
     def epilogue(self, value: Value, split: int = -1, order: Sequence[int] | None = None) -> Epilogue:
         """The region that rounds a kernel's raw results to `value`, runs its followers, and stores.
 
         The kernel sees the value transposed by `order`. Its rows are the axes before `split`, counted by
-        capacity, and its columns are the rest.
+        capacity, and its columns are the rest. A kernel that is offered followers must split at the last axis.
         """
         order = range(value.rank) if order is None else order
         raw = F32 if value.type.is_float else I32
-        for followers in (self.followers, []):
-            region = Region()
-            nodes = self._trace(region, followers, {value: region.cast(Node(raw), value.dtype)})
-            for kept in self._needed_later(followers, value) or [value]:
-                region.store(nodes[kept], self.output(kept, order))
-            if (table := region.epilogue(self, order, split)) is not None:
-                break
-        assert table is not None
+        followers, self.followers = self.followers, []
+        region = Region()
+        nodes = self._trace(region, followers, {value: region.cast(Node(raw), value.dtype)})
+        for kept in self._needed_later(followers, value):
+            region.store(nodes[kept], self.output(kept, order))
+        table = region.epilogue(self, order, split)
         if followers or value.dtype is not raw:
-            self.followers = self.followers[len(followers) :]
             return Epilogue(table, None)
         stored = self.view(value).transpose(order)
         return Epilogue(table, (stored.address, host_bytes(stored.shape[split:], raw)))
@@ -211,6 +200,8 @@ class Plan(Steps):
             nodes[op.result] = region.apply(kind, [nodes[operand] for operand in operands], type.dtype)
         return nodes
 
+    # Concatenation in place
+
     def concatenation(self, value: Value, depth: int = 0) -> View:
         """The memory for the result of a `concat`, which its parts may ask for first."""
         if value not in self._views:
@@ -221,7 +212,7 @@ class Plan(Steps):
     def _place_in_concat(self, value: Value, depth: int = 0) -> View | None:
         """A value's part of the concatenation that is its only reader."""
         users = self.graph.users[value]
-        if len(users) != 1 or users[0].kind != "concat" or len(users[0].operands) > 8:
+        if len(users) != 1 or users[0].kind != "concat" or len(users[0].operands) > _MOST_PARTS:
             return None
         operands, axis, result = users[0].operands, users[0].attrs["axis"], users[0].result
         whole = self.concatenation(result, depth)

@@ -77,13 +77,12 @@ class Region:
         table = self._encode(steps, rows, columns, width)
         steps.call(regions.elementwise, down.chunks * across.chunks, region=table, rows=down, columns=across)
 
-    def epilogue(self, steps: Steps, order: Sequence[int], split: int) -> Word | None:
-        """The table for `regions.finish`, or None if the axes from `split` on do not merge into columns."""
+    def epilogue(self, steps: Steps, order: Sequence[int], split: int) -> Word:
+        """The table for `regions.finish`. The axes from `split` on must merge into one, the columns."""
         axes = [axis._replace(size=axis.capacity) for axis in self._axes(order)]
-        columns = merged(axes[split:]) or [self._unit_axis()]
-        if len(columns) > 1 and all(axis.capacity for axis in axes):
-            return None
-        return self._encode(steps, merged(axes[:split]), columns[-1], _BLOCK)
+        *unmerged, columns = merged(axes[split:]) or [self._unit_axis()]
+        assert not unmerged or not all(axis.capacity for axis in axes)
+        return self._encode(steps, merged(axes[:split]), columns, _BLOCK)
 
     def _axes(self, order: Sequence[int]) -> list[Axis]:
         axes = axes_of(list(self._tensors.values()))

@@ -66,18 +66,6 @@ class View(NamedTuple):
         return View(self.address, self.dtype, shape, tuple(reversed(strides)), sizes)
 
 
-class QuantisedView(NamedTuple):
-    """The arrays of a `Quantised`."""
-
-    codes: View
-    scales: View
-    zeros: View | None = None
-
-    @property
-    def parts(self) -> list[View]:
-        return [part for part in self if part is not None]
-
-
 class Axis(NamedTuple):
     """One axis of several tensors that are walked in step."""
 

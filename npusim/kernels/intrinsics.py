@@ -1,9 +1,9 @@
-"""What threads need to share words of memory, and to wait for each other."""
+"""What the driver needs beyond plain Numba: raw words, atomics, indirect calls, waiting and a clock."""
 
 from llvmlite import ir
 
 from npusim.kernels import host
-from npusim.kernels.jit import intrinsic
+from npusim.kernels.jit import emit_call, intrinsic
 
 _WORD = ir.IntType(64)
 _I32 = ir.IntType(32)
@@ -13,7 +13,11 @@ def _cell(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     return builder.inttoptr(address, _WORD.as_pointer())
 
 
-@intrinsic(returns=int)
+as_i64 = intrinsic(returns="pointer")(_cell)
+call = intrinsic(emit_call)
+
+
+@intrinsic(returns="word")
 def acquire(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     """Reads a word, and sees all that its writer wrote before it."""
     return builder.load_atomic(_cell(builder, address), "acquire", 8)
@@ -30,7 +34,7 @@ def increase(builder: ir.IRBuilder, address: ir.Value, amount: ir.Value) -> None
     builder.atomic_rmw("add", _cell(builder, address), amount, "acq_rel")
 
 
-@intrinsic(returns=int)
+@intrinsic(returns="word")
 def replace(builder: ir.IRBuilder, address: ir.Value, old: ir.Value, new: ir.Value) -> ir.Value:
     """Stores `new` if the word still holds `old`. Returns 1 if it did."""
     outcome = builder.cmpxchg(_cell(builder, address), old, new, "acq_rel", "acquire")
@@ -52,7 +56,7 @@ def give_way(builder: ir.IRBuilder, function: ir.Value) -> None:
     builder.call(builder.inttoptr(function, ir.FunctionType(_I32, []).as_pointer()), [])
 
 
-@intrinsic(returns=int)
+@intrinsic(returns="word")
 def now(builder: ir.IRBuilder, function: ir.Value) -> ir.Value:
     """Nanoseconds from CPython's monotonic clock, which needs no GIL.
 
