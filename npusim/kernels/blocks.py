@@ -114,22 +114,27 @@ class Block:
         return self.e.range(0, self.columns, STRIP * self.e.lanes)
 
     def sites(
-        self, strip: Val, heights: Sequence[int], piece: tuple[Val, Val] | None = None
+        self, strip: Val, heights: Sequence[int], piece: tuple[Val, Val] | None = None, narrow: bool = False
     ) -> Iterator[Site]:
         """Loops that cover a strip with tiles.
 
         If panels are taken a `piece` at a time, it gives the offsets of this piece and the next, in bytes.
+        With `narrow`, the tallest tile also comes in half its width, for a panel that is half empty.
         """
         e, stride, end = self.e, self.product.block_columns, self.columns.min(strip + STRIP * self.e.lanes)
         for height, first, stop in row_ranges(e, self.rows, heights):
-            width = tile_width(e.isa, height)
-            for column in e.range(strip, end, width * e.lanes):
-                coming = self._after(column + width * e.lanes, piece)
-                ahead = Lookahead(coming, passes=(stop - first) // height)
-                vectors = spread(e, self.panel(column), self.product.panel_bytes, width)
-                for row in e.range(first, stop, height):
-                    tile = Tile(e, self.sums + (row * stride + column), stride, height, width)
-                    yield Site(tile, self._rows(row, height), column, vectors, ahead)
+            full = tile_width(e.isa, height)
+            for column in e.range(strip, end, full * e.lanes):
+                ahead = Lookahead(
+                    self._after(column + full * e.lanes, piece), passes=(stop - first) // height
+                )
+                fits = end - column <= full // 2 * e.lanes
+                for half in e.either(fits) if narrow and height == heights[0] else [False]:
+                    width = full // 2 if half else full
+                    vectors = spread(e, self.panel(column), self.product.panel_bytes, width)
+                    for row in e.range(first, stop, height):
+                        tile = Tile(e, self.sums + (row * stride + column), stride, height, width)
+                        yield Site(tile, self._rows(row, height), column, vectors, ahead)
 
     def _after(self, column: Val, piece: tuple[Val, Val] | None) -> Ptr:
         if piece is None:

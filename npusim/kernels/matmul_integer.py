@@ -26,7 +26,7 @@ def integer_matmul(signed: bool, small: bool) -> Kernel:
         dot, width = Dot(e.isa, 8, signed, small), panel_width(e.isa)
         with open_block(e, chunk, scratch, product, I32) as block:
             for strip in block.strips():
-                for tile, rows, _, vectors, ahead in block.sites(strip, heights(dot)):
+                for tile, rows, _, vectors, ahead in block.sites(strip, heights(dot), narrow=True):
                     right = [panel.cast(I32) + at for panel, at in vectors]
                     excess = [totals.load(e.lanes) * bias.to(I32) for totals in right]
                     sums = tile.load(block.resumed)

@@ -1,11 +1,12 @@
 """Copies the right-hand matrix of a product into panels. A chunk is one panel of one matrix."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from npusim.kernels.dots import Dot
 from npusim.kernels.jit import Kernel, emitted, variants
-from npusim.kernels.nest import Nest
+from npusim.kernels.nest import Nest, vectors
 from npusim.kernels.panels import ZEROS, Groups, Record, each_group, panel_width
 from npusim.kernels.simd import Emitter, Ptr
 from npusim.kernels.transpose import transpose
@@ -34,6 +35,27 @@ class Plain(NamedTuple):
     depth_stride: Val
 
 
+def copy_panel(source: Ptr, target: Ptr, plain: Plain, columns: Val, first: Val, stop: Val) -> None:
+    """Writes the rows `first` to `stop` of a panel of floats. `source` is its first column, of `columns` left."""
+    e, bits = source.emitter, U32 if source.kind.bits == 32 else U16
+    source, target, width = source.cast(bits), target.cast(bits), panel_width(e.isa)
+    with e.when(plain.column_stride.eq(1)):
+        for k in e.range(first, stop):
+            for at in range(0, width, e.lanes):
+                row = (source + (k * plain.depth_stride + at)).load(e.lanes, count=columns - at)
+                (target + (k * width + at)).store(row)
+    with e.when(plain.column_stride.ne(1)):
+        for column in e.range(0, width, e.lanes):
+            # Columns past the end repeat the last one. Their results are never read.
+            starts = [source + (column + i).min(columns - 1) * plain.column_stride for i in range(e.lanes)]
+            for done, lanes, count in vectors(e, stop - first, e.lanes):
+                k = first + done
+                square = [(start + k).load(lanes, count).to(U32) for start in starts]
+                for i, line in enumerate(transpose(square)):
+                    with nullcontext() if count is None else e.when(count > i):
+                        (target + ((k + i) * width + column)).store(line.to(bits))
+
+
 @variants(bits=(32, 16))
 def pack_floats(bits: int) -> Kernel:
     kind = U32 if bits == 32 else U16
@@ -41,28 +63,8 @@ def pack_floats(bits: int) -> Kernel:
     @emitted
     def pack(e: Emitter, chunk: Val, scratch: Val, job: Packing, plain: Plain) -> None:
         for (matrix,), panel, first in job.locate(e, chunk):
-            source, target, width = matrix.cast(kind), panel.cast(kind), panel_width(e.isa)
-            for by_rows in e.either(plain.column_stride.eq(1)):
-                if by_rows:
-                    for k in e.range(plain.depth):
-                        for at in e.range(0, width, e.lanes):
-                            row = source + (k * plain.depth_stride + first + at)
-                            (target + (k * width + at)).store(
-                                row.load(e.lanes, count=job.columns - first - at)
-                            )
-                    continue
-                for at in e.range(0, width, e.lanes):
-                    # Columns past the end repeat the last one. Their results are never read.
-                    starts = [
-                        (first + at + i).min(job.columns - 1) * plain.column_stride for i in range(e.lanes)
-                    ]
-                    for k in e.range(0, plain.depth, e.lanes):
-                        square = [
-                            (source + (start + k)).load(e.lanes, count=plain.depth - k) for start in starts
-                        ]
-                        for i, line in enumerate(transpose([column.to(U32) for column in square])):
-                            with e.when(k + i < plain.depth):
-                                (target + ((k + i) * width + at)).store(line.to(kind))
+            source = matrix.cast(kind) + first * plain.column_stride
+            copy_panel(source, panel, plain, job.columns - first, e.index(0), plain.depth)
 
     return pack
 

@@ -33,14 +33,16 @@ def conv(plan: Plan, op: Op) -> None:
     left, right = channels * pixels.strides[1] * pixels.itemsize, multiplier.panels.matrices.strides[0]
     batch = Axis(groups, groups, (left, right, 0, filters // groups))
     order = (0, *range(2, x.rank), 1)
-    multiply(plan, op, multiplier, [batch], _windows(plan, op, pixels), filters // groups, order)
+    multiply(
+        plan, op, multiplier, [batch], _windows(plan, op, pixels), filters // groups, prod(w.shape[1:]), order
+    )
 
 
 def _floats(plan: Plan, op: Op) -> tuple[View, Multiplier]:
     w, pixels = op.operands[1], _padded(plan, op, F32)
     places = _offsets(w.shape[1:], (pixels.strides[1], *_tap_strides(op, pixels)))
-    panels = pack(plan, _filters(plan, w, op.attrs["groups"], w.dtype))
-    return pixels, float_multiplier(plan, op, panels, len(places), places)
+    filters = _filters(plan, w, op.attrs["groups"], w.dtype)
+    return pixels, float_multiplier(plan, op, filters, len(places), places)
 
 
 def _integers(plan: Plan, op: Op) -> tuple[View, Multiplier]:

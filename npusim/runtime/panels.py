@@ -52,7 +52,6 @@ Matrices = Constant | Variable
 class Panels(NamedTuple):
     matrices: View  # where each matrix of the batch starts
     panel_bytes: int  # from one to the next
-    pitch: int | None = None  # If they were left in a row-major matrix: the elements from row to row.
 
 
 class _Form(NamedTuple):
@@ -81,10 +80,14 @@ class _Form(NamedTuple):
         return packing.pack_floats(self.element.bits), {"plain": plain}
 
 
+def columns_first(rank: int, transposed: bool) -> Shape:
+    """The order of axes that turns a right-hand operand into `[..., columns, depth]`."""
+    *batch, rows, columns = range(rank)
+    return (*batch, rows, columns) if transposed else (*batch, columns, rows)
+
+
 def matrices_of(plan: Plan, value: Value, transposed: bool) -> Matrices:
-    """`value` is `[..., columns, depth]` if `transposed`, else `[..., depth, columns]`."""
-    *batch, rows, columns = range(value.rank)
-    order = (*batch, rows, columns) if transposed else (*batch, columns, rows)
+    order = columns_first(value.rank, transposed)
     if value.recipe is None or value.shape != value.type.capacity:
         type = value.type.with_shape(tuple(value.type.capacity[axis] for axis in order))
         return Variable(type, tuple(part.transpose(order) for part in plan.parts(value)))
@@ -105,21 +108,18 @@ def pack(plan: Plan, matrices: Matrices, small: bool = False) -> Panels:
         address = plan.weight(matrices.value, ("panels", matrices.key), partial(_make, form, matrices))
         return Panels(_starts(address, shape[:-2], size), form.panel_bytes)
     target = _starts(plan.buffer(prod(shape[:-2]) * size), shape[:-2], size)
-    _pack_each_run(plan, form, matrices.parts, target)
+    _pack_each_run(plan, form, readable(plan, matrices.parts), target)
     return Panels(target, form.panel_bytes)
 
 
-def panels_in_place(view: View) -> Panels | None:
-    """`[..., depth, columns]` as it lies, if its rows are whole strips."""
-    isa, batch = current_isa(), range(len(view.shape) - 2)
-    if not view.has_dense_rows or view.shape[-1] % (STRIP * isa.lanes):
-        return None
-    return Panels(view.transpose(batch), panel_width(isa) * view.itemsize, view.strides[-2])
+def readable(plan: Plan, parts: Sequence[View]) -> Sequence[View]:
+    """Packing reads quantised matrices along their depth, and plain ones along either axis."""
+    if len(parts) == 1 and parts[0].strides[-2] == 1:
+        return parts
+    return [part if part.has_dense_rows else plan.arranged(part) for part in parts]
 
 
 def _pack_each_run(plan: Plan, form: _Form, parts: Sequence[View], target: View) -> None:
-    if len(parts) > 1 or parts[0].strides[-2] != 1:
-        parts = [part if part.has_dense_rows else plan.arranged(part) for part in parts]
     loops, count = nest([*(part.transpose(range(len(target.shape))) for part in _with_zeros(parts)), target])
     columns = parts[0].sizes[-2]
     panels = ceil_div(columns, panel_width(current_isa()))

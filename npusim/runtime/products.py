@@ -9,8 +9,8 @@ from npusim.ir import Array, Held, Op, Value
 from npusim.kernels import matmul_float
 from npusim.kernels.isa import current_isa
 from npusim.kernels.jit import Kernel
-from npusim.kernels.panels import STRIP, panel_width
-from npusim.runtime.panels import Panels
+from npusim.kernels.panels import STRIP
+from npusim.runtime.panels import Matrices, Panels, pack
 from npusim.runtime.plan import Plan
 from npusim.runtime.steps import nest_of
 from npusim.runtime.views import Axis
@@ -19,8 +19,7 @@ from npusim.runtime.words import Word, ceil_div, maximum, minimum
 _LEFT_BYTES = 192 << 10  # of a block's rows, which every panel reads again from the second-level cache
 _SUMS = 24 << 10  # accumulators in a block
 _MOST_ROWS = 144
-_STREAMS = 8  # rows of an unpacked matrix that are read side by side
-_LEAST_BYTES = 32 << 10  # Rows times bytes of weights: a chunk with less is not worth a thread's while.
+_LEAST_WORK = 48 << 10  # multiply-adds: a chunk with fewer is not worth a thread's while
 
 
 class Multiplier(NamedTuple):
@@ -29,8 +28,8 @@ class Multiplier(NamedTuple):
     kernel: Kernel
     panels: Panels
     arguments: dict[str, Any]
-    height: int  # of its tallest tile
-    row_bytes: int  # how much of each row it goes over at a time
+    height: int = matmul_float.HEIGHTS[0]  # of its tallest tile
+    row_bytes: int = 4 * matmul_float.DEPTH_BLOCK  # how much of each row it goes over at a time
     scratch: int = 0
 
 
@@ -51,6 +50,7 @@ def multiply(
     batch: Sequence[Axis],
     rows: Rows,
     columns: Word,
+    depth: int,
     order: Sequence[int],
 ) -> None:
     """Adds the step. `batch` has strides in both matrices, then in the result's rows and columns.
@@ -72,8 +72,7 @@ def multiply(
     # Cut the columns finely enough to keep all threads busy to the end, if there is work enough.
     strips = ceil_div(columns, strip)
     balanced = strips * down // maximum(plan.threads * 12 - 12, 1)
-    strip_bytes = strip * panels.panel_bytes // panel_width(current_isa())
-    least = ceil_div(_LEAST_BYTES, minimum(count, block_rows) * max(1, strip_bytes))
+    least = ceil_div(_LEAST_WORK, minimum(count, block_rows) * max(1, strip * depth))
     widest = minimum(maximum(balanced, least), _SUMS // strip // block_rows)
     across = ceil_div(strips, widest)
     block_columns = ceil_div(strips, maximum(across, 1)) * strip
@@ -96,15 +95,10 @@ def lookup(plan: Plan, array: Array) -> Word:
     return address
 
 
-def float_multiplier(plan: Plan, op: Op, panels: Panels, depth: Word, places: Array) -> Multiplier:
+def float_multiplier(plan: Plan, op: Op, right: Matrices, depth: Word, places: Array) -> Multiplier:
     """`places` says where in a row each k lies, in elements."""
-    step = matmul_float.DEPTH_BLOCK if panels.pitch is None else _STREAMS
-    kernel = matmul_float.float_matmul(op.operands[1].dtype.value, op.attrs["acc"].value)
-    pitch = panel_width(current_isa()) if panels.pitch is None else panels.pitch
-    arguments = {
-        "depth": depth,
-        "places": lookup(plan, places.astype(np.int32)),
-        "pitch": pitch,
-        "step": step,
-    }
-    return Multiplier(kernel, panels, arguments, matmul_float.HEIGHTS[0], 4 * matmul_float.DEPTH_BLOCK)
+    return Multiplier(
+        matmul_float.float_matmul(right.type.dtype.value, op.attrs["acc"].value),
+        pack(plan, right),
+        {"depth": depth, "places": lookup(plan, places.astype(np.int32))},
+    )

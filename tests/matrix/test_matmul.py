@@ -22,7 +22,7 @@ from tests.matrix.cases import (
 rows, depths, columns = (
     st.sampled_from([1, 2, 3, 7, 13, 150]),
     st.integers(1, 600),
-    st.integers(1, 300) | st.just(128),
+    st.integers(1, 300) | st.integers(1, 2),
 )
 weights = st.sampled_from([(), (1,)])
 batches = st.sampled_from([((), ()), ((3,), ()), ((), (2,)), ((2, 3), (2, 3)), ((2, 1), (3,))])
@@ -186,3 +186,11 @@ def test_narrow_weights_with_a_few_large_pairs_are_exact(left, pair):
     a, b = draw(rng, (7, 302), "u8").view(left.dtype), rng.integers(-64, 64, (302, 50), np.int8)
     a[0], b[10:12, 3], b[300:, 49] = left, pair, pair
     np.testing.assert_array_equal(run("matmul", a, b, constant=(1,)), a.astype(np.int64) @ b)
+
+
+@pytest.mark.parametrize("constant", [(), (0,), (1,)])
+def test_a_few_columns_get_the_bits_that_they_get_among_many(constant):
+    rng = np.random.default_rng(6)
+    a, b, start = draw(rng, (2, 90, 300)), draw(rng, (300, 40)), draw(rng, (2, 90, 40))
+    few = run("matmul", a, b[:, :2], start[..., :2], constant=constant, resume=True)
+    assert_same_bits(few, run("matmul", a, b, start, resume=True)[..., :2])

@@ -1,0 +1,132 @@
+"""Float products whose right-hand matrix becomes panels of floats only a piece at a time, in scratch memory.
+
+They give the bits of `float_matmul`.
+"""
+
+from collections.abc import Callable
+
+from npusim.kernels.blocks import Block, Product, open_block, spread
+from npusim.kernels.dots import Dot
+from npusim.kernels.jit import Kernel, emitted, variants
+from npusim.kernels.matmul_float import DEPTH_BLOCK, HEIGHTS, add_products, depth_blocks, load_line
+from npusim.kernels.packing import Plain, copy_panel
+from npusim.kernels.panels import (
+    STRIP,
+    ZEROS,
+    Decoder,
+    Groups,
+    Record,
+    each_group,
+    panel_vectors,
+    panel_width,
+)
+from npusim.kernels.simd import Emitter, Index, Ptr
+from npusim.kernels.vector import F32, KINDS, U8, Kind, Val
+
+_SLACK = 8  # Decoding works in whole lines, which may stick out at either end of a depth block.
+_SPAN = DEPTH_BLOCK + 2 * _SLACK
+_STREAMS = 16  # rows of a row-major matrix that the hardware can prefetch side by side
+
+
+def staging_bytes(lanes: int) -> int:
+    """The scratch that these kernels need after their accumulators."""
+    return _SPAN * STRIP * lanes * 4
+
+
+@variants(weights=("f32", "f16", "bf16"))
+def unpacked_matmul(weights: str) -> Kernel:
+    """For a matrix that so few rows meet that packing it first would take longer than the product."""
+
+    @emitted
+    def multiply(e: Emitter, chunk: Val, scratch: Val, product: Product, plain: Plain) -> None:
+        kind = KINDS[weights]
+        with open_block(e, chunk, scratch, product, F32) as block:
+
+            def stage(column: Val, target: Ptr, first: Val, stop: Val) -> None:
+                copy_panel(block.panel(column).cast(kind), target, plain, block.columns - column, first, stop)
+
+            step = plain.column_stride.eq(1).select(_STREAMS, DEPTH_BLOCK)
+            _multiply(block, plain.depth, step, stage, kind, F32)
+
+    return multiply
+
+
+@variants(bits=(4, 8), zero=ZEROS, acc=("f32", "f16"))
+def weight_only_matmul(bits: int, zero: str, acc: str) -> Kernel:
+    @emitted
+    def multiply(e: Emitter, chunk: Val, scratch: Val, product: Product, groups: Groups) -> None:
+        dot = Dot(e.isa, bits)
+        with open_block(e, chunk, scratch, product, F32) as block:
+
+            def stage(column: Val, target: Ptr, first: Val, stop: Val) -> None:
+                _decode(block, groups, dot, zero, block.panel(column), target, first, stop)
+
+            whole_lines = ((groups.size | groups.depth) % dot.depth).eq(0)
+            for in_registers in e.either(block.rows.eq(1) & whole_lines):
+                if in_registers:
+                    _one_row(block, groups, dot, zero, KINDS[acc])
+                else:
+                    _multiply(block, groups.depth, DEPTH_BLOCK, stage, F32, KINDS[acc])
+
+    return multiply
+
+
+def _multiply(
+    block: Block, depth: Val, step: Index, stage: Callable[[Val, Ptr, Val, Val], None], kind: Kind, acc: Kind
+) -> None:
+    """`stage(column, panel, first, stop)` writes those rows of the panel that begins at that column."""
+    e, width = block.e, panel_width(block.e.isa)
+    for first, length in depth_blocks(e, depth, step):
+        for strip in block.strips():
+            staged = block.spare.cast(kind) + (_SLACK - first) * width
+            for column in e.range(strip, block.columns.min(strip + STRIP * e.lanes), width):
+                stage(column, staged + (column - strip) * _SPAN, first, first + length)
+            for tile, rows, column, _, _ in block.sites(strip, HEIGHTS):
+                vectors = spread(e, staged + (column - strip) * _SPAN, _SPAN * width, tile.width)
+                sums = tile.load(block.resumed | (first > 0))
+                for k in e.range(first, first + length):
+                    add_products(
+                        sums, (row.cast(F32)[k] for row in rows), load_line(e, vectors, kind, k), acc
+                    )
+                tile.store(sums)
+
+
+def _one_row(block: Block, groups: Groups, dot: Dot, zero: str, acc: Kind) -> None:
+    """Each weight is used once, so it is decoded in registers."""
+    e = block.e
+    for strip in block.strips():
+        for tile, (row,), _, vectors, ahead in block.sites(strip, [1]):
+            sums = tile.load(block.resumed)
+            for group, first, length in each_group(e, groups.depth, groups.size):
+                records = [
+                    Record(e, groups, panel + group * groups.record, at, e.lanes) for panel, at in vectors
+                ]
+                decoders = [Decoder.of(record, dot.bits, zero) for record in records]
+                for line in e.range(length // dot.depth):
+                    lines = [record.line(line).load(e.lanes) for record in records]
+                    ahead.advance(4 * tile.width * e.lanes)
+                    for index in range(dot.depth):
+                        x = row.cast(F32)[first + line * dot.depth + index]
+                        values = [decode(codes >> dot.shift(index)) for decode, codes in zip(decoders, lines)]
+                        add_products(sums, [x], values, acc)
+            tile.store(sums)
+
+
+def _decode(
+    block: Block, groups: Groups, dot: Dot, zero: str, panel: Ptr, target: Ptr, first: Val, stop: Val
+) -> None:
+    """Writes the rows `first` to `stop` of a panel, and prefetches those of the next strip."""
+    e, width = block.e, panel_width(block.e.isa)
+    strip_bytes = block.product.panel_bytes * (STRIP // panel_vectors(e.isa))
+    for group in e.range(first // groups.size, stop.ceil_div(groups.size)):
+        origin = group * groups.size
+        low, high = (first - origin).max(0) // dot.depth, (stop - origin).min(groups.size).ceil_div(dot.depth)
+        for column in e.range(0, width, e.lanes):
+            record = Record(e, groups, panel + group * groups.record, column, e.lanes)
+            decode = Decoder.of(record, dot.bits, zero)
+            for line in e.range(low, high):
+                (record.line(line).cast(U8) + strip_bytes).prefetch()
+                codes = record.line(line).load(e.lanes)
+                rows = target + ((origin + line * dot.depth) * width + column)
+                for index in range(dot.depth):
+                    (rows + index * width).store(decode(codes >> dot.shift(index)))
