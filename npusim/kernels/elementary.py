@@ -98,8 +98,9 @@ def power(x: Val, y: Val) -> Val:
     return y.eq(0).select(1, y.eq(2).select(square(x), y.eq(3).select(cube(x), result)))
 
 
-def any_lane(mask: Val) -> Val:
-    return mask.bitcast(Kind("lanes", mask.lanes, signed=False)).ne(0)
+def lane_bits(mask: Val) -> Val:
+    """An integer with a bit for each lane."""
+    return mask.bitcast(Kind("lanes", mask.lanes, signed=False))
 
 
 def _integer(x: Val) -> Kind:
@@ -153,7 +154,7 @@ def _sine(e: Emitter, single: Val, phase: float) -> Val:
     turns = e.var(x.fma(1 / math.pi, phase).intrinsic("rint"))
     rest = e.var((turns - phase).fma(-_PI_LOW, (turns - phase).fma(-math.pi, x)))
     large = abs(single) > 2.0**24
-    with e.when(any_lane(large)):
+    with e.when(lane_bits(large).ne(0)):
         # Each product with 28 bits of 1 / pi is exact, and only its remainder by 2 matters.
         whole, part = x.like(0), x.like(phase)
         for end in range(28, 225, 28):

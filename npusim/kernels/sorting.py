@@ -1,12 +1,15 @@
 """A stable sort of rows that stops at the first `keep` entries, so that top-k costs little more than a scan."""
 
-from npusim.kernels.elementary import any_lane
+from collections.abc import Iterator
+
+from npusim.kernels.elementary import lane_bits
 from npusim.kernels.jit import Kernel, emitted, variants
-from npusim.kernels.nest import Nest, Share
+from npusim.kernels.nest import Nest, Share, vectors
 from npusim.kernels.simd import Emitter, Ptr
-from npusim.kernels.vector import F32, I32, I64, KINDS, Val
+from npusim.kernels.vector import F32, I32, I64, KINDS, MASK, Val
 
 ENTRY_BYTES = 16  # A key and an index, both i64.
+_FEW = 16  # Up to this many entries are kept in order all along, and more are sorted in batches.
 
 
 def _key(x: Val) -> Val:
@@ -15,6 +18,31 @@ def _key(x: Val) -> Val:
         return x
     size, sign = x.bitcast(I32) & 0x7FFFFFFF, x.bitcast(I32) >> 31
     return (size > 0x7F800000).select(0x7FFFFFFF, (size ^ sign) - sign)
+
+
+def _candidates(e: Emitter, x: Ptr, length: Val, flip: Val, worst: Val) -> Iterator[tuple[Val, Val]]:
+    """A loop over the index and key of each element that is no worse than `worst` is by then."""
+    for first, lanes, count in vectors(e, length, e.lanes):
+        keys = _key((x + first).load(lanes, count)) ^ flip
+        hits = e.var(lane_bits(keys <= worst).to(I64))
+        for _ in e.range(hits.intrinsic("ctpop")):
+            lane = ((hits & -hits) - 1).intrinsic("ctpop")
+            hits.set(hits & hits - 1)
+            with e.when((keys.lane(lane) <= worst) & (first + lane < length)):
+                yield first + lane, keys.lane(lane)
+
+
+def _insert_last(e: Emitter, entries: Ptr, count: Val) -> None:
+    """Moves the last entry into its place among the others, which are in order."""
+    key, index = e.var(entries[count * 2 - 2]), e.var(entries[count * 2 - 1])
+    later = e.var(e.const(0, MASK))
+    for place in e.range(count - 1):
+        later.set(later | (key < entries[place * 2]))
+        for word, carried in enumerate((key, index)):
+            held = entries[place * 2 + word]
+            entries[place * 2 + word] = later.select(carried, held)
+            carried.set(later.select(held, carried))
+    entries[count * 2 - 2], entries[count * 2 - 1] = key.get(), index.get()
 
 
 def _merge(e: Emitter, source: Ptr, target: Ptr, begin: Val, middle: Val, end: Val) -> None:
@@ -62,18 +90,19 @@ def sort(dtype: str) -> Kernel:
         for source, values, indices in nest.walk(e, 3, *rows.of(chunk)):
             x, count = e.pointer(source, KINDS[dtype]), e.var(0)
             worst = e.var(e.const((1 << whole.bits - 1) - 1, whole))
-            for first in e.range(0, length, e.lanes):
-                keys = _key((x + first).load(e.lanes, length - first)) ^ flip.to(whole)
-                with e.when(any_lane(keys <= worst)):
-                    for i in e.range(first, (first + e.lanes).min(length)):
-                        key = _key(x[i]) ^ flip.to(whole)
-                        entries[count * 2], entries[count * 2 + 1] = key.to(I64), i
-                        count.set(count + (key <= worst).to(I64))
-                        with e.when(count.eq(room) & (i + 1 < length)):
+            for few in e.either(keep <= _FEW):
+                for i, key in _candidates(e, x, length, flip.to(whole), worst):
+                    entries[count * 2], entries[count * 2 + 1] = key.to(I64), i
+                    count.set(count + 1)
+                    if few:
+                        _insert_last(e, entries, count.get())
+                    with e.when(count > keep if few else count.eq(room) & (i + 1 < length)):
+                        if not few:
                             _sort(e, entries, spare, count.get())
-                            count.set(keep)
-                            worst.set(entries[keep * 2 - 2].to(whole))
-            _sort(e, entries, spare, count.get())
+                        count.set(keep)
+                        worst.set(entries[keep * 2 - 2].to(whole))
+                if not few:
+                    _sort(e, entries, spare, count.get())
             for i in e.range(count.min(keep)):
                 e.pointer(indices, I64)[i] = entries[i * 2 + 1]
                 e.pointer(values, x.kind)[i] = x[entries[i * 2 + 1]]

@@ -101,7 +101,7 @@ def sort(plan: Plan, op: Op) -> None:
     order = [*(other for other in range(values.rank) if other != axis), axis]
     x = plan.arranged(plan.view(op.operands[0]).transpose(order), computed_in(values.dtype))
     length, keep = x.shape[-1], max(1, *(_entries_read(plan, result, axis) for result in op.results))
-    room = min(length, max(2 * keep, 16))
+    room = min(length, 2 * keep)
     with _wide_output(plan, values, order) as out:
         views = [x, out, plan.output(indices, order).transpose(order)]
         loops, total = nest([view.without(values.rank - 1) for view in views])

@@ -96,7 +96,8 @@ def test_sort_and_top_k(agrees, draw, shape, dtype, descending, data):
     x = b.input("x", shape, dtype)
     results = b.emit("sort", [x], {"axis": axis, "descending": descending}).results
     if not isinstance(shape[axis], Extent) and data.draw(st.booleans()):
-        results = [sliced(b, result, axis, 0, min(3, shape[axis])) for result in results]
+        kept = data.draw(st.sampled_from([1, 3, 17]))
+        results = [sliced(b, result, axis, 0, min(kept, shape[axis])) for result in results]
     values = draw(np.random.default_rng(0), x.type.capacity, dtype)
     if dtype.is_float:
         values.reshape(-1)[::3] = np.resize([np.nan, -0.0, 0.0, -np.inf, 1], len(values.reshape(-1)[::3]))
@@ -126,3 +127,11 @@ def test_pool(agrees, count, channels, dtype, kind, data):
         dilations=numbers(1, 2),
     )
     agrees(b.build({"y": y}), extents={"n": 2}, tolerance=1e-6)
+
+
+@pytest.mark.parametrize("kept", [1, 5, 16, 17, 100, 1001])
+def test_top_k_of_long_rows_with_ties(agrees, kept):
+    b, rng = Builder(), np.random.default_rng(0)
+    rows = np.float32([np.arange(1001), -np.arange(1001), np.zeros(1001), *rng.integers(-90, 90, (5, 1001))])
+    results = b.emit("sort", [b.input("x", rows.shape)], {"descending": True}).results
+    agrees(b.build({x.name: sliced(b, x, 1, 0, kept) for x in results}), {"x": rows})
