@@ -1,6 +1,7 @@
 """The builder that converters add their ops to."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -8,9 +9,11 @@ from numpy.typing import ArrayLike
 from npusim.errors import NpusimError
 from npusim.frontends.onnx.problems import NeedsConstants, listed
 from npusim.frontends.onnx.tensors import Tensors
-from npusim.ir import Array, DType, Graph, Held, Op, Recipe, Value
+from npusim.ir import Array, DType, Graph, Held, Op, Recipe, Value, definition
 from npusim.ops import evaluate
 from npusim.ops.folding import FoldingBuilder
+
+_PRODUCTS = ("matmul", "conv", "matmul_integer", "conv_integer", "attention")
 
 MAX_ENTRIES = (
     2**24
@@ -26,6 +29,7 @@ class NodeBuilder(FoldingBuilder):
         self.opset = 0
         self.outputs: Sequence[str] = ()
         self._known: dict[Value, Array] = {}
+        self._shared: dict[Recipe, Value] = {}
         self._entries = 0
 
     def reserve(self, entries: int) -> None:
@@ -39,8 +43,22 @@ class NodeBuilder(FoldingBuilder):
     def wants(self, index: int) -> bool:
         return index < len(self.outputs) and bool(self.outputs[index])
 
+    @contextmanager
+    def node(self, name: str, sources: Sequence[str], opset: int, outputs: Sequence[str]) -> Iterator[None]:
+        """The ops added inside stand for one node. The one that does its work takes the node's plain name."""
+        self.opset, self.outputs, first = opset, outputs, len(self.ops)
+        with self.at(name, sources):
+            yield
+        if ops := self.ops[first:]:
+            main = max(ops, key=lambda op: (op.kind in _PRODUCTS, definition(op.kind).composite))
+            main.name, ops[0].name = ops[0].name, main.name
+
     def table(self, values: ArrayLike, dtype: DType) -> Value:
         return self.constant(np.asarray(values).astype(dtype.numpy))
+
+    def shared(self, recipe: Recipe, name: str) -> Value:
+        """One constant for equal recipes, so that weights which two nodes use are stored and counted once."""
+        return self._shared.setdefault(recipe, self.constant(recipe, name))
 
     def recipe(self, value: Value, role: str) -> Recipe:
         """The recipe of an operand that has to be a constant."""

@@ -206,9 +206,8 @@ class _Importer:
         values = converter.read(attributes)
         if _UNKNOWN in inputs:
             return [_UNKNOWN] * len(node.output)
-        self._b.opset, self._b.outputs = scope.opsets.get("", NEWEST_OPSET), node.output
         try:
-            with self._b.at(name, (*scope.calls, name)):
+            with self._b.node(name, (*scope.calls, name), scope.opsets.get("", NEWEST_OPSET), node.output):
                 return converter.apply(self._b, inputs, values)
         except (IndexError, ValueError, ArithmeticError):
             # Converters index and unpack shapes as a valid node allows.

@@ -22,7 +22,8 @@ def _reads(node: NodeProto) -> Iterator[str]:
     yield from node.input
     for graph in subgraphs(node):
         own = {name for inner in graph.node for name in inner.output}
-        own.update(tensor.name for tensor in (*graph.initializer, *graph.input))
+        own.update(tensor.name for tensor in graph.initializer)
+        own.update(info.name for info in graph.input)
         used = [
             *(name for inner in graph.node for name in _reads(inner)),
             *(out.name for out in graph.output),

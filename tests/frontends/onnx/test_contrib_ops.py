@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import onnxruntime
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,6 +15,7 @@ from tests.frontends.onnx.models import (
     leaves,
     normal,
     onnx_runtime,
+    parsed,
     run,
     single,
 )
@@ -70,8 +72,20 @@ def test_accuracy_level_4_quantises_the_activations(zeros):
     operands = [normal(5, 256), *packed_weights(32, 256, 4, 32, zeros)]
     model, feeds = single(NBITS, operands, K=256, N=32, block_size=32, accuracy_level=4)
     (product,) = (op for op in leaves(compiled(model, feeds).graph) if op.kind == "matmul")
+    assert product.name == "node"
     assert [x.type.format.bits for x in product.operands] == [8, 4]
     assert_close(run(model, feeds), onnx_runtime(model, feeds), 1e-4)
+
+
+def test_a_table_that_is_also_the_head_is_stored_once():
+    text = """g (int64[1] at) => (y) <int64[2] flat = {40, 32}> {
+        table = Reshape(w, flat)
+        row = com.microsoft.GatherBlockQuantized<block_size = 32>(table, at, scales)
+        y = com.microsoft.MatMulNBits<K = 64, N = 40, block_size = 32>(row, w, scales)
+    }"""
+    w, scales, _ = packed_weights(40, 64, 4, 32, None)
+    report = compiled(parsed(text, w=w, scales=scales), {}).estimate()
+    assert report.weight_bytes == w.nbytes + scales.nbytes
 
 
 @pytest.mark.parametrize("with_zeros", [False, True])
@@ -121,6 +135,36 @@ def test_group_query_attention_with_positions_and_a_bias(tokens):
     tables = [np.cos(normal(9, 8)), np.sin(normal(9, 8)), np.int64([[2, 7, 1, 5][:tokens]])]
     operands = [*projections, *past, np.int32([3]), np.int32(4), *tables, normal(1, 1, tokens, 4)]
     assert_like_runtime(GQA, operands, fed=6, outputs=3, num_heads=2, kv_num_heads=2, do_rotary=1)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "total", "kept"), [(3, 3, 3), (9, 9, 3), (1, 5, 5), (1, 6, 3), (1, 8, 5), (4, 10, 4)]
+)
+def test_group_query_attention_with_a_windowed_cache(tokens, total, kept):
+    projections = [normal(1, tokens, 32, seed=seed) for seed in range(3)]
+    past = [normal(1, 2, 5, 16, seed=seed) for seed in (3, 4)]
+    operands = [
+        *projections,
+        *past,
+        np.int32([total - 1]),
+        np.int32(total),
+        np.cos(normal(10, 8)),
+        np.sin(normal(10, 8)),
+    ]
+    attributes = {"num_heads": 2, "kv_num_heads": 2, "do_rotary": 1, "local_window_size": 3}
+    model, feeds = single(GQA, operands, fed=6, outputs=3, sliding_window_cache=1, **attributes)
+    # ONNX Runtime keeps such a cache only in place.
+    session, caches = onnxruntime.InferenceSession(model.SerializeToString()), [x.copy() for x in past]
+    binding = session.io_binding()
+    binding.bind_output("out0")
+    for name, values in (feeds | {"in3": caches[0], "in4": caches[1]}).items():
+        binding.bind_cpu_input(name, values)
+    for name, cache in zip(("out1", "out2"), caches):
+        binding.bind_ortvalue_output(name, onnxruntime.OrtValue.ortvalue_from_numpy(cache))
+    session.run_with_iobinding(binding)
+    y, *present = run(model, feeds)
+    assert_close([y], binding.copy_outputs_to_cpu()[:1])
+    assert_close([x[:, :, :kept] for x in present], [x[:, :, :kept] for x in caches])
 
 
 MASKS = {

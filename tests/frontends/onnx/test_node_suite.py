@@ -120,7 +120,9 @@ TOLERANCES = {"f32": 1e-5, "f16": 2**-7, "bf16": 2**-4}  # the reference rounds 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_every_op_takes_the_dtypes_of_its_schema(cases):
     for op, same in single_nodes(cases).items():
-        for dtype, model, inputs in retyped(min(same, key=lambda case: len(case.model.graph.node[0].attribute))):
+        for dtype, model, inputs in retyped(
+            min(same, key=lambda case: len(case.model.graph.node[0].attribute))
+        ):
             got = onnx_backend.run_model(model, inputs, threads=1)
             if (op, dtype) not in NO_REFERENCE:
                 expected = ReferenceEvaluator(model).run(None, inputs)

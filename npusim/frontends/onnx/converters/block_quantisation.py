@@ -1,6 +1,6 @@
 """ONNX Runtime's blockwise weights, as groupwise tensors."""
 
-from math import prod
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -8,19 +8,44 @@ import numpy as np
 from npusim.frontends.onnx.builder import NodeBuilder
 from npusim.frontends.onnx.converters.common import axis_of, plus
 from npusim.frontends.onnx.registry import converts
-from npusim.ir import F32, I32, U8, Array, Box, Recipe, Source, TensorType, Value, require
+from npusim.ir import F32, I32, U8, Box, Recipe, TensorType, Value, require
 from npusim.ir.recipes import as_slices
 from npusim.ops.groupwise import Grouped, scale_type
 from npusim.ops.idioms import reshaped
 from npusim.ops.matmul import activation_format
 from npusim.quant import Format, Quantised, pack, unpack
+from npusim.quant.format import ZeroKind
 
 INT8_ACTIVATIONS = 4  # as an accuracy_level
 
 
-def _rows_of(b: NodeBuilder, value: Value, role: str, rows: int, width: int) -> Recipe:
-    require(value.type.size == rows * width, f"expected {rows} rows of {width} {role}, not {value.type}")
-    return b.recipe(value, role).reshape((rows, width))
+@dataclass(frozen=True)
+class _Repacked(Recipe):
+    """A groupwise matrix from rows of unsigned packed codes. A table and a head that share them compare equal."""
+
+    result: TensorType
+    codes: Recipe
+    scales: Recipe
+    zeros: Recipe | None
+    order: tuple[int, ...] | None  # of the columns
+
+    @property
+    def type(self) -> TensorType:
+        return self.result
+
+    def make(self, box: Box) -> Quantised:
+        (rows, columns), format, length = as_slices(box), self.result.format, self.result.shape[1]
+        octets = self.codes.array(rows)[:, : format.packed_bytes(length)]
+        scales = self.scales.array(rows).astype(format.scale_dtype)
+        zeros = None if self.zeros is None else self.zeros.array(rows)
+        if zeros is None:
+            octets = octets ^ np.uint8(0x88 if format.bits == 4 else 0x80)  # takes the default zero point off
+        elif format.zero == "offset":
+            zeros = -zeros.astype(np.float32) * scales
+        if self.order or length * format.bits % 8:  # packing anew also clears the nibble after an odd row
+            unpacked = unpack(octets, format.bits, False, length)
+            octets = pack(unpacked[:, self.order] if self.order else unpacked, format.bits)
+        return Quantised(format, length, np.ascontiguousarray(octets), scales, zeros)[:, columns]
 
 
 def _packed(
@@ -31,50 +56,38 @@ def _packed(
     codes: Value,
     scales: Value,
     zeros: Value | None,
-    order: Array | None = None,
+    order: tuple[int, ...] | None = None,
 ) -> Value:
-    """A groupwise matrix from unsigned packed codes, with its columns in the given order."""
+    """Checks ONNX Runtime's layout of a matrix, and gives it as a groupwise constant."""
     require(codes.dtype is U8, f"expected packed u8 codes, not {codes.dtype}")
     fractional = zeros is not None and zeros.type.is_float
-    zero: Literal["none", "point", "offset"] = (
-        "none" if zeros is None else "offset" if fractional else "point"
-    )
+    require(zeros is None or fractional or zeros.dtype is U8, "expected packed u8 or float zero points")
+    zero: ZeroKind = "none" if zeros is None else "offset" if fractional else "point"
     # An offset is a product, which a half type could not hold exactly.
     format = Format(bits, zeros is None, group, scale_type(F32 if fractional else scales.dtype), zero)
-    (rows, length), type = shape, TensorType(shape, format)
-    groups, row_bytes = format.groups(length), format.packed_bytes(length)
-    stored = codes.type.size // max(rows, 1)
+    rows, length = shape
+    groups, stored = format.groups(length), codes.type.size // max(rows, 1)
     require(
-        stored in (row_bytes, format.packed_bytes(groups * group)),
+        stored in (format.packed_bytes(length), format.packed_bytes(groups * group)),
         f"the codes {codes.type} do not hold {rows} rows of {length} values of {bits} bits",
     )
-    code_rows = _rows_of(b, codes, "codes", rows, stored)
-    scale_rows = _rows_of(b, scales, "scales", rows, groups)
-    require(zeros is None or fractional or zeros.dtype is U8, "expected packed u8 or float zero points")
-    zero_width = groups if fractional else format.packed_bytes(groups)
-    zero_rows = None if zeros is None else _rows_of(b, zeros, "zero points", rows, zero_width)
 
-    def fetch(box: Box) -> Quantised:
-        wanted = as_slices(box)[0]
-        octets, steps = (
-            code_rows.array(wanted)[:, :row_bytes],
-            scale_rows.array(wanted).astype(format.scale_dtype),
-        )
-        points = None if zero_rows is None else zero_rows.array(wanted)
-        if points is None:
-            octets = octets ^ np.uint8(0x88 if bits == 4 else 0x80)  # takes the default zero point off
-        elif fractional:
-            points = -points.astype(np.float32) * steps
-        if order is not None or length * bits % 8:
-            octets = pack(
-                unpack(octets, bits, False, length)[:, slice(None) if order is None else order], bits
-            )
-        return Quantised(format, length, np.ascontiguousarray(octets), steps, points)[:, as_slices(box)[1]]
+    def as_rows(value: Value, role: str, width: int) -> Recipe:
+        require(value.type.size == rows * width, f"expected {rows} rows of {width} {role}, not {value.type}")
+        return b.recipe(value, role).reshape((rows, width))
 
-    return b.constant(Source(type, fetch), codes.name)
+    parts = as_rows(codes, "codes", stored), as_rows(scales, "scales", groups)
+    points = (
+        as_rows(zeros, "zero points", groups if fractional else format.packed_bytes(groups))
+        if zeros
+        else None
+    )
+    return b.shared(_Repacked(TensorType(shape, format), *parts, points, order), codes.name)
 
 
-def _group_order(b: NodeBuilder, group_index: Value | None, length: int, group: int) -> Array | None:
+def _group_order(
+    b: NodeBuilder, group_index: Value | None, length: int, group: int
+) -> tuple[int, ...] | None:
     """The order of columns that brings each group together, if they are not so already."""
     if group_index is None:
         return None
@@ -84,7 +97,7 @@ def _group_order(b: NodeBuilder, group_index: Value | None, length: int, group: 
         len(groups) == length and np.array_equal(groups[order], expected),
         f"its g_idx must put {group} columns in each group",
     )
-    return None if np.array_equal(groups, expected) else order
+    return None if np.array_equal(groups, expected) else tuple(order.tolist())
 
 
 @converts("com.microsoft.MatMulNBits")
@@ -137,7 +150,7 @@ def gather_block_quantized(
     )
     if table.dtype is U8:
         rows = _packed(
-            b, (table.shape[0], prod(table.shape[1:]) * 8 // bits), bits, block_size, table, scales, zeros
+            b, (table.shape[0], table.shape[1] * 8 // bits), bits, block_size, table, scales, zeros
         )
     else:
         parts = [b.recipe(part, "table") for part in (table, scales, zeros) if part]
