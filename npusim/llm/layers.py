@@ -47,7 +47,8 @@ class Linears:
 
 def _tapped(graph: Graph) -> Graph:
     """The graph, which also gives each linear's input and result, and takes an error to add to that result."""
-    b, taps = Builder(), {}
+    b = Builder()
+    taps: dict[str, Value] = {}
     values: dict[Value, Value] = {x: b.input(name, x.shape, x.dtype) for name, x in graph.inputs.items()}
     for op in graph.ops:
         operands = [values.get(x, x) for x in op.operands]

@@ -62,7 +62,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             case "default" | "dynamic":  # they differ only past the stated number of positions
                 return plain
             case "longrope":
-                return plain / np.array([self.short_factor, self.long_factor])
+                return np.asarray(plain / np.array([self.short_factor, self.long_factor]))
             case "linear":
                 slowed = np.ones(pairs)
             case "llama3":
