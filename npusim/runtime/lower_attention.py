@@ -5,6 +5,7 @@ from npusim.kernels.attention import LANES, attention, plan_workspace
 from npusim.ops.matmul import activation_format
 from npusim.ops.rules import split_start
 from npusim.runtime.lower_quantised import as_floats
+from npusim.runtime.panels import with_dense_rows
 from npusim.runtime.plan import Plan, lowers
 from npusim.runtime.steps import nest_of
 from npusim.runtime.views import Axis, View, merged
@@ -71,7 +72,7 @@ def _cache(plan: Plan, x: Value, kind: str | None) -> tuple[View, View, tuple[Wo
     """The elements and the scales of keys or values, and their `Cache`."""
     size = x.shape[3]
     if kind == "i8":
-        codes, scales = (part if part.has_dense_rows else plan.arranged(part) for part in plan.parts(x))
+        codes, scales = with_dense_rows(plan, plan.parts(x))
         return codes, scales, (size, _strides(codes)[1], x.type.format.group_size(size), _strides(scales)[1])
     view = plan.rows(x) if kind else as_floats(plan, x)
     return view, view, (size, _strides(view)[1], size, 0)

@@ -6,7 +6,7 @@ from npusim.ir import F32, U8, Op, Value
 from npusim.kernels import quantise
 from npusim.kernels.jit import Kernel
 from npusim.kernels.panels import CodeLayout, code_layout, round_up
-from npusim.runtime.panels import matrices_of, pack
+from npusim.runtime.panels import matrices_of, pack, with_dense_rows
 from npusim.runtime.plan import Plan, lowers
 from npusim.runtime.steps import nest, share
 from npusim.runtime.views import View, dense_strides, host_bytes
@@ -35,7 +35,7 @@ def packed_rows(plan: Plan, value: Value, layout: CodeLayout, floats: View | Non
     bits, point = layout.format.bits, 1 if layout.format.zero == "point" else layout.bias
     key = ("packed rows", value, bits, point)
     if key not in plan.memo:
-        sources = [floats, floats] if floats else _parts(plan, value)
+        sources = [floats, floats] if floats else with_dense_rows(plan, plan.parts(value))
         *rows, _ = sources[0].shape
         shape = (*rows, round_up(layout.row_bytes, 64) | 64)  # An odd number of lines spreads over the cache.
         target = View(plan.buffer(host_bytes(shape, U8)), U8, shape, dense_strides(shape), sources[0].sizes)
@@ -64,7 +64,7 @@ def as_floats(plan: Plan, value: Value) -> View:
 
 
 def dequantise_into(plan: Plan, value: Value, target: View) -> None:
-    format, parts = value.type.format, _parts(plan, value)
+    format, parts = value.type.format, with_dense_rows(plan, plan.parts(value))
     kernel = quantise.dequantise_rows(format.bits, format.zero)
     _over_rows(plan, kernel, [*parts[:2], parts[-1], target], groups=weight_layout(value).groups)
 
@@ -84,10 +84,6 @@ def gather_quantised(plan: Plan, op: Op) -> None:
         panel_bytes=panels.panel_bytes,
         groups=weight_layout(table).groups,
     )
-
-
-def _parts(plan: Plan, value: Value) -> list[View]:
-    return [part if part.has_dense_rows else plan.arranged(part) for part in plan.parts(value)]
 
 
 def _over_rows(plan: Plan, kernel: Kernel, views: list[View], **arguments: Any) -> None:

@@ -112,11 +112,13 @@ def pack(plan: Plan, matrices: Matrices, small: bool = False) -> Panels:
     return Panels(target, form.panel_bytes)
 
 
+def with_dense_rows(plan: Plan, parts: Sequence[View]) -> list[View]:
+    return [part if part.has_dense_rows else plan.arranged(part) for part in parts]
+
+
 def readable(plan: Plan, parts: Sequence[View]) -> Sequence[View]:
     """Packing reads quantised matrices along their depth, and plain ones along either axis."""
-    if len(parts) == 1 and parts[0].strides[-2] == 1:
-        return parts
-    return [part if part.has_dense_rows else plan.arranged(part) for part in parts]
+    return parts if len(parts) == 1 and parts[0].strides[-2] == 1 else with_dense_rows(plan, parts)
 
 
 def _pack_each_run(plan: Plan, form: _Form, parts: Sequence[View], target: View) -> None:

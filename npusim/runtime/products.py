@@ -9,7 +9,7 @@ from npusim.ir import Array, Held, Op, Value
 from npusim.kernels import matmul_float
 from npusim.kernels.isa import current_isa
 from npusim.kernels.jit import Kernel
-from npusim.kernels.panels import STRIP
+from npusim.kernels.panels import STRIP, round_up
 from npusim.runtime.panels import Matrices, Panels, pack
 from npusim.runtime.plan import Plan
 from npusim.runtime.steps import nest_of
@@ -19,6 +19,7 @@ from npusim.runtime.words import Word, ceil_div, maximum, minimum
 _LEFT_BYTES = 192 << 10  # of a block's rows, which every panel reads again from the second-level cache
 _SUMS = 24 << 10  # accumulators in a block
 _MOST_ROWS = 144
+_CHUNKS = 12  # for each further thread, so that all finish at about the same time
 _LEAST_WORK = 48 << 10  # multiply-adds: a chunk with fewer is not worth a thread's while
 
 
@@ -61,28 +62,32 @@ def multiply(
     epilogue = plan.epilogue(op.result, order=order)
     panels = multiplier.panels
     loops, matrices = nest_of(batch, [rows.address, panels.matrices.address, 0, 0])
-    height, strip = multiplier.height, STRIP * current_isa().lanes
-
-    most_rows = min(_MOST_ROWS, rows.capacity, max(4 * height, _LEFT_BYTES // max(1, multiplier.row_bytes)))
-    most_rows = max(1, -(-most_rows // height)) * height
-    count = maximum(rows.valid, 1)
-    block_rows = ceil_div(count, ceil_div(count, most_rows) * height) * height
-    down = matrices * ceil_div(rows.valid, block_rows)
-
-    # Cut the columns finely enough to keep all threads busy to the end, if there is work enough.
-    strips = ceil_div(columns, strip)
-    balanced = strips * down // maximum(plan.threads * 12 - 12, 1)
-    least = ceil_div(_LEAST_WORK, minimum(count, block_rows) * max(1, strip * depth))
-    widest = minimum(maximum(balanced, least), _SUMS // strip // block_rows)
-    across = ceil_div(strips, widest)
-    block_columns = ceil_div(strips, maximum(across, 1)) * strip
-
+    block_rows, block_columns = _block_shape(multiplier, matrices, rows, columns, depth, plan.threads)
     product = (
         *(loops, rows.stride, rows.table, panels.panel_bytes, rows.valid, columns),
         *(block_rows, block_columns, start, int(op.result.shape[order[-1]]), epilogue.address),
     )
-    scratch = 4 * _SUMS + multiplier.scratch
-    plan.call(multiplier.kernel, down * across, scratch, product=product, **multiplier.arguments)
+    chunks = matrices * ceil_div(rows.valid, block_rows) * ceil_div(columns, block_columns)
+    plan.call(
+        multiplier.kernel, chunks, 4 * _SUMS + multiplier.scratch, product=product, **multiplier.arguments
+    )
+
+
+def _block_shape(
+    multiplier: Multiplier, matrices: Word, rows: Rows, columns: Word, depth: int, threads: Word
+) -> tuple[Word, Word]:
+    """Blocks of even size, in whole tiles. Rows are cut to fit the cache, and columns to keep threads busy."""
+    height, strip = multiplier.height, STRIP * current_isa().lanes
+    fitting = max(4 * height, _LEFT_BYTES // max(1, multiplier.row_bytes))
+    most_rows = round_up(max(1, min(_MOST_ROWS, rows.capacity, fitting)), height)
+    valid, strips = maximum(rows.valid, 1), ceil_div(maximum(columns, 1), strip)
+    down = ceil_div(valid, most_rows)
+    block_rows = ceil_div(valid, down * height) * height
+
+    balanced = matrices * down * strips // maximum((threads - 1) * _CHUNKS, 1)
+    least = ceil_div(_LEAST_WORK, minimum(valid, block_rows) * max(1, strip * depth))
+    widest = minimum(maximum(balanced, least), _SUMS // strip // block_rows)
+    return block_rows, ceil_div(strips, ceil_div(strips, widest)) * strip
 
 
 def lookup(plan: Plan, array: Array) -> Word:
