@@ -34,6 +34,10 @@ def load_topology(path: Path) -> Graph:
                 header = [cell.lower() for cell in cells[1:]]
                 continue
             columns = columns or _columns(header, cells[1:])
+            if re.fullmatch(r"(grand |sub)?totals?:?", cells[0].lower()):
+                raise NpusimError(
+                    "this looks like a spreadsheet's row of totals; remove it, or rename the layer"
+                )
             sizes = _sizes(cells[1:], columns, header)
             name = names.claim(cells[0] or f"line {line}")
             with b.at(name):

@@ -80,6 +80,7 @@ def test_topologies_as_people_save_them(folder, saved):
     ("topology", "message"),
     [
         ("", "has no layers"),
+        (GEMM + "Total,23,107,107", ":4: .* row of totals"),
         (GEMM.replace("27,", "27,2:4,"), ":2: sparsity 2:4 is not modelled"),
         (GEMM.replace("96", "N"), ":3: expected a positive whole number for N, found 'N'"),
         (GEMM.replace("22,11,27", "a,b,c"), ":2: expected a positive whole number for M"),
