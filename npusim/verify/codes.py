@@ -31,14 +31,15 @@ class Unrounder:
         self._b, self._weights = b, weights
         kinds = {op.kind for op in primitives(source)}
         self._source_rounds, self._source_clips = "round" in kinds, not kinds.isdisjoint(("max", "min"))
-        self._rounded: set[Value] = set()  # what a spelled-out quantiser has rounded, on its way to a cast
+        # What a spelled-out quantiser has rounded and not yet cast, with the zero point added so far.
+        self._rounded: dict[Value, Array | None] = {}
 
     def __call__(self, op: Op, operands: list[Value]) -> Sequence[Value] | None:
         """The op's results, or None if it has nothing to do with codes."""
         b, kind = self._b, op.kind
         if kind == "quantize_linear":
             steps = b.add(b.div(operands[0], operands[1]), b.convert(operands[2], F32))
-            return [self._saturated(steps, op.result.dtype)]
+            return [self._saturated(steps, op.result.dtype, operands[2].small())]
         if kind == "dynamic_quantize_linear":
             _, scale, zero = b.emit(kind, operands, op.attrs).results
             return b.add(b.div(operands[0], scale), b.convert(zero, F32)), scale, zero
@@ -51,12 +52,13 @@ class Unrounder:
             zeros = [self._per_filter(zero, w.rank) for zero in operands[3:]]
             return [b.conv(self._centred(x, operands[2]), self._centred(w, *zeros), **op.attrs)]
         if kind == "round" and not self._source_rounds:
-            self._rounded.add(op.result)
+            self._rounded[op.result] = np.zeros(())
             return operands
-        if not self._rounded.isdisjoint(op.operands):
+        if op.operands and op.operands[0] in self._rounded:
+            zero = self._rounded[op.operands[0]]
             if kind == "cast" and is_code(op.result):
-                return [self._saturated(operands[0], op.result.dtype)]
-            self._rounded.update(op.results)
+                return [self._saturated(operands[0], op.result.dtype, zero)]
+            self._rounded[op.results[0]] = operands[1].small() if kind == "add" else zero
         return self._carried(op, operands)
 
     def _carried(self, op: Op, operands: list[Value]) -> Sequence[Value] | None:
@@ -101,10 +103,11 @@ class Unrounder:
                 )
         return b.within(steps, room)
 
-    def _saturated(self, steps: Value, dtype: DType) -> Value:
-        """Clipping is a loss, so any part of it is allowed. But at the low end it may stand for a ReLU."""
+    def _saturated(self, steps: Value, dtype: DType, zero: Array | None) -> Value:
+        """Clipping is a loss, so any part of it is allowed. But clipping at 0 may stand for a ReLU."""
         b, (low, high) = self._b, dtype.range
-        kept = b.max(steps, low) if self._source_clips else steps
+        is_relu = self._source_clips and zero is not None and (real(zero) == low).all()
+        kept = b.max(steps, low) if is_relu else steps
         excess = b.sub(kept, b.min(b.max(steps, low), high))
         return b.sub(kept, b.mul(excess, b.within(0, 1)))
 
