@@ -1,12 +1,14 @@
-"""Why a key made no difference, from the rows and from one report."""
+"""Why a key made no difference, from the rows and from the reports of a few."""
 
 from collections import Counter
 from collections.abc import Sequence
 
-from npusim.explore.evaluate import estimate, programs
+from npusim.explore.evaluate import estimate, lowering_key, programs
 from npusim.explore.rows import Row
 from npusim.explore.setup import Setup
 from npusim.explore.space import is_target_key
+
+MAX_LOWERINGS = 8  # that are worth making again for the sake of a reason
 
 _SIDE_EFFECTS = ("joules", "weight_bytes", "dram_bytes", "peak_dram_bytes", "macs")
 _ENGINES = {"matrix": "matrix", "vector": "vector", "dma": "dma", "dram": "dma"}
@@ -23,7 +25,7 @@ def why_idle(key: str, lines: Sequence[Sequence[Row]], setup: Setup) -> str:
     return (
         _capacity(key, lines)
         or _other_bandwidth(key, lines, setup)
-        or _unused(key, lines[0][0], setup)
+        or _unused(key, lines, setup)
         or f"what it governs is unused or hidden behind other work: {_limits(lines)}"
     )
 
@@ -55,9 +57,11 @@ def _other_bandwidth(key: str, lines: Sequence[Sequence[Row]], setup: Setup) -> 
     return None
 
 
-def _unused(key: str, row: Row, setup: Setup) -> str | None:
-    phases, _ = estimate(setup, row.design)
-    ops = [op for report in phases for op in report.ops]
+def _unused(key: str, lines: Sequence[Sequence[Row]], setup: Setup) -> str | None:
+    designs = {lowering_key(setup, line[0].design): line[0].design for line in lines}.values()
+    if len(designs) > MAX_LOWERINGS:
+        return None
+    ops = [op for design in designs for report in estimate(setup, design)[0] for op in report.ops]
     table, _, entry = key.rpartition(".")
     if table in ("matrix.rate", "energy.mac_pj") and entry not in {op.mac_type for op in ops}:
         used = sorted({op.mac_type for op in ops if op.mac_type})
@@ -65,7 +69,7 @@ def _unused(key: str, row: Row, setup: Setup) -> str | None:
     engine = _ENGINES.get(key.partition(".")[0])
     if engine and not any(getattr(op, f"{engine}_cycles") for op in ops):
         return f"no op uses the {engine} engine"
-    constants = programs(setup, row.design)[0].graph.constants
+    constants = (x for design in designs for x in programs(setup, design)[0].graph.constants)
     if table == "weights" and not any(constant.type.quantised for constant in constants):
         return "the model has no quantised weights; add --weights"
     return None

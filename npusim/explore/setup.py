@@ -105,6 +105,8 @@ def _is_given(key: str, value: object) -> bool:
 
 def _check_keys(keys: list[str], checkpoint: bool, inline: bool) -> None:
     for key in keys:
+        if key in ("pins", "tiles"):
+            raise NpusimError(f"{key}: a sweep schedules each design anew; leave that option out")
         if key in TOKEN_KEYS and not checkpoint:
             raise NpusimError(f"{key} is for checkpoints; set the sizes of this model as shape.NAME")
         if key in ONNX_OPTIONS and (checkpoint or inline):

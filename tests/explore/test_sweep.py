@@ -62,6 +62,24 @@ def test_timing_keys_share_one_lowering(model, monkeypatch):
     assert sorted(call["weights"] for call in calls) == ["int4", "int8"]
 
 
+PLUGIN = """
+from npusim import NpusimError
+from npusim.passes import graph_pass
+
+@graph_pass()
+def one_core(graph, context):
+    if context.target.cores > 1:
+        raise NpusimError("too many cores")
+    return graph
+"""
+
+
+def test_a_plugin_sees_the_target_of_each_design(model, tmp_path):
+    (plugin := tmp_path / "plugin.py").write_text(PLUGIN)
+    one, two = quick(model, {"cores": "1,2"}, plugin=plugin).rows
+    assert one["status"] == "ok" and "too many cores" in two["reason"]
+
+
 class Watched:
     """A target that notes which of its keys are read."""
 
@@ -141,6 +159,7 @@ def test_a_key_that_stops_helping_says_from_where(model):
     [
         ({"cores": "1,2"}, {"shapes": None}, "rows"),
         ({"cores": "1,2"}, {"weights": "int5"}, "not a weight format"),
+        ({"cores": "1,2"}, {"pins": {"first": {"buffers": 1}}}, "schedules each design"),
         ({"batch": "1,2"}, {}, "is for checkpoints"),
         ({"cores": "1,2"}, {"goals": ["cycle<5"]}, "did you mean 'cycles'"),
         ({"cores": "1,2"}, {"goals": ["cycles"]}, "a column and a limit"),
