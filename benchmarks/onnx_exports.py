@@ -94,7 +94,7 @@ def export_quantised(form: str, path: Path) -> None:
     )
 
 
-def export_genai(path: Path) -> None:
+def export_genai(accuracy_level: int, path: Path) -> None:
     from huggingface_hub import snapshot_download
 
     source = snapshot_download(
@@ -102,7 +102,12 @@ def export_genai(path: Path) -> None:
     )
     builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-p", "int4", "-e", "cpu"]
     places = ["-i", source, "-o", str(path.parent), "-c", str(path.parent / "cache")]
-    options = ["--extra_options", f"filename={path.name}", "hf_token=false"]
+    options = [
+        "--extra_options",
+        f"filename={path.name}",
+        "hf_token=false",
+        f"accuracy_level={accuracy_level}",
+    ]
     subprocess.run([*builder, *places, *options], check=True)
 
 
@@ -111,7 +116,8 @@ EXPORTS: dict[str, Callable[[Path], None]] = {
     **{f"{name}.script": partial(export_float, name, False) for name in FLOAT_MODELS},
     "resnet18.qdq": partial(export_quantised, "QDQ"),
     "resnet18.qoperator": partial(export_quantised, "QOperator"),
-    "smollm2.int4": export_genai,
+    "smollm2.int4": partial(export_genai, 4),  # the default: int8 activations
+    "smollm2.int4-float": partial(export_genai, 1),
     **{name: partial(export_float, name, True) for name in FLOAT_MODELS},
 }
 
