@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from npusim.cli.console import console, print_json
-from npusim.cli.options import Inputs, Json, Model, ModelOptions, Texts, Threads, with_model_options
+from npusim.cli.options import Html, Inputs, Json, Model, ModelOptions, Texts, Threads, with_model_options
 from npusim.cli.timing import TimingOptions
 from npusim.errors import NpusimError
 
@@ -39,6 +39,7 @@ def verify(
     ] = None,
     seed: Annotated[int, Option(min=0, metavar="N", help="The seed of the inputs that are not given.")] = 0,
     threads: Threads = None,
+    html: Html = None,
     json: Json = False,
     options: ModelOptions,
 ) -> None:
@@ -62,6 +63,11 @@ def verify(
     if reduce and (reduced := check.reduced()):
         with options.plugins.scope():
             check.verdict.reduced = _write(reduced, reduce, [model, lowered or model])
+    if html:
+        from npusim.files import write_text
+        from npusim.report.pages.verify import verify_page
+
+        write_text(html, verify_page(check.verdict, Path(model).name))
     if json:
         print_json(check.verdict.to_dict())
     else:

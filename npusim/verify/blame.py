@@ -25,8 +25,11 @@ def _main(region: Region, lowered: Flat) -> Op | None:
 
 
 def culprit(region: Region, lowered: Flat) -> str:
-    op = _main(region, lowered)
-    return op.name if op else region.value.name
+    """The name of the main op, or that of the node in the user's file which became several numbered ops."""
+    if not (op := _main(region, lowered)):
+        return region.value.name
+    node, _, number = op.name.rpartition(".")
+    return node if number.isdecimal() and op.sources == (node,) else op.name
 
 
 def blame(stage: str, mismatch: Mismatch, source: Flat, lowered: Flat, inputs: Mapping[str, Data]) -> Fault:

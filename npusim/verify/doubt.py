@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from math import frexp
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -48,7 +49,15 @@ class Slack(Recipe):
         return real(Held(np.asarray(slack, np.float32)).make(box)).astype(np.float32)
 
 
+def _is_meant(number: float, dtype: DType) -> bool:
+    """Whether a scalar is so short, like 1 or 0.5, that it is no rounding of another number."""
+    digits = 8 if dtype is F32 else 1
+    return (frexp(number)[0] * 2**digits).is_integer() and abs(number) >= 2**-8
+
+
 def _rounded(values: Array, dtype: DType) -> Array:
+    if values.size == 1 and _is_meant(values.item(), dtype):
+        return np.zeros_like(values)
     size = np.nan_to_num(np.abs(values), posinf=0)
     # A folded value may be the small difference of terms that are as large as its neighbours.
     terms = size + np.where(size < HUGE, size, 0).mean() if size.size > 1 else size

@@ -180,20 +180,24 @@ class Judge:
         if wrong.any():
             # Where the source itself overflows, a folded constant may have done so already.
             wrong &= ~meant | np.isfinite(self._rounded(self.region.source, cuts))
+        resolution = _usual(theirs.radius + ours.radius, want)
         if wrong.any():
             at = tuple(
                 map(int, np.argwhere(wrong)[np.nan_to_num(_gap(got, want), nan=np.inf)[wrong].argmax()])
             )
             where = f"{wrong.sum():,} of {wrong.size:,} values differ by more than rounding explains"
-            return Finding(f"{where}: {list(at)} is {got[at]:.8g} and should be {want[at]:.8g}", error or 1.0)
-        resolution = _usual(theirs.radius + ours.radius, want)
+            return Finding(
+                f"{where}: {list(at)} is {got[at]:.8g} and should be {want[at]:.8g}", error or 1.0, resolution
+            )
         if resolution > _BLUNT and want.dtype.kind == "f" and meant.sum() >= _LEAST_SAMPLE:
             noise = _MARGIN * self._noise(cuts, want, got)[meant]
             if np.quantile(_gap(got, want)[meant], 0.75, method="lower") > np.quantile(
                 noise, 0.75, method="higher"
             ):
                 return Finding(
-                    "the values differ by far more than the rounding of its constants moves them", error
+                    "the values differ by far more than the rounding of its constants moves them",
+                    error,
+                    resolution,
                 )
             resolution = min(resolution, _usual(noise, want[meant]))
         return Finding(resolution=resolution, cures_nan=cures_nan)

@@ -66,6 +66,8 @@ class Linker:
         self._source, self._lowered, self._weights = source, lowered, weights
         self._theirs, self._ours = varying(source), varying(lowered)
         self._wide = _widened(source) if keeps_widening else set()
+        self._near: _Likeness | None = None
+        self._guesses: set[Value] = set()
         self._twins: dict[Hashable, list[Op]] = defaultdict(list)
         for op in source.ops:
             self._twins[_key(op, [self._source_key(x) for x in op.operands])].append(op)
@@ -76,7 +78,7 @@ class Linker:
 
     def by_value(self, inputs: Held, known: Mapping[Value, Array]) -> Links:
         """Also from the values on `inputs`, of which `known` has the source's sketches."""
-        near = _Likeness(known, self._allows)
+        near = self._near = _Likeness(known, self._allows)
         ideal = ideal_lowering(self._source, self._lowered, self._weights)
         originals: dict[Value, list[Value]] = defaultdict(list)
         for old, new in ideal.values.items():
@@ -95,9 +97,22 @@ class Linker:
                 x: link for x, link in hints.items() if x not in healed or near.distance(x, link) < _DIFFERENT
             }
 
+        self._guesses = self._ours - plausible(names).keys()
         links = self._forward(plausible(names), near.best_guesses())
         links = plausible(self._anchors()) | links
         return self._forward(self._backward(links, near), {})
+
+    def is_guess(self, value: Value) -> bool:
+        return value in self._guesses
+
+    def better(self, value: Value, link: Link, data: Array) -> Link | None:
+        """Another source value that `data`, which is laid out as `link` says, equals. None if that one does."""
+        assert self._near
+        self._near.add(value, data)
+        equals = self._near.equals(value)
+        if Link(link.source) in equals:
+            return None
+        return next((Link(x.source, link.perm) for x in equals if not x.perm), None)
 
     def _allows(self, ours: Value, theirs: Value) -> bool:
         narrowed = theirs in self._wide and ours.type.element is not F32
@@ -229,6 +244,9 @@ class _Likeness:
 
     def least(self, value: Value) -> float:
         return min(self._near.get(value, {}).values(), default=1.0)
+
+    def equals(self, value: Value) -> list[Link]:
+        return [link for link, distance in self._near[value].items() if distance <= _SAME]
 
     def is_known(self, value: Value) -> bool:
         return self.least(value) <= _SAME and not self._repeats(value)

@@ -5,10 +5,14 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 
+import numpy as np
+
 from npusim.errors import NpusimError
-from npusim.ir import Array, Data, Op, Value, definition
-from npusim.verify.codes import has_codes
-from npusim.verify.graphs import Flat, Held, Reference
+from npusim.ir import Array, Data, Op, Value
+from npusim.ops.bounds import real
+from npusim.verify.codes import bias_steps, has_codes
+from npusim.verify.graphs import Flat, Held, Reference, run
+from npusim.verify.ideal import ideal_lowering
 from npusim.verify.judge import Finding, Judge
 from npusim.verify.links import Link, Linker, Links, sketches
 from npusim.verify.probes import PATTERNS, REAL, Prober
@@ -18,7 +22,7 @@ from npusim.verify.weights import Weights
 
 _WITNESS = "single weights"
 _UNSURE = 0.25  # a check that could miss an error of this size is worth a note
-_MAX_REPRIEVES = 8  # later ops that may yet undo a difference, as a softmax undoes a shift
+_MAX_REPRIEVES = 12  # larger regions in which a difference may vanish
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,16 @@ class Mismatch:
     probe: str
     finding: Finding
     cuts: Sequence[Data]
-    reprieves: int = 0
+
+
+@dataclass(eq=False)
+class _Suspect:
+    """A difference that later ops may yet undo, as a softmax undoes a shift."""
+
+    first: Mismatch
+    place: int
+    trials: int = 0
+    visible: float = 0.25  # a check with a blunter bound than this would not see it
 
 
 @dataclass
@@ -45,7 +58,7 @@ def compare(
     source: Flat, lowered: Flat, inputs: Held, lossy: bool, known: Mapping[Value, Array] | None = None
 ) -> Comparison:
     """`known` has sketches of the source's values if `lowered` is another model, whose names may mean nothing."""
-    weights, foreign = Weights(source.graph, lossy), known is not None
+    weights, foreign = Weights(source.graph, lossy, bias_steps(lowered.graph)), known is not None
     linker = Linker(source.graph, lowered.graph, weights, keeps_widening=foreign)
     sweep = _Sweep(source, lowered, inputs, weights, linker, foreign)
     if not foreign and not (found := sweep.run(linker.by_name(), reprieves=0)).mismatch:
@@ -70,28 +83,41 @@ class _Sweep:
         fault unless the larger regions after it pass, with bounds that are sharp enough to have seen it."""
         self.found, self.passed = Comparison(links), set[Hashable]()
         linked = Counter(link.source for link in links.values())
-        suspects: dict[Op, Mismatch] = {}
-        for value, link, final in self._places(links):
+        suspects: dict[Op, _Suspect] = {}
+        for value, link, is_output in self._places(links):
             op, own = value.producer, links.get(value) == link
             if op and own and link.perm is None and link.source in self.linker.twins(value, links):
                 continue
             region = Region.at(value, link, links, linked, whole=own or value not in links)
-            earlier = [suspects[op] for op in region.ours.ops if op in suspects]
+            earlier = list(dict.fromkeys(suspects[x] for x in region.ours.ops if x in suspects))
             mismatch = self._check(region, earlier)
+            if mismatch and not is_output and (better := self._relinked(region)):
+                links[value] = better
+                linked[better.source] += 1
+                linked -= Counter([link.source])
+                mismatch = self._check(Region.at(value, better, links, linked, whole=True), earlier)
             if mismatch is None:
                 continue
-            if any(mismatch is suspect for suspect in earlier):
-                return replace(self.found, mismatch=mismatch)
-            if earlier:
-                computes = op is not None and definition(op.kind).family != "view"
-                first = min(earlier, key=lambda suspect: self.lowered.positions[suspect.region.value])
-                mismatch = replace(first, reprieves=max(x.reprieves for x in earlier) + computes)
-            if final or op is None or mismatch.finding.final or mismatch.reprieves >= reprieves:
-                return replace(self.found, mismatch=mismatch)
-            suspects[op] = mismatch
-            linked[links.pop(value).source] -= 1
-            linked += Counter()  # drops what is no longer linked
+            suspect = min(earlier, key=lambda x: x.place, default=_Suspect(mismatch, len(suspects)))
+            suspect.trials += 1
+            suspect.visible = min(suspect.visible, mismatch.finding.error / 4)
+            hopeless = mismatch.finding.final or (earlier and mismatch.finding.resolution >= suspect.visible)
+            if is_output or op is None or hopeless or suspect.trials > reprieves:
+                return replace(self.found, mismatch=suspect.first)
+            suspects[op] = suspect
+            linked -= Counter([links.pop(value).source])
         return self.found
+
+    def _relinked(self, region: Region) -> Link | None:
+        """After a loss or a fault, values only resemble the source's. From right inputs they equal them."""
+        if not self.linker.is_guess(region.value):
+            return None
+        ideal = ideal_lowering(region.source, region.lowered, self.weights).graph
+        try:
+            (data,) = run(ideal, dict(zip(ideal.inputs.values(), self.reference.read(region.cuts))))
+        except NpusimError:
+            return None
+        return self.linker.better(region.value, region.link, real(data))
 
     def _places(self, links: Links) -> Iterator[tuple[Value, Link, bool]]:
         """Each linked value in order, then each output that is not among them. Outputs are final."""
@@ -102,19 +128,23 @@ class _Sweep:
             yield from ((x, links[x], (x, links[x]) in outputs) for x in op.results if x in links)
         yield from ((x, link, True) for x, link in outputs if links.get(x) != link)
 
-    def _check(self, region: Region, earlier: Sequence[Mismatch]) -> Mismatch | None:
-        """What shows the region to be wrong, or an earlier suspect that it cannot clear."""
+    def _check(self, region: Region, earlier: Sequence[_Suspect]) -> Mismatch | None:
+        """What shows the region to be wrong, or keeps it from clearing an earlier suspect."""
         judge, found = Judge(region, self.weights, self.foreign), self.found
         found.changed += 1
         for suspect in earlier:
-            for probe, cuts in self._trials(judge, only=suspect.probe):
-                visible = min(suspect.finding.error, 1) / 4
-                if judge.difference(cuts) >= visible:
-                    return Mismatch(region, probe, suspect.finding, cuts)
-                if not (finding := judge(cuts)).reason and finding.resolution >= visible:
-                    return suspect
+            for probe, cuts in self._trials(judge, only=suspect.first.probe):
+                if (error := judge.difference(cuts)) >= suspect.visible:
+                    return Mismatch(region, probe, Finding("the difference is still there", error), cuts)
+                if (finding := judge(cuts)).reason or finding.resolution >= suspect.visible:
+                    return Mismatch(
+                        region, probe, finding if finding.reason else replace(finding, error=np.inf), cuts
+                    )
         for probe, cuts in () if judge.is_plain else self._trials(judge):
             if (finding := judge(cuts)).reason:
+                # Weights that give nearly the right values on real inputs are not misplaced, but wrong.
+                if probe == _WITNESS and judge.difference(self.reference.read(region.cuts)) < _UNSURE:
+                    finding = replace(finding, final=True)
                 return Mismatch(region, probe, finding, cuts)
             if finding.cures_nan and region not in found.cured[-1:]:
                 found.cured.append(region)

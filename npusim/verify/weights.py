@@ -1,6 +1,6 @@
 """Traces each constant of a lowered graph back to the source's, through the casts and quantisers on the way."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from functools import cache, cached_property
 
 import numpy as np
@@ -50,8 +50,11 @@ def coarsest(recipe: Recipe) -> Recipe:
 class Weights:
     """With `lossy`, a constant that is a rounding or a quantisation of the source's stands for the source's."""
 
-    def __init__(self, source: Graph, lossy: bool, least: int = _RECOGNISABLE) -> None:
-        self.lossy, self._least = lossy, least
+    def __init__(
+        self, source: Graph, lossy: bool, steps: Mapping[Recipe, float], least: int = _RECOGNISABLE
+    ) -> None:
+        """`steps` has the step to which a constant was rounded, where its type does not show that."""
+        self.lossy, self._steps, self._least = lossy, steps, least
         self._constants = {x.recipe: x.name for x in source.constants if x.recipe}
         self._leaves = {leaf for recipe in self._constants for leaf in leaves(recipe)}
         self._losses = {
@@ -65,7 +68,7 @@ class Weights:
 
     def near(self, piece: Graph) -> "Weights":
         """Those of one piece of the source, among which even a scalar can be recognised."""
-        return Weights(piece, self.lossy, least=1)
+        return Weights(piece, self.lossy, self._steps, least=1)
 
     def restored(self, constant: Value) -> Recipe | None:
         """The constant in terms of the source's, as `plain` gives them. None if it is new."""
@@ -119,8 +122,12 @@ class Weights:
             return None
         values, stored = plain(recipe).array(), coarsest(recipe)
         slacks = [np.zeros((), np.float32)]
-        if self.lossy and values.dtype.kind == "f" and stored.type.element is not F32:
-            slacks.append(Slack(stored).array())
+        if (
+            self.lossy
+            and values.dtype.kind == "f"
+            and (stored.type.element is not F32 or recipe in self._steps)
+        ):
+            slacks.append(Slack(stored).array() + self._steps.get(recipe, 0) / 2)
         for lost, slack in enumerate(slacks):
             limit = stored.type.dtype.range[1] if lost and stored.type.is_float else np.inf
             slack = np.broadcast_to(slack, values.shape)
