@@ -114,8 +114,7 @@ def test_int4_weights_stay_packed(tmp_path, form):
     to_int4(published("model"), path := tmp_path / "model.onnx", form)
     feeds = sentences(24)
     products = [op for op in leaves(compiled(path, feeds).graph) if op.kind == "matmul"]
-    weights = [op.operands[1] for op in products if op.operands[1].recipe]
-    assert [w.type.format.bits for w in weights] == [4] * 36
+    assert [op.operands[1].type.format.bits for op in products] == [4] * 36
     assert_close(run(path, feeds), onnx_runtime(path, feeds), 1e-4)
 
 

@@ -20,9 +20,7 @@ from tests.frontends.onnx.models import assert_close
 @pytest.fixture(scope="module")
 def cases():
     with warnings.catch_warnings(action="ignore"):
-        found = collect_testcases()
-    # Spelled out, this log-softmax cannot reach the expected value: ONNX's own reference fails it.
-    return [case for case in found if not ("small_log_probability" in case.name and "expanded" in case.name)]
+        return collect_testcases()
 
 
 def in_scope(case):
