@@ -17,7 +17,7 @@ from npusim.runtime import Executable
 PROMPT_TOKENS, NEW_TOKENS = 256, 64
 MODELS = {"SmolLM2-135M": "smollm2", "1B decoder": "llama1b"}
 # llama.cpp has our codes and differs by the noise of int8 activations. genai also picks its own codes.
-ALLOWED = {"llama.cpp": 0.15, "llama.cpp, flash attention": 0.15, "onnxruntime-genai": 0.6}
+ALLOWED = {"llama.cpp": 0.15, "llama.cpp, flash attention": 0.15, "onnxruntime-genai": 0.25}
 
 
 def read_bandwidth(size: int, threads: int) -> float:
