@@ -4,7 +4,7 @@ import sys
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
@@ -52,7 +52,7 @@ def verify(
     given = read_inputs(inputs)
     source = options.load(model, given)
     second = _load_lowered(lowered, source, options) if lowered else None
-    arguments = options.arguments() | {
+    arguments: dict[str, Any] = options.arguments() | {
         "plugin": [options.plugins],
         "extents": TimingOptions(extent).extents(),
     }

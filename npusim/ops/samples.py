@@ -66,7 +66,7 @@ def _index_limit(graph: Graph, start: Value, extents: Mapping[str, int]) -> int 
         if not reached:
             continue
         offset = max(offsets[op.operands[index]] for index in reached)
-        if op.kind in ("gather", "scatter") and 1 in reached:
+        if op.kind in ("gather", "gather_elements", "scatter") and 1 in reached:
             size = op.operands[0].shape[op.attrs.get("axis", 0)]
             limits.append(extents.get(getattr(size, "name", ""), int(size)) - offset)
             if reached == [1]:

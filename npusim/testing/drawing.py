@@ -53,7 +53,7 @@ class Drawing:
         return self.draw(st.sampled_from(options))
 
     def integer(self, least: int, greatest: int) -> int:
-        return self.draw(st.integers(least, greatest))
+        return int(self.draw(st.integers(least, greatest)))
 
     def flip(self) -> bool:
         return self.draw(st.booleans())

@@ -139,6 +139,15 @@ def _gather(d: Drawing) -> Value:
 
 
 @_move
+def _gather_elements(d: Drawing) -> Value:
+    x = d.operand(_any, 1)
+    axis = d.axis(x)
+    return d.b.gather_elements(
+        x, d.indices(x.type.with_axis(axis, d.integer(1, 4)).shape, x.shape[axis]), axis=axis
+    )
+
+
+@_move
 def _scatter(d: Drawing) -> Value:
     x, count = d.operand(numeric, 1), d.integer(1, 4)
     rows = d.tensor((count, *x.shape[1:]), x.dtype)
@@ -275,6 +284,12 @@ def _dynamic_quantize_linear(d: Drawing) -> Value:
     return d.b.dequantize_linear(*d.b.emit("dynamic_quantize_linear", [d.operand()], {}).results)
 
 
+@_move
+def _rescale(d: Drawing) -> Value:
+    x = d.operand(lambda dtype: dtype is I32)
+    return d.b.rescale(x, *(d.partner(x, F32) for _ in range(d.integer(1, 2))), to=d.dtype(floating))
+
+
 def _softmax(kind: str, d: Drawing) -> Value:
     x = d.operand()
     return d.b.op(kind, x, axis=d.axis(x), acc=_accumulator(d, x))
@@ -317,13 +332,13 @@ def _attention(d: Drawing) -> Value:
     if d.choice([False, False, True]):
         k, v = (d.b.quantize(x, format=activation_format(None)) for x in (k, v))
     masks = [d.tensor(d.choice([(queries, keys), (batch, 1, 1, keys)]), q.dtype)] if d.flip() else []
-    drawn = {
+    drawn: dict[str, list[Any]] = {
         "window": [0, 0, 3],
         "softcap": [0.0, 0.0, 2.0],
         "key_block": [0, 16, 32],
         "causal": [False, True],
     }
-    attrs: dict[str, Any] = {name: d.choice(options) for name, options in drawn.items()}  # type: ignore[arg-type]
+    attrs = {name: d.choice(options) for name, options in drawn.items()}
     return d.b.attention(q, k, v, *masks, scale=size**-0.5, **attrs)
 
 

@@ -178,8 +178,11 @@ class Check:
             }
             self._reduce = lambda: Reduced(region.source, region.lowered, inputs)
         self._links = {x: link for x, link in found.links.items() if x.producer}
-        with suppress(NpusimError if mismatch else ()):  # a wrong lowering may not run at all
+        try:
             self._trace(model, Options(plugins=[self._plugin]), rounded_step)
+        except NpusimError:
+            if not mismatch:  # a wrong lowering may not run at all
+                raise
 
     def _price_both(self, model: Graph) -> None:
         written = as_written(self._options)

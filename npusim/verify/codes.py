@@ -81,10 +81,10 @@ class Unrounder:
             self._rounded[op.result] = np.zeros(())
             return operands
         if op.operands and op.operands[0] in self._rounded:
-            zero = self._rounded[op.operands[0]]
+            added = self._rounded[op.operands[0]]
             if kind == "cast" and is_code(op.result):
-                return [self._saturated(operands[0], op.result.dtype, zero)]
-            self._rounded[op.results[0]] = operands[1].small() if kind == "add" else zero
+                return [self._saturated(operands[0], op.result.dtype, added)]
+            self._rounded[op.results[0]] = operands[1].small() if kind == "add" else added
         return self._carried(op, operands)
 
     def _carried(self, op: Op, operands: list[Value]) -> Sequence[Value] | None:

@@ -1,10 +1,12 @@
 """A graph without the losses that it declares, so that what still differs from the source is a fault."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from npusim.ir import BF16, F16, F32, DType, Graph, Op, Recipe, Value
 from npusim.ops.bounds import roundoff
+from npusim.quant import Format
 from npusim.verify.codes import Unrounder, has_codes
 from npusim.verify.doubt import DoubtingBuilder, Slack
 from npusim.verify.graphs import varying
@@ -22,18 +24,20 @@ class Ideal:
     slack: Mapping[Value, Recipe]
 
 
-def _new_quantisers(source: Graph, lowered: Graph) -> tuple[bool, bool]:
-    """Whether a lowering adds `quantize` ops, and whether it adds codes with their own scale tensors."""
-    before, after = (sum(op.kind == "quantize" for op in graph.ops) for graph in (source, lowered))
-    return after > before, has_codes(lowered) and not has_codes(source)
+def _formats(graph: Graph) -> Counter[Format]:
+    return Counter(op.attrs["format"] for op in graph.ops if op.kind == "quantize")
 
 
-def adds_quantisers(source: Graph, lowered: Graph) -> bool:
-    return any(_new_quantisers(source, lowered))
+def _adds_codes(source: Graph, lowered: Graph) -> bool:
+    return has_codes(lowered) and not has_codes(source)
 
 
-def ideal_source(source: Graph) -> Ideal:
-    return _Source(source).run()
+def changes_quantisers(source: Graph, lowered: Graph) -> bool:
+    return _formats(source) != _formats(lowered) or _adds_codes(source, lowered)
+
+
+def ideal_source(source: Graph, lowered: Graph, weights: Weights) -> Ideal:
+    return _Source(source, weights.lossy and _formats(source) != _formats(lowered)).run()
 
 
 def ideal_lowering(source: Graph, lowered: Graph, weights: Weights) -> Ideal:
@@ -42,8 +46,8 @@ def ideal_lowering(source: Graph, lowered: Graph, weights: Weights) -> Ideal:
 
 
 class _Idealiser:
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.b = graph, DoubtingBuilder()
+    def __init__(self, graph: Graph, drops_quantize: bool) -> None:
+        self.graph, self.b, self._drops_quantize = graph, DoubtingBuilder(), drops_quantize
 
     def run(self) -> Ideal:
         b, graph = self.b, self.graph
@@ -68,6 +72,9 @@ class _Idealiser:
             if op.kind in ("cast", "dequantize"):
                 return [b.convert(operands[0], F32)]
             attrs["to"] = None if op.kind in ("matmul", "conv") else F32
+        cached = any(user.kind == "update" for user in self.graph.users.get(op.results[0], ()))
+        if op.kind == "quantize" and self._drops_quantize and not cached:
+            return operands
         if op.kind == "pow":
             b.slack.pop(operands[1], None)  # a negative base allows no doubt about its exponent
         if op.kind == "matmul":
@@ -92,8 +99,8 @@ class _Idealiser:
 
 
 class _Source(_Idealiser):
-    def __init__(self, graph: Graph) -> None:
-        super().__init__(graph)
+    def __init__(self, graph: Graph, drops_quantize: bool) -> None:
+        super().__init__(graph, drops_quantize)
         self._varying = varying(graph)
 
     def op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
@@ -107,9 +114,9 @@ class _Source(_Idealiser):
 
 class _Lowering(_Idealiser):
     def __init__(self, source: Graph, lowered: Graph, weights: Weights) -> None:
-        super().__init__(lowered)
+        super().__init__(lowered, weights.lossy and _formats(source) != _formats(lowered))
         self._weights, self._near = weights, weights.near(source)
-        self._drops_quantize, codes = _new_quantisers(source, lowered) if weights.lossy else (False, False)
+        codes = weights.lossy and _adds_codes(source, lowered)
         self._unround = Unrounder(self.b, source, self._near) if codes else None
 
     def constant(self, x: Value, recipe: Recipe) -> Value:
@@ -120,7 +127,4 @@ class _Lowering(_Idealiser):
         return self.b.doubtful(wide, Slack(stored) if wide.type.is_float else None)
 
     def op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        cached = any(user.kind == "update" for user in self.graph.users.get(op.results[0], ()))
-        if op.kind == "quantize" and self._drops_quantize and not cached:
-            return operands
         return (self._unround and self._unround(op, operands)) or super().op(op, operands)

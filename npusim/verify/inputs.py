@@ -18,13 +18,16 @@ _SHORTEST, _APART = 7, 14
 
 
 def chosen_extents(graph: Graph, given: Mapping[str, int] | None) -> dict[str, int]:
-    """Extents that are not given are short, ragged, below their capacities and in the order of those."""
+    """Extents that are not given are short, ragged, and in the order of their capacities. A cache is longer
+    than what is added to it."""
     if given:
         return resolve_extents(graph, given)
-    ranks = sorted({int(extent) for extent in graph.extents.values()})
+    caches = {op.operands[0].shape[op.attrs["axis"]] for op in graph.ops if op.kind == "update"}
+    places = {name: (int(extent), extent in caches) for name, extent in graph.extents.items()}
+    order = sorted(set(places.values()))
     short = {
-        name: max(1, min(extent - 1, _SHORTEST + _APART * ranks.index(int(extent))))
-        for name, extent in graph.extents.items()
+        name: max(1, min(place[0] - 1, _SHORTEST + _APART * order.index(place)))
+        for name, place in places.items()
     }
     try:
         bind_extents(graph, short)

@@ -12,7 +12,7 @@ from npusim.ops.bounds import ALGEBRA, Bound, enclose, real, roundoff
 from npusim.ops.reference import constant_data, round_to
 from npusim.runtime import Executable
 from npusim.verify.graphs import primitives, rounded_step, run, stream
-from npusim.verify.ideal import Ideal, adds_quantisers, ideal_lowering, ideal_source
+from npusim.verify.ideal import Ideal, changes_quantisers, ideal_lowering, ideal_source
 from npusim.verify.kernels import execute
 from npusim.verify.measure import relative_error, scale_of
 from npusim.verify.overflow import spills_in
@@ -84,7 +84,7 @@ class Judge:
 
     def __init__(self, region: Region, weights: Weights, foreign: bool) -> None:
         self.region, self._weights, self._foreign = region, weights, foreign
-        ideals = ideal_source(region.source), ideal_lowering(region.source, region.lowered, weights)
+        ideals = [make(region.source, region.lowered, weights) for make in (ideal_source, ideal_lowering)]
         self._theirs, self._ours = _Side(*ideals), _Side(*ideals[::-1])
         self.ideal_graphs = self._theirs.graph, self._ours.graph
 
@@ -110,7 +110,7 @@ class Judge:
             weights.loses(x) or (x.recipe and not weights.restored(x) and coarsest(x.recipe).type.quantised)
             for x in lowered.constants
         )
-        return self.declares_casts or adds_quantisers(source, lowered) or any(rounded)
+        return self.declares_casts or changes_quantisers(source, lowered) or any(rounded)
 
     @cached_property
     def _same_algebra(self) -> bool:
@@ -220,7 +220,7 @@ class Judge:
         broken = ~np.isfinite(got) & (np.abs(want) < result.dtype.range[1] / 2)
         if broken.any() and np.isfinite(self._rounded(region.source, cuts))[broken].any():
             return Finding("it gives inf or NaN where the source gives a finite result", np.inf)
-        if not region.narrows or self.declares_loss:
+        if not region.narrows or self.declares_loss or (self._foreign and not region.theirs.ops):
             return None
         if region.narrows[ACCUMULATOR]:
             return Finding(

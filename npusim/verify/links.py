@@ -49,7 +49,7 @@ def sketches(graph: Graph, inputs: Held) -> dict[Value, Array]:
 
 def _widened(graph: Graph) -> set[Value]:
     """What the source computes in f32 from half-precision values: there, it asks for the precision."""
-    varies, found = varying(graph), set()
+    varies, found = varying(graph), set[Value]()
     for op in graph.ops:
         floats = [x for x in op.operands if x in varies and x.type.is_float]
         if op.kind == "cast":
@@ -180,7 +180,7 @@ class Linker:
             for w in op.operands[:2] if op.kind in _MATRIX_KINDS else ():
                 if w.recipe:
                     theirs[op.kind, *leaves(w.recipe)].append(op)
-        links = {}
+        links: Links = {}
         for op in self._lowered.ops:
             for w in op.operands[:2] if op.kind in _MATRIX_KINDS else ():
                 restored = self._weights.restored(w) if w.recipe else None
@@ -216,7 +216,7 @@ class _Likeness:
 
     def __init__(self, known: Mapping[Value, Array], allows: Callable[[Value, Value], bool]) -> None:
         self._allows = allows
-        sized = defaultdict(list)
+        sized: dict[int, list[Value]] = defaultdict(list)
         for value in known:
             sized[value.type.size] += [value] if value.recipe is None and value.type.size else []
         self._sized = {size: (xs, np.stack([known[x] for x in xs])) for size, xs in sized.items() if xs}

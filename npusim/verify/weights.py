@@ -121,7 +121,7 @@ class Weights:
         if recipe.type.size < self._least:
             return None
         values, stored = plain(recipe).array(), coarsest(recipe)
-        slacks = [np.zeros((), np.float32)]
+        slacks: list[Array] = [np.zeros((), np.float32)]
         if (
             self.lossy
             and values.dtype.kind == "f"

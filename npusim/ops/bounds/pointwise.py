@@ -1,7 +1,6 @@
 """Bounds of elementwise ops. Exact operands give one exact result, unless the op is an elementary function."""
 
 from collections.abc import Callable
-from functools import reduce
 from itertools import product
 from typing import Any
 
@@ -24,8 +23,8 @@ def pointwise(op: Op, operands: list[Bound], arithmetic: Arithmetic) -> Bound:
     else:
         bound = _SPECIAL.get(op.kind, _corners)(op, *operands)
         if op.kind != "select":
-            unknown = [x.unknown for x in operands if not x.exact and x.low.dtype.kind == "f"]
-            bound = bound.unless(reduce(np.logical_or, unknown, np.False_), dtype)
+            for x in operands:
+                bound = bound if x.exact or x.low.dtype.kind != "f" else bound.unless(x.unknown, dtype)
         if dtype.is_integer:
             bound = _wrapped(op, bound)
     if not dtype.is_float or op.kind in _EXACT:

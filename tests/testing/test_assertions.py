@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+from hypothesis import find, given
+
+from npusim.ir import F16, F32, Builder, definitions, verify_graph
+from npusim.testing import assert_agrees, assert_same_values, assert_verified, assert_within_bound
+from npusim.testing.strategies import KINDS, graphs
+
+
+def built(body):
+    b = Builder()
+    return b.build({"y": body(b, b.input("x", (3, 5)))})
+
+
+@given(graphs())
+def test_drawn_graphs_are_valid_and_run_within_their_bounds(graph):
+    verify_graph(graph)
+    assert_agrees(graph)
+
+
+def test_every_op_can_be_drawn():
+    assert definitions().keys() - set(KINDS) == {"extent"}
+
+
+def test_rank_zero_is_drawn():
+    assert find(graphs(["softmax"]), lambda graph: not graph.ops[0].result.rank).ops[0].result.shape == ()
+
+
+def test_outputs_are_held_to_the_bound():
+    graph, x = built(lambda b, x: b.exp(x)), np.ones((3, 5), np.float32)
+    assert_within_bound(graph, {"x": x}, {"y": x * np.float32(np.e)})
+    with pytest.raises(AssertionError, match="15 of 15 values lie outside"):
+        assert_within_bound(graph, {"x": x}, {"y": x * np.float32(2.71828)})
+
+
+def test_a_cast_must_be_declared():
+    source, narrow = (
+        built(lambda b, x: b.tanh(x)),
+        built(lambda b, x: b.cast(b.tanh(b.cast(x, to=F16)), to=F32)),
+    )
+    assert_same_values(source, narrow, lossy=True)
+    with pytest.raises(AssertionError, match="declares no loss"):
+        assert_same_values(source, narrow)
+
+
+def test_a_fault_names_its_op():
+    with pytest.raises(AssertionError, match=r"breaks erf 'erf' \(from tanh\)"):
+        assert_verified(built(lambda b, x: b.tanh(x)), built(lambda b, x: b.erf(x)))
