@@ -13,3 +13,5 @@ MAX_EVENTS = 2_000_000  # Events that timing plays for one op, with steady loops
 MAX_UNLIKE_PIECES = 100_000  # Unlike pieces of one tile loop: its edges, and rows of a causal mask
 MAX_DESIGNS = 100_000  # Designs of one sweep
 MAX_TABLE_BYTES = 16 * 2**20  # Bytes of a topology or measurements file
+MAX_MEASUREMENTS = 100_000  # Rows of a file of measurements
+MAX_MEASURED_WEIGHTS = 2**28  # Weights of one op in a file of measurements

@@ -19,20 +19,21 @@ def targets(
 ) -> None:
     """List the shipped targets, or check one and show its peaks and where its numbers come from."""
     from npusim.target import describe, flatten, load_target, parse_settings, shipped_targets
+    from npusim.target.evidence import summary
 
     overrides = parse_settings(settings or ())
     if keys:
         _show(("key", "default", "meaning"), describe.key_reference(), json)
     elif target is None:
         chips = [load_target(name, overrides) for name in shipped_targets()]
-        rows = [(chip.name, chip.description, chip.calibration.statement) for chip in chips]
+        rows = [(chip.name, chip.description, summary(chip)) for chip in chips]
         _show(("name", "description", "calibration"), rows, json)
     elif json:
         chip = load_target(target, overrides)
         print_json({"keys": flatten(chip), "peaks": describe.peaks(chip)})
     else:
         chip = load_target(target, overrides)
-        about = [("about", chip.description), ("accuracy", chip.calibration.statement)]
+        about = [("about", chip.description), ("accuracy", summary(chip))]
         _show(("target", chip.name), [*about, *describe.peaks(chip).items()], json)
         print()
         _show(("key", "value", "source"), describe.settings(chip), json)

@@ -49,20 +49,22 @@ def grains(cuts: Cuts, target: Target) -> dict[str, int]:
             "output": (matrix.rows, matrix.columns, max(1, depth // matrix.rows) * matrix.stream_block),
         }[matrix.dataflow]
         wanted = {"m": m, "n": n, SUMMED: k if op.kind != "attention" else 1}
+        wanted |= zip("yx", matrix.position_block)
         if op.kind == "conv" and op.attrs["groups"] > 1:
             del wanted["n"]
         grain |= {dim: size for dim, size in wanted.items() if dim in grain}
     return {name: lcm(dim.unit, grain[name]) for name, dim in cuts.dims.items()}
 
 
-def orders(cuts: Cuts, pin: Pin) -> list[tuple[str, ...]]:
+def orders(cuts: Cuts, pin: Pin, target: Target) -> list[tuple[str, ...]]:
     """Loop orders that differ in which operand of the product stays while the other one changes."""
     families = [family for family in _families(cuts) if family != [SUMMED]]
     if cuts.matrix_ops and len(families) > 2:  # batches of both operands gain nothing from being inside
         found = [(families[0], *rest) for rest in permutations(families[1:])]
     else:
         found = list(permutations(families))
-    outer = [dim for dim in dict.fromkeys(pin.order) if dim != SUMMED]
+    first = ("n",) if _positions_first(cuts, target) else ()
+    outer = [dim for dim in dict.fromkeys((*pin.order, *first)) if dim != SUMMED]
     summed = [SUMMED] * (SUMMED in cuts.dims)
     flat = ([dim for family in order for dim in family if dim not in outer] for order in found)
     return list(dict.fromkeys((*outer, *rest, *summed) for rest in flat))
@@ -77,6 +79,12 @@ def candidates(cuts: Cuts, pin: Pin, target: Target, fine: bool) -> Candidates:
         else _ladder(dim, grain[name], target, fine)
         for name, dim in cuts.dims.items()
     }
+    if _positions_first(cuts, target):
+        batch, _, *image = map(int, cuts.matrix_ops[0].result.shape)
+        passes = max(1, target.policy.conv_positions // (batch * prod(image)))
+        ladders["n"] = [step for step in ladders["n"] if step <= passes * target.matrix.columns] or ladders[
+            "n"
+        ][:1]
     families = _families(cuts)
     options = [
         _thinned(list(_staircase([ladders[dim] for dim in family])), _MAX_IN_FAMILY) for family in families
@@ -102,6 +110,12 @@ def candidates(cuts: Cuts, pin: Pin, target: Target, fine: bool) -> Candidates:
             )
             useful &= (wanted == 1) | (pieces > 1) | (pin.cores is not None)
     return Candidates(*({dim: column[useful] for dim, column in side.items()} for side in (steps, cores)))
+
+
+def _positions_first(cuts: Cuts, target: Target) -> bool:
+    """Whether the target's compiler has a fixed way to tile this op."""
+    convolves = any(op.kind == "conv" for op in cuts.matrix_ops)
+    return bool(target.policy.conv_positions) and convolves and "n" in cuts.dims
 
 
 def _families(cuts: Cuts) -> list[list[str]]:

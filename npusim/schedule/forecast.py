@@ -19,6 +19,7 @@ from npusim.ops.cuts import SUMMED, visible_keys
 from npusim.schedule.candidates import Candidates, grains
 from npusim.schedule.routines import commands, memory_of, slot_bytes
 from npusim.timing.counts import Count, larger, smaller, tile_shape
+from npusim.timing.engines import matrix_op_cycles
 from npusim.timing.prices import Price, Prices
 
 _SAMPLES = (np.arange(8)[:, None] + 0.5) / 8
@@ -52,7 +53,7 @@ class _Node:
 
 class Forecast:
     def __init__(self, prices: Prices, table: Candidates) -> None:
-        self.target, self.pipeline = prices.target, prices.pipeline
+        self.target, self.pipeline, self.launch = prices.target, prices.pipeline, prices.launch
         cuts, steps = self.pipeline.cuts, table.steps
         self.rows = len(next(iter(steps.values()), [0]))
         self.slots = {
@@ -61,14 +62,18 @@ class Forecast:
         self.trips: dict[str, Count] = {}
         self.last: dict[bool, dict[str, Count]] = {False: {}, True: {}}
         """The last piece as a share of the others: by size, and by passes through the array."""
+        conv = next((op for op in cuts.matrix_ops if op.kind == "conv"), None)
+        whole = self._on_array(conv, steps) if conv else 1
         for name, grain in grains(cuts, self.target).items():
             size, step = int(cuts.dims[name].size), steps[name]
             before = np.ceil(np.ceil(size / step) / table.cores[name]) - 1
             last = np.minimum(size - before * table.cores[name] * step, step)
             self.trips[name], self.last[False][name] = before + 1, last / step
-            self.last[True][name] = (
-                np.ceil(last / grain) / np.ceil(step / grain) if grain > 1 else last / step
-            )
+            if conv and name not in ("n", SUMMED):  # positions share passes across dimensions
+                share = self._on_array(conv, {**steps, name: last}) / whole
+            else:
+                share = np.ceil(last / grain) / np.ceil(step / grain) if grain > 1 else last / step
+            self.last[True][name] = share
         self.loops = {name: trips > 1 for name, trips in self.trips.items()}
         if cuts.band:
             self._skip_hidden_keys(cuts.band, steps)
@@ -92,7 +97,11 @@ class Forecast:
         for count in buffers:
             cycles = reduce(larger, (ends + rest / count for ends, rest in turns), busiest)
             needs = {memory: once[memory] + (count - 1) * again[memory] for memory in once}
-            yield Variant(order, count, np.full(self.rows, cycles + self.target.launch_cycles, float), needs)
+            yield Variant(order, count, np.full(self.rows, cycles + self.launch, float), needs)
+
+    def _on_array(self, op: Op, steps: Mapping[str, Count]) -> Count:
+        cycles, _ = matrix_op_cycles(op, lambda x: tile_shape(self.pipeline.cuts, x, steps), self.target)
+        return cycles
 
     def _nodes(self, prices: Prices, table: Candidates) -> list[_Node]:
         @cache

@@ -49,9 +49,12 @@ class Search:
         cuts = prices.pipeline.cuts
         self.sizes = {name: int(dim.size) for name, dim in cuts.dims.items()}
         self.table = candidates(cuts, pin, self.target, cramped(prices.pipeline, self.target))
-        forecast, buffers = Forecast(prices, self.table), [pin.buffers] if pin.buffers else [2, 1]
+        allowed = [2, 1] if self.target.policy.double_buffers else [1]
+        forecast, buffers = Forecast(prices, self.table), [pin.buffers] if pin.buffers else allowed
         self.variants = [
-            variant for order in orders(cuts, pin) for variant in forecast.variants(order, buffers)
+            variant
+            for order in orders(cuts, pin, self.target)
+            for variant in forecast.variants(order, buffers)
         ]
         self.tax = 1 + _PIECE_TAX * sum(
             np.log2(size / self.table.steps[dim]) for dim, size in self.sizes.items()
@@ -61,7 +64,7 @@ class Search:
         self.max_timed = _SMALL_MAX_TIMED if small else _MAX_TIMED
         self.error = _SMALL_ERROR if small else 0.0
         dma = self.target.dma
-        self.overhead = self.target.launch_cycles + dma.load_latency_cycles + dma.store_latency_cycles
+        self.overhead = prices.launch + dma.load_latency_cycles + dma.store_latency_cycles
         self.timed: dict[Plan, Choice] = {}
 
     def best(self, room: int) -> Choice | None:

@@ -21,6 +21,7 @@ Capacity = Annotated[int, Meta(ge=1, le=2**60)]
 Amount = Annotated[float, Meta(ge=0, le=1e12)]
 Rate = Annotated[float, Meta(ge=1e-6)]  # `inf` is legal, and means that the work is free
 Speed = Annotated[float, Meta(ge=1e-6, le=1e15)]
+Share = Annotated[float, Meta(ge=1e-6, le=1)]
 
 UNLIMITED = float("inf")
 
@@ -65,6 +66,9 @@ class Dma(Section, frozen=True, kw_only=True):
     run_cycles: Annotated[
         Amount, doc("Extra time for each further contiguous run of a strided transfer.")
     ] = 0
+    posted_copies: Annotated[
+        bool, doc("Whether a copy from memory to memory hides the latency of its write behind its read's.")
+    ] = False
     prefetch: Annotated[bool, doc("Whether weights may load while the op before them still runs.")] = True
 
 
@@ -86,9 +90,19 @@ class Matrix(Section, frozen=True, kw_only=True):
         doc("What a pass through the array hides of the next: nothing, its load, or fill and drain too."),
     ] = "all"
     stream_block: Annotated[Count, doc("The streamed dimension is padded to a multiple of this.")] = 1
+    position_block: Annotated[
+        tuple[Count, Count], doc("A convolution's output is padded to blocks of this height and width.")
+    ] = (1, 1)
     packs_taps: Annotated[
         bool, doc("Whether a convolution's taps share a pass. If not, each tap pads its channels.")
     ] = True
+    efficiency: Annotated[Share, doc("The share of its rate that the array sustains.")] = 1
+    transposed_cycles: Annotated[
+        Amount,
+        doc(
+            "Extra time for each cycle's worth of MACs, where the compiler lays a result out against its operands."
+        ),
+    ] = 0
     issue_cycles: Annotated[Amount, doc("Fixed cost of each matrix instruction.")] = 0
     overlaps_vector: Annotated[
         bool, doc("Whether an instruction that needs both engines, like attention, runs them at once.")
@@ -100,6 +114,10 @@ class Vector(Section, frozen=True, kw_only=True):
     cycles: Annotated[
         dict[str, Amount],
         doc("Cycles per vector, by op. A primitive defaults to 1, and a composite to its decomposition."),
+    ] = {}
+    convert_cycles: Annotated[
+        dict[Float, Amount],
+        doc("Cycles per vector to read or write a type that the chip stores but does not compute in."),
     ] = {}
     issue_cycles: Annotated[Amount, doc("Fixed cost of each vector instruction.")] = 0
 
@@ -177,6 +195,14 @@ class Policy(Section, frozen=True, kw_only=True):
     extent_block: Annotated[
         Size, doc("Run-time extents are padded to a multiple of this. 0 pads them to their capacity.")
     ] = 1
+    double_buffers: Annotated[bool, doc("Whether the next tile may load while an engine works.")] = True
+    conv_positions: Annotated[
+        Size,
+        doc(
+            "A convolution's tile takes this many positions before it takes more filters than one pass has, "
+            "and the loop over filters is the outermost. 0 leaves both to the search."
+        ),
+    ] = 0
 
     def padded(self, extent: int, capacity: int) -> int:
         """How many entries the chip works on when `extent` of them are valid."""
@@ -191,10 +217,25 @@ class Energy(Section, frozen=True, kw_only=True):
     dram_pj: Annotated[Amount, doc("Picojoules per byte of DRAM traffic.")] = 0
 
 
+class Evidence(Section, frozen=True, kw_only=True):
+    """How well one kind of work was predicted, on measurements that took no part in the fit."""
+
+    work: str
+    error: Amount  # the mean of |predicted / measured - 1|
+    rows: Count
+    types: tuple[str, ...]
+    bytes: tuple[Amount, Amount]  # the least and the most among all measurements, like the next
+    macs_per_byte: tuple[Amount, Amount]
+
+
 class Calibration(Section, frozen=True, kw_only=True):
-    statement: Annotated[str, doc("What every report says about the accuracy of its cycles.")] = (
+    statement: Annotated[str, doc("What reports say about their accuracy when there is no evidence.")] = (
         "uncalibrated: not compared with measurements of a chip"
     )
+    evidence: Annotated[
+        tuple[Evidence, ...], doc("Held-out errors by kind of work. `npusim calibrate` writes them.")
+    ] = ()
+    fingerprint: Annotated[str, doc("A hash of the keys for which that evidence holds.")] = ""
 
 
 class Target(Section, frozen=True, kw_only=True):
@@ -205,6 +246,9 @@ class Target(Section, frozen=True, kw_only=True):
     clock_hz: Annotated[Speed, doc("The clock in which all cycles are counted.")]
     cores: Annotated[int, Meta(ge=1, le=4096), doc("Cores, each with its own engines and scratchpad.")]
     launch_cycles: Annotated[Amount, doc("Time to start each op.")] = 0
+    reduction_cycles: Annotated[
+        Amount, doc("Further start-up time for each reduction in an op, where a reduction ends a kernel.")
+    ] = 0
     scratchpad: Scratchpad
     accumulator: Accumulator = field(default_factory=Accumulator)
     dram: Dram

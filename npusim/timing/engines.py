@@ -47,33 +47,58 @@ def array_cycles(
     fill = rows - 1 if matrix.fill_cycles is None else matrix.fill_cycles
     skew = fill + (columns - 1 if matrix.drain_cycles is None else matrix.drain_cycles)
     if matrix.overlap == "none":
-        return rounds * (load + stream + skew)
+        return rounds * (load + stream + skew) / matrix.efficiency
     period = larger(stream + (skew if matrix.overlap == "load" else 0), load)
-    return load + (rounds - 1) * period + stream + skew
+    return (load + (rounds - 1) * period + stream + skew) / matrix.efficiency
 
 
 def matrix_op_cycles(op: Op, shape_of: ShapeOf, target: Target) -> tuple[Count, Count]:
     """What a matmul, conv or attention needs of the matrix engine, and of the vector engine."""
     if op.kind == "attention":
         return _attention(op, shape_of, target)
-    result, weights = shape_of(op.result), shape_of(op.operands[1])
     if op.kind == "conv":
-        taps, channels = prod(weights[2:]), weights[1]
-        groups = up(weights[0] / (op.operands[1].shape[0] / op.attrs["groups"]))
-        positions, run = result[0] * prod(result[2:]), None if target.matrix.packs_taps else channels
-        sizes = positions, weights[0] / groups, taps * channels, groups, run
-        return array_cycles(target.matrix, operand_type(op), *sizes), 0
+        return _conv(op, shape_of, target.matrix), 0
+    return _matmul(op, shape_of, target)
+
+
+def _conv(op: Op, shape_of: ShapeOf, matrix: Matrix) -> Count:
+    (batch, _, *image), (filters, channels, *window) = shape_of(op.result), shape_of(op.operands[1])
+    groups = up(filters / (op.operands[1].shape[0] / op.attrs["groups"]))
+    plane = zip([1, *image][-2:], matrix.position_block)
+    positions = batch * prod(image[:-2]) * prod(up(size / block) * block for size, block in plane)
+    sizes = positions, filters / groups, prod(window) * channels, groups
+    return array_cycles(matrix, operand_type(op), *sizes, None if matrix.packs_taps else channels)
+
+
+def _matmul(op: Op, shape_of: ShapeOf, target: Target) -> tuple[Count, Count]:
+    result, weights = shape_of(op.result), shape_of(op.operands[1])
     # Batches that share their weights are just more rows.
     count, n, k = prod(weights[:-2]), result[-1], weights[-1 if op.attrs["transpose_b"] else -2]
     m, held = prod(result[:-1]) / count, op.operands[1].type
     group = held.format.group if held.quantised else None
     cycles = {"matrix": array_cycles(target.matrix, operand_type(op), m, n, k, count, group), "vector": 0}
+    if target.matrix.transposed_cycles and _against_layout(op, target.matrix.columns):
+        steps = count * m * n * k * target.cores / target.macs_per_cycle(operand_type(op))
+        cycles["matrix"] += steps * target.matrix.transposed_cycles
     if held.quantised:
         rules, sums = target.weights, up(k / group) if group else k / held.shape[-1]
         cycles[rules.scale_engine] += m * n * sums / rules.scales_per_cycle
         if held.format.bits == 4:
             cycles[rules.unpack_engine] += n * k / rules.unpack_per_cycle
     return cycles["matrix"], cycles["vector"]
+
+
+def _against_layout(op: Op, lanes: int) -> bool:
+    """Whether a product must be transposed as it runs, if each matrix is stored the way that pads it less.
+
+    A transposed result is free only if the left operand is transposed too, and is the larger, which stays put.
+    """
+    m, n, k = map(int, (*op.result.shape[-2:], op.operands[0].shape[-1]))
+
+    def transposed(rows: int, columns: int) -> bool:
+        return -rows % lanes * columns < -columns % lanes * rows
+
+    return transposed(m, n) and not (transposed(m, k) and m >= n)
 
 
 def _attention(op: Op, shape_of: ShapeOf, target: Target) -> tuple[Count, Count]:

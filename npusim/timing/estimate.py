@@ -10,6 +10,7 @@ from npusim.ir import Op, Value
 from npusim.target import Target
 from npusim.target.spec import Operand
 from npusim.tiles import TileProgram, home_bytes
+from npusim.timing.accuracy import statement
 from npusim.timing.engines import operand_type
 from npusim.timing.events import Usage
 from npusim.timing.report import OpReport, Report
@@ -54,7 +55,7 @@ def time_runs(program: TileProgram, runs: Sequence[Extents]) -> Report:
         weights = _weight_bytes(op, program) if key else 0
         names: dict[str, Any] = {"name": op.name, "op": op.label, "sources": list(op.sources)}
         ops.append(OpReport(**names, **costs[key], weight_bytes=weights, scratchpad_bytes=held[op]))
-    return _report(program, ops)
+    return _report(program, ops, len(runs))
 
 
 def _samples(runs: Sequence[Extents]) -> Iterator[tuple[Extents, int]]:
@@ -130,7 +131,7 @@ def _dram_peak(program: TileProgram) -> int:
     return sum(x.type.nbytes for x in lasting - in_place) + max(_held(program, passing))
 
 
-def _report(program: TileProgram, ops: list[OpReport]) -> Report:
+def _report(program: TileProgram, ops: list[OpReport], runs: int) -> Report:
     target, cycles = program.target, sum(op.cycles for op in ops)
     peaks = {"dram": _dram_peak(program), "scratchpad": max((op.scratchpad_bytes for op in ops), default=0)}
     if target.accumulator.bytes:
@@ -149,7 +150,7 @@ def _report(program: TileProgram, ops: list[OpReport]) -> Report:
         peak_bytes=peaks,
         host_ops=host_ops,
         complete=not host_ops,
-        calibration=target.calibration.statement,
+        calibration=statement(program, ops, runs),
         clock_hz=target.clock_hz,
         capacity_bytes={memory: size for memory, size in sizes.items() if size},
         peak_macs_per_cycle={type: target.macs_per_cycle(type) for type in get_args(Operand)},

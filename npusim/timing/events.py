@@ -11,7 +11,6 @@ from npusim.limits import MAX_UNLIKE_PIECES
 from npusim.ops.cuts import SUMMED, Ranges, valid_size
 from npusim.tiles import QUEUES, Command, Loop, Routine
 from npusim.timing.clock import PORT, TICK, Clock, Event, Repeat, causes_of, cycles_of
-from npusim.timing.counts import up
 from npusim.timing.prices import Price, Prices
 
 _DMA_QUEUES = QUEUES[:3]
@@ -67,7 +66,7 @@ class Timer:
     def __init__(self, prices: Prices, routine: Routine, extents: Mapping[str, int]) -> None:
         self.prices, self.routine, self.extents = prices, routine, extents
         self.cuts = prices.pipeline.cuts
-        self.launch = up(prices.target.launch_cycles)
+        self.launch = prices.launch
         self._priced: dict[Hashable, tuple[Price, Event]] = {}
         self._outcomes: dict[int, Outcome] = {}
         self._windows = {

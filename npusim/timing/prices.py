@@ -38,6 +38,8 @@ class Prices:
         self.task, self.target, self.pipeline = task, target, task.pipeline
         self._work = vector_work(task.pipeline.cuts, target)
         self._terms = {name: self._vector_terms(stage.ops) for name, stage in task.pipeline.stages.items()}
+        reductions = 0 if task.op.host else sum(op.kind == "reduce" for op in task.pipeline.cuts.graph.ops)
+        self.launch = up(target.launch_cycles + reductions * target.reduction_cycles)
 
     def price(self, command: Command, shape_of: ShapeOf, cores: Count) -> Price:
         """`cores` cores are at work, and each gets an equal share of DRAM's bandwidth."""
@@ -75,15 +77,35 @@ class Prices:
     def _run(self, stage: Stage, shape_of: ShapeOf) -> Price:
         target = self.target
         touched = sum(nbytes(x.type.element, shape_of(x)) for x in (*stage.inputs, *stage.outputs))
+        converted = self._converted(stage, shape_of) if target.vector.convert_cycles else 0
         if stage.engine == "vector":
-            size = sum(prod(shape_of(value)) * weight for value, weight in self._terms[stage.name])
+            size = converted + sum(prod(shape_of(x)) * weight for x, weight in self._terms[stage.name])
             cycles = up(size / target.vector.bytes_per_cycle + target.vector.issue_cycles)
             return Price(cycles, vector=cycles, vector_bytes=size, buffer_bytes=touched)
         matrix, vector = matrix_op_cycles(stage.ops[0], shape_of, target)
+        vector = vector + converted / target.vector.bytes_per_cycle
         size = vector * min(target.vector.bytes_per_cycle, 2**60)
         matrix, vector = up(matrix + target.matrix.issue_cycles), up(vector)
         work = larger(matrix, vector) if target.matrix.overlaps_vector else matrix + vector
         return Price(work, matrix=matrix, vector=vector, vector_bytes=size, buffer_bytes=touched)
+
+    def _converted(self, stage: Stage, shape_of: ShapeOf) -> Count:
+        """Bytes times cycles. Each element is converted once, and the pieces that touch it share the cost."""
+        cuts, values = self.pipeline.cuts, (*stage.inputs, *stage.outputs)
+        costs = {str(type): cycles for type, cycles in self.target.vector.convert_cycles.items()}
+        shares = {
+            axis.dim: size / max(1, int(cuts.dims[axis.dim].size))
+            for x in values
+            for axis, size in zip(cuts.axes[x], shape_of(x))
+            if axis and axis.plain
+        }
+        return sum(
+            costs.get(str(x.type.element), 0)
+            * nbytes(x.type.element, shape_of(x))
+            * prod(share for dim, share in shares.items() if dim not in cuts.dims_of(x))
+            for x in values
+            if x.name in self.task.storage
+        )
 
     def _vector_terms(self, ops: Iterable[Op]) -> list[tuple[Value, float]]:
         """The work of some ops, with one term for each distinct shape."""
@@ -101,11 +123,13 @@ class Prices:
             for name, value, shape, copies in self._streamed(shape_of)
         }
         moved = Price(*map(sum, zip(*moves.values())))
-        latency = sum(
+        read, write = (
             max((price.latency for name, price in moves.items() if name.startswith(side)), default=0)
             for side in ("in", "out")
         )
-        computes = not op.host and definition(op.kind).family not in ("movement", "view")
+        copy = definition(op.kind).family in ("movement", "view")
+        latency = max(read, write) if copy and self.target.dma.posted_copies else read + write
+        computes = not op.host and not copy
         runs = [self._run(stage, shape_of) for stage in self.pipeline.stages.values() if computes]
         ran, dma = Price(*map(sum, zip(*runs))), up(moved.work / cores)
         return ran._replace(

@@ -18,6 +18,7 @@ CHANGES = {
     "clock_hz": 3e9,
     "cores": 4,
     "launch_cycles": 7,
+    "reduction_cycles": 50,
     "scratchpad.bytes": 8192,
     "scratchpad.resident_share": 0,
     "scratchpad.bytes_per_cycle": 8,
@@ -30,6 +31,7 @@ CHANGES = {
     "dma.store_latency_cycles": 30,
     "dma.burst_bytes": 512,
     "dma.run_cycles": 9,
+    "dma.posted_copies": True,
     "dma.prefetch": False,
     "matrix.rows": 8,
     "matrix.columns": 8,
@@ -41,17 +43,23 @@ CHANGES = {
     "matrix.drain_cycles": 0,
     "matrix.overlap": "load",
     "matrix.stream_block": 48,
+    "matrix.position_block": [7, 7],
+    "matrix.efficiency": 0.5,
+    "matrix.transposed_cycles": 4,
     "matrix.packs_taps": False,
     "matrix.issue_cycles": 99,
     "matrix.overlaps_vector": False,
     "vector.bytes_per_cycle": 8,
     "vector.cycles": {"softmax": 50},
+    "vector.convert_cycles": {"f16": 30},
     "vector.issue_cycles": 99,
     "weights.unpack_engine": "matrix",
     "weights.unpack_per_cycle": 2,
     "weights.scale_engine": "matrix",
     "weights.scales_per_cycle": 2,
     "policy.extent_block": 0,
+    "policy.double_buffers": False,
+    "policy.conv_positions": 1,
 }
 
 
@@ -62,7 +70,24 @@ def two_layers():
     return b.build({"y": b.matmul(hidden, weights(b, (256, 256)))})
 
 
+def joined():
+    b = Builder()
+    return b.build({"y": b.concat(b.input("a", (64,), F16), b.input("b", (64,), F16), axis=0)})
+
+
+def many_filters():
+    b = Builder()
+    x, window = (
+        b.input("x", (1, 64, 256, 256), F16),
+        {"strides": (1, 1), "pads": (0,) * 4, "dilations": (1, 1)},
+    )
+    return b.build({"y": b.conv(x, weights(b, (256, 64, 1, 1)), **window)})
+
+
 WORKLOADS = [
+    (joined(), None),
+    (many_filters(), None),
+    (linear(256, 500, 256), None),
     (two_layers(), {"tokens": 150}),
     (linear(64, 256, 512, held=Format(4, group=32)), None),
     *((build(kind, lambda most: most), None) for kind in (convolution, attention, long_rows)),

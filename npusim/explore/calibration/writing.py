@@ -1,0 +1,82 @@
+"""A fitted target as a file."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import tomlkit
+
+from npusim.errors import NpusimError
+from npusim.files import read_text, replacing
+from npusim.target import load_target, shipped_targets
+from npusim.target.keys import nest, owner
+from npusim.target.spec import FORMAT, Calibration
+
+
+def check_output(base: str | Path, output: Path) -> None:
+    """Refuse what would fail after the fit, before it."""
+    if output.suffix.lower() != ".toml":
+        raise NpusimError(f"a target file is TOML; name it {output.stem}.toml")
+    if output.is_dir() or not output.parent.is_dir():
+        raise NpusimError(f"cannot write {output}; name a file in a folder that exists")
+    _document(base, output)
+
+
+def write_target(
+    base: str | Path,
+    output: Path,
+    values: Mapping[str, Any],
+    sources: Mapping[str, str],
+    calibration: Calibration,
+) -> None:
+    """A file that extends `base`. If `output` is the base itself, it is updated and keeps its comments."""
+    document = _document(base, output)
+    _merge(document, nest(values), "")
+    evidence = tomlkit.aot()
+    for entry in calibration.evidence:
+        evidence.append(msgspec.to_builtins(entry))
+    document.setdefault("sources", tomlkit.table()).update(sources)
+    document.pop("calibration", None)
+    document["calibration"] = table = tomlkit.table()
+    table.comment("written by `npusim calibrate`; each error is of rows that took no part in the fit")
+    table.update({"statement": calibration.statement} if not evidence else {})
+    table.update({"fingerprint": calibration.fingerprint, "evidence": evidence or []})
+    with replacing(output) as draft:
+        draft.write_text(tomlkit.dumps(document), encoding="utf-8")
+
+
+def _document(base: str | Path, output: Path) -> tomlkit.TOMLDocument:
+    shipped = shipped_targets().get(str(base).lower())
+    if (shipped or Path(base)).resolve() == output.resolve():
+        return tomlkit.parse(read_text(output))
+    if output.resolve() in _ancestors(shipped or Path(base)):
+        raise NpusimError(f"{base} extends {output}, which cannot also extend it; choose another --output")
+    document = tomlkit.document()
+    document.add(tomlkit.comment(f"{load_target(base).name}, with keys fitted to measurements."))
+    parent = str(base) if shipped else Path(os.path.relpath(base, output.resolve().parent)).as_posix()
+    document.update({"format": FORMAT, "extends": parent})
+    return document
+
+
+def _ancestors(path: Path) -> list[Path]:
+    parent = tomlkit.parse(read_text(path)).get("extends") if path.suffix.lower() != ".cfg" else None
+    if parent is None:
+        return []
+    above = shipped_targets().get(parent.lower(), path.parent / parent)
+    return [above.resolve(), *_ancestors(above)]
+
+
+def _merge(table: Any, values: Mapping[str, Any], prefix: str) -> None:
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            if name not in table:
+                table[name] = tomlkit.inline_table() if prefix else tomlkit.table()
+            _merge(table[name], value, f"{prefix}{name}.")
+            continue
+        whole = isinstance(value, float) and value.is_integer() and value < 2**53
+        item, key = tomlkit.item(int(value) if whole else value), owner(prefix + name)
+        if name not in table and key and not key.table:
+            item.comment(key.description)
+        table[name] = item
