@@ -57,13 +57,19 @@ class _Policy:
     def _held_as(self, x: Value) -> DType:
         """The dtype in which a value was computed, before this pass cast it back."""
         source = cast_from(x)
-        return source.dtype if source and x.producer and x.producer.name not in self.given else x.dtype
+        if source and source.type.is_float and x.producer and x.producer.name not in self.given:
+            return source.dtype
+        return x.dtype
 
 
 def _fixed(op: Op) -> Collection[int]:
     """A norm's parameters and an attention mask join f32 arithmetic, so nothing is gained by narrowing them."""
     spared = range(1, 3) if op.kind in NORMS else (3,) if op.kind == "attention" else ()
     return {*fixed_operands(op), *spared}
+
+
+def _has_floats(op: Op) -> bool:
+    return any(x.type.is_float for x in (*op.operands, *op.results))
 
 
 @rule(op(None).given(lambda m: m.context.mapping(m.root)))
@@ -94,7 +100,7 @@ def _amp(graph: Graph, context: Context) -> Graph:
         for name in (op.name, *op.sources)
     }
     colours = load_colours(lists, precision, level, nodes)
-    graph = open_regions(graph, context, lambda inner: any(x.type.is_float for x in inner.results))
+    graph = open_regions(graph, context, _has_floats)
     policy = _Policy(context.note, _PRECISIONS[precision], level, colours, {op.name for op in graph.ops})
     return keep_tied(context.rewrite(graph, AMP.rules, policy, share=True), context)
 

@@ -23,7 +23,7 @@ class _Plan:
         self.note, self.substitutes = context.note, substitutes(context.target)
 
     def new_types(self, op: Op) -> Mapping[DType, DType]:
-        if op.host:
+        if op.host or op.kind == "fused":  # one that is still closed has nothing to change inside
             return {}
         if op.kind == "cast":
             # Casts are how inputs and outputs keep their types, so only one in the middle of a chain goes.
