@@ -31,7 +31,7 @@ _ROTATE_PAIRS = op("add", op("mul", op("reshape", _PAIRS), "sin"), op("mul", "x"
 
 
 @rule(either(ROTATE_HALF, _ROTATE_PAIRS), _fusable_rope)
-def rope_tables(b: Builder, m: Match) -> Value:
+def rope_tables(b: Builder, m: Match) -> tuple[Value, ...]:
     """A rotation with full-width tables, which `rope` cannot take unless their halves are known to be equal."""
     return outline(b, _in_order(m.root, {op.name for op in m.ops}, {}), m.root.name)
 
@@ -45,11 +45,12 @@ class _Grouped(Pattern):
     def matches(self, value: Value, found: Match) -> Iterator[Match]:
         group = found.context.get(found.root.name)
         if group and group.fusion == self.fusion and found.root.kind != "fused":
-            yield found.taking(*_in_order(found.root, {op.name for op in group.ops}, {})[:-1])
+            ops = _in_order(found.root, {op.name for op in group.ops}, {})[:-1]
+            yield found.taking(*ops, kept=tuple(op.result for op in ops if op.name == group.shared))
 
 
-def _outlined(b: Builder, m: Match) -> Value:
-    return outline(b, (*m.ops, m.root), (m.context[m.root.name].anchor or m.root).name)
+def _outlined(b: Builder, m: Match) -> tuple[Value, ...]:
+    return outline(b, (*m.ops, m.root), (m.context[m.root.name].anchor or m.root).name, m.kept)
 
 
 _GROUP_RULES = [

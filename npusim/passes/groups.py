@@ -1,7 +1,8 @@
 """Decides which ops run as one.
 
 It works from the outputs backwards, and an op joins a group only if all its readers are in it. So a group
-has a single result and no cycle, also when a value inside it is read twice.
+has no cycle, also when a value inside it is read twice. Only the sum before a norm may have later readers too,
+as the residual of a pre-norm block has, and is then a second result.
 """
 
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ class Group:
     ops: list[Op]  # from the last backwards
     fusion: str = ELEMENTWISE
     anchor: Op | None = None  # its one op that is not elementwise
+    shared: str | None = None  # the name of the add whose sum is also a result
 
 
 def objection(fusion: str, op: Op, context: Context) -> str | None:
@@ -45,6 +47,7 @@ class _Grouping:
     def __init__(self, graph: Graph, context: Context, ends: set[Op]) -> None:
         self.ends = ends  # ops that must end their group. Grouping adds those that it should have ended.
         self.context, self.users, self.outputs = context, graph.users, set(graph.outputs.values())
+        self.places = {op: index for index, op in enumerate(graph.ops)}
         self.groups: dict[Op, Group] = {}
         self.missed: dict[tuple[str, str], str] = {}
         for op in reversed(graph.ops):
@@ -114,10 +117,11 @@ class _Grouping:
         x, group = norm.operands[0], self.groups[norm]
         if x.producer is None or x.producer.kind != "add" or not (added := self.groups.get(x.producer)):
             return
-        shared = x in self.outputs or len(self.users[x]) > 1
-        if not added.anchor and self._allowed(
-            ADD_NORM, norm, "the sum is also used elsewhere" if shared else None
-        ):
+        others = [user for user in self.users[x] if self.groups.get(user) is not group]
+        early = any(self.places[user] < self.places[group.ops[0]] for user in others)
+        reason = "the sum is also needed before the norm's result is ready" if early else None
+        if not added.anchor and self._allowed(ADD_NORM, norm, reason):
+            group.shared = x.producer.name if others or x in self.outputs else None
             group.fusion = ADD_NORM if len(group.ops) == 1 else group.fusion
             group.ops += added.ops
             self.groups.update(dict.fromkeys(added.ops, group))

@@ -7,8 +7,8 @@ from npusim.ir.rewrite import Match, Rule, op, rewrite
 from npusim.passes.base import Context
 
 
-def outline(b: Builder, ops: Sequence[Op], name: str) -> Value:
-    """Adds one `fused` op that runs `ops` and gives the result of the last. Scalar constants stay inside."""
+def outline(b: Builder, ops: Sequence[Op], name: str, kept: Sequence[Value] = ()) -> tuple[Value, ...]:
+    """Adds one `fused` op that runs `ops`. It gives the last one's result, then `kept`. Scalars stay inside."""
     inside: dict[Value, Value] = {}
     operands: list[Value] = []
     inputs: dict[str, Value] = {}
@@ -25,8 +25,8 @@ def outline(b: Builder, ops: Sequence[Op], name: str) -> Value:
         inside[outer.result] = Value(outer.result.type, outer.result.name, inner)
         inner.results = (inside[outer.result],)
         body.append(inner)
-    graph = Graph(inputs, tuple(body), {"out0": body[-1].result})
-    return b.emit("fused", operands, {"body": graph}, name=name).result
+    outputs = {f"out{index}": inside[value] for index, value in enumerate((ops[-1].result, *kept))}
+    return b.emit("fused", operands, {"body": Graph(inputs, tuple(body), outputs)}, name=name).results
 
 
 def within_regions(op: Op) -> Iterator[Op]:

@@ -22,6 +22,10 @@ CASES = {
     "add and norm": (lambda b, x: b.rms_norm(b.add(x, weights(b, 16))), ["add+rms_norm"]),
     "add, norm, activation": (lambda b, x: b.relu(b.layer_norm(b.add(x, x))), ["add+layer_norm+relu"]),
     "a residual": (lambda b, x: b.layer_norm(b.add(linear(b, x), x)), ["matmul+add+add", "layer_norm"]),
+    "the sum is an output": (lambda b, x: (b.layer_norm(y := b.add(b.neg(x), x)), y), ["neg+add+layer_norm"]),
+    "pre-norm": (lambda b, x: b.add(linear(b, b.rms_norm(y := b.add(x, x))), y), ["add+rms_norm", "matmul+add+add"]),
+    "the sum joins the epilogue": (lambda b, x: b.mul(b.rms_norm(y := b.add(x, x)), y), ["add+rms_norm+mul"]),
+    "two norms": (lambda b, x: (b.rms_norm(y := b.add(x, x)), b.layer_norm(y)), ["add+rms_norm", "layer_norm"]),
     "a chain": (lambda b, x: b.exp(b.neg(b.abs(x))), ["abs+neg+exp"]),
     "an output ends a chain": (lambda b, x: (b.exp(y := b.neg(b.abs(x))), y), ["abs+neg", "exp"]),
     "no cycle through another op": (lambda b, x: b.add(y := b.neg(x), b.softmax(y)), ["neg", "softmax", "add"]),
@@ -43,7 +47,7 @@ def test_fusion_changes_no_bit(build, expected):
     [
         (lambda b, x: (b.relu(y := b.matmul(x, x)), y), "matmul_epilogue", "also used elsewhere"),
         (lambda b, x: b.add(b.matmul(x, x), weights(b, 2, 4, 4)), "matmul_epilogue", "larger shape"),
-        (lambda b, x: (b.layer_norm(y := b.add(x, x)), y), "add_norm", "the sum is also used elsewhere"),
+        (lambda b, x: b.layer_norm(y := b.add(x, x), b.softmax(y)), "add_norm", "also needed before"),
     ],
 )
 def test_near_misses(build, rule, reason):
@@ -73,3 +77,16 @@ def test_a_fused_op_saves_the_traffic_of_its_inner_value():
     graph = graph_of(lambda b, x: b.leaky_relu(b.layer_norm(x)), x=(8192, 512))
     apart, fused = (compiled(graph, passes=passes).estimate().dram_bytes for passes in ([], None))
     assert (apart, fused) == (4 * 8192 * 512 * 4, 2 * 8192 * 512 * 4)
+
+
+def test_a_sum_that_lives_on_is_not_read_back_for_its_norm():
+    graph = graph_of(lambda b, x, skip: (b.rms_norm(y := b.add(x, skip)), y), x=(8192, 512), skip=(8192, 512))
+    apart, fused = (compiled(graph, passes=passes).estimate().dram_bytes for passes in ([], None))
+    assert (apart, fused) == (5 * 8192 * 512 * 4, 4 * 8192 * 512 * 4)
+
+
+@pytest.mark.parametrize("options", [{"target": "intel-npu3720"}, {"amp": "fp16:O2"}], ids=str)
+def test_a_lowered_graph_can_be_lowered_again(options):
+    graph = graph_of(lambda b, x: (b.gelu(linear(b, b.neg(x))), b.op("not", b.lt(x, 0))), x=(4, 16))
+    once, inputs = compiled(graph, **options), sample_inputs(graph)
+    np.testing.assert_equal(compiled(once.graph, **options).run(inputs).outputs, once.run(inputs).outputs)

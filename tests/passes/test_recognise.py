@@ -1,3 +1,4 @@
+from functools import partial
 from math import inf, pi, sqrt
 
 import numpy as np
@@ -186,6 +187,13 @@ def heads_in_the_batch(b, q, k, v, mask):
     return b.matmul(b.softmax(b.reshape(masked, shape=(8, 5, 5))), v)
 
 
+def biased_before_unfolding(b, q, k, v, mask, bias=(8, 1, 5)):
+    q, k, v = (b.reshape(x, shape=(8, 5, 6)) for x in (q, k, v))
+    biased = b.add(weights(b, *bias), b.mul(b.matmul(q, k, transpose_b=True), 0.4))
+    masked = b.add(b.reshape(biased, shape=(2, 4, 5, 5)), mask)
+    return b.matmul(b.reshape(b.softmax(masked), shape=(8, 5, 5)), v)
+
+
 def around(logits):
     return lambda b, q, k, v, mask: b.matmul(b.softmax(logits(b, scores(b, q, k), mask)), v)
 
@@ -198,6 +206,9 @@ ATTENTIONS = {
     "Gemma": around(lambda b, s, mask: b.add(b.mul(b.tanh(b.div(b.mul(s, 0.4), 3)), 3), mask)),
     "scaled dot product": guarded,
     "Whisper": heads_in_the_batch,
+    "Bloom": biased_before_unfolding,
+    "one bias for all folded heads": partial(biased_before_unfolding, bias=(1, 5, 5)),
+    "MPT": around(lambda b, s, mask: b.select(causal(b), b.add(s, mask), -3e38)),
 }
 HEADS = {"q": (2, 4, 5, 6), "k": (2, 4, 5, 6), "v": (2, 4, 5, 6), "mask": (2, 1, 1, 5)}
 
@@ -205,7 +216,12 @@ HEADS = {"q": (2, 4, 5, 6), "k": (2, 4, 5, 6), "v": (2, 4, 5, 6), "mask": (2, 1,
 @pytest.mark.parametrize("build", ATTENTIONS.values(), ids=ATTENTIONS)
 def test_attention(build):
     found = labels(recognised(graph_of(build, **HEADS)))
-    assert found in (["attention"], ["add", "attention"])  # the add joins two masks
+    assert found in (["attention"], ["add", "attention"], ["select", "attention"])  # to join two masks
+
+
+def regrouped_between_masks(b, s, mask):
+    other = b.add(b.reshape(b.add(s, mask), shape=(4, 2, 5, 5)), weights(b, 2, 5, 5))
+    return b.reshape(other, shape=s.shape)
 
 
 @pytest.mark.parametrize(
@@ -214,6 +230,7 @@ def test_attention(build):
         (lambda b, q, k, v, mask: b.matmul(b.softmax(scores(b, q, k), axis=2), v), "not along the keys"),
         (lambda b, q, k, v, mask: (b.matmul(p := b.softmax(scores(b, q, k)), v), p), "used elsewhere"),
         (around(lambda b, s, mask: b.select(causal(b), s, -5)), "masked scores become -5"),
+        (around(regrouped_between_masks), "group the heads in different ways"),
     ],
 )
 def test_what_is_not_attention(build, reason):

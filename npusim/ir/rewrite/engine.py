@@ -5,7 +5,7 @@ already final, and a replacement is visited next. So one sweep is usually enough
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import count
 from typing import Any
 
@@ -124,7 +124,7 @@ class _Sweep:
         if self.share:
             key = (op.kind, op.host, *op.attrs.values(), *map(_identity, op.operands))
             if (twin := self.twins.get(key)) in self.placed:
-                self._replace(SHARING, op, twin.results, [])
+                self._replace(SHARING, op, dict(zip(op.results, twin.results)), [])
                 return
             self.twins[key] = op
         self.placed[op] = next(self.positions)
@@ -148,7 +148,7 @@ class _Sweep:
         operands = [operand for op in (match.root, *inner) for operand in op.operands]
         for op in inner:
             for result in op.results:
-                if self.reads[result] > operands.count(result):
+                if self.reads[result] > operands.count(result) and result not in match.kept:
                     self.blocked[result] = self.reads[result]
                     return f"the result of {op!r} is also used elsewhere"
         return None
@@ -158,7 +158,7 @@ class _Sweep:
         with b.at(_UNNAMED, root.sources):
             made = rule.replace(b, match)
         results = tuple(made) if isinstance(made, list | tuple) else (made,)
-        wanted = [value.type for value in root.results]
+        wanted = [value.type for value in (*root.results, *match.kept)]
         if [value.type if isinstance(value, Value) else None for value in results] != wanted:
             raise NpusimError(
                 f"the rule '{rule.name}' gives {made!r} for {root!r}; it must give {', '.join(map(str, wanted))}"
@@ -174,23 +174,23 @@ class _Sweep:
             op.host |= root.host
             for operand in op.operands:
                 self.reads[operand] += 1
-        self._replace(rule.name, root, results, ops)
+        self._replace(rule.name, root, dict(zip((*root.results, *match.kept), results)), ops)
         self.pending += [(op, depth + 1) for op in reversed(ops)]
 
-    def _replace(self, rule: str, root: Op, results: Sequence[Any], ops: list[Op]) -> None:
+    def _replace(self, rule: str, root: Op, results: Mapping[Value, Any], ops: list[Op]) -> None:
         self.changed = True
         self.stats.fired[root.name].append(rule)
-        for old, new in zip(root.results, results):
+        for old, new in results.items():
             self._move(old, new)
         gone = self._remove(root)
         if not ops:
-            self.sources.merge(gone, results[0])
+            self.sources.merge(gone, results[root.results[0]])
             return
         alike = [op for op in ops if op.kind == root.kind] or [op for op in ops if op.kind not in _HELPERS]
         main = (alike or ops)[-1]
         self.sources.hand_over(gone, main, [op for op in ops if op is not main], root)
         self._name(ops, main, gone)
-        for old, new in zip(root.results, results):
+        for old, new in results.items():
             # What a final cast converts takes the name as well, because that cast may cancel later.
             while new.producer in ops:
                 new.name = old.name
@@ -219,7 +219,7 @@ class _Sweep:
         gone, stack = [], [root]
         while stack:
             for operand in stack.pop().operands:
-                self.reads[operand] -= 1
+                self.reads[self._current(operand)] -= 1
                 producer = operand.producer
                 if producer in self.placed and not self._is_read(producer):
                     gone.append((self.placed.pop(producer), producer))

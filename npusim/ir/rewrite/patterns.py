@@ -23,6 +23,9 @@ class Match:
     context: Any  # whatever the caller of `rewrite` shares with its rules
     values: Mapping[str, Value]
     ops: tuple[Op, ...]  # those that the rule consumes, so that nothing else may read their results
+    kept: tuple[
+        Value, ...
+    ] = ()  # those results that later ops do read. The rule gives them after the root's.
 
     def __getitem__(self, name: str) -> Value:
         return self.values[name]
@@ -45,10 +48,10 @@ class Match:
         return default if found is None else found
 
     def binding(self, name: str, value: Value) -> "Match":
-        return Match(self.root, self.context, {**self.values, name: value}, self.ops)
+        return Match(self.root, self.context, {**self.values, name: value}, self.ops, self.kept)
 
-    def taking(self, *ops: Op) -> "Match":
-        return Match(self.root, self.context, self.values, (*self.ops, *ops))
+    def taking(self, *ops: Op, kept: tuple[Value, ...] = ()) -> "Match":
+        return Match(self.root, self.context, self.values, (*self.ops, *ops), self.kept + kept)
 
 
 def number(value: Value) -> float | None:

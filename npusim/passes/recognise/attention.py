@@ -1,37 +1,44 @@
 """Attention."""
 
-from functools import reduce
 from math import inf, prod
+from typing import NamedTuple
 
 from npusim.ir import F32, Builder, Op, Shape, Value
-from npusim.ir.rewrite import Match, Operand, Pattern, either, op, rule, scalar
+from npusim.ir.rewrite import Match, Operand, Pattern, either, number, op, rule, scalar
 from npusim.ops.idioms import reshaped
 from npusim.passes.kinds import last_two_swapped
 
 _ABSORBING = -1e30  # any score added to such a fill leaves it as it is
+_MAX_STEPS = 6
 
 
 def _scaled(x: Operand, name: str) -> Pattern:
     return either(op("mul", x, scalar(f"{name}_factor")), op("div", x, scalar(f"{name}_divisor")), x)
 
 
-def _regrouped(x: Pattern) -> Pattern:
-    """Some exports fold the heads into the batch, and unfold them only to add the mask."""
-    return either(op("reshape", x), x)
-
-
 _PRODUCT = op("matmul", _scaled("q", "q"), _scaled("k", "k"), raw=False, acc=F32).named("product")
 _SCALED = _scaled(_PRODUCT, "scores")
 _CAPPED = either(op("mul", op("tanh", _scaled(_SCALED, "tanh")), scalar("cap")), _SCALED)
-_SCORES = _regrouped(_CAPPED).named("scores")
-_FILLED = either(
-    op("select", "keep", _SCORES, scalar("fill")), op("select", "drop", scalar("fill"), _SCORES), _SCORES
-)
-_BIASED = either(op("add", _FILLED, "bias"), _FILLED)
-_MASKED = either(op("add", _BIASED, "mask"), _FILLED).named("masked")
-_SOFTMAX = op("softmax", _regrouped(_MASKED), acc=F32).named("weights")
+
+
+def _masked(steps: int) -> Pattern:
+    """The scores after up to so many steps, each of which adds to them, fills some in or regroups the heads."""
+    if not steps:
+        return _CAPPED
+    before, fill = _masked(steps - 1), scalar(f"fill{steps}")
+    step = either(
+        op("add", before, f"added{steps}"),
+        op("select", f"keep{steps}", before, fill),
+        op("select", f"drop{steps}", fill, before),
+        op("reshape", before),
+    )
+    return either(step.named(f"step{steps}"), _CAPPED)
+
+
+_SOFTMAX = op("softmax", _masked(_MAX_STEPS), acc=F32).named("weights")
 # Scaled dot-product attention is exported with a guard that turns the NaN of a fully masked row into 0.
-_WEIGHTS = either(op("select", op("not", op("eq", _SOFTMAX, "weights")), 0, "weights"), _SOFTMAX)
+_GUARDED = op("select", op("not", op("eq", _SOFTMAX, "weights")), 0, "weights")
+_WEIGHTS = either(_GUARDED, op("reshape", _SOFTMAX), _SOFTMAX)
 
 
 def _factors(m: Match) -> list[tuple[float, float]]:
@@ -39,6 +46,52 @@ def _factors(m: Match) -> list[tuple[float, float]]:
         (m.number(f"{name}_factor", 1), m.number(f"{name}_divisor", 1))
         for name in ("q", "k", "scores", "tanh")
     ]
+
+
+class _Step(NamedTuple):
+    scores: Value  # after it
+    kind: str  # added, keep or drop
+    mask: Value
+    fill: Value | None
+
+
+def _mask_steps(m: Match) -> list[_Step]:
+    return [
+        _Step(m[f"step{index}"], kind, m[f"{kind}{index}"], m.get(f"fill{index}"))
+        for index in range(1, _MAX_STEPS + 1)
+        for kind in ("added", "keep", "drop")
+        if f"{kind}{index}" in m
+    ]
+
+
+def _batch(m: Match) -> Shape:
+    """Some exports fold the heads into the batch, and unfold them only to apply a mask."""
+    return max((m["product"], *(step.scores for step in _mask_steps(m))), key=lambda x: x.rank).shape[:-2]
+
+
+def _mask_shape(step: _Step, batch: Shape) -> Shape | None:
+    """The shape in which a mask fits scores that are grouped as `batch`."""
+    shape, own = step.mask.shape, step.scores.shape[:-2]
+    if own == batch:
+        return shape
+    if prod(shape[:-2]) == 1:
+        return shape[-2:]
+    return (*batch, *shape[-2:]) if prod(shape[:-2]) == prod(own) else None
+
+
+def _masks_fit(m: Match) -> str | None:
+    product, batch = m["product"], _batch(m)
+    scores = [m["weights"], *(m[name] for name in m.values if name.startswith("step"))]
+    if any(x.type.size != product.type.size for x in scores):
+        return "the mask broadcasts the scores to a larger shape"
+    if len(batch) > 2 or any(x.shape[-2:] != product.shape[-2:] for x in scores):
+        return "the scores are not [batch, heads, queries, keys]"
+    for step in _mask_steps(m):
+        if _mask_shape(step, batch) is None:
+            return "its masks group the heads in different ways"
+        if step.fill and (fill := number(step.fill) or 0) > _ABSORBING:
+            return f"masked scores become {fill:g}, which no added mask does"
+    return None
 
 
 def _is_attention(m: Match) -> str | None:
@@ -49,21 +102,18 @@ def _is_attention(m: Match) -> str | None:
         return "a product with a constant matrix is a linear layer, whose weights may be quantised"
     if not q.type.is_float or any(x.type.element != q.type.element for x in (k, v, product, m.root.result)):
         return "queries, keys, values and results are not of one float type"
-    if m["masked"].shape != m["scores"].shape or m["weights"].shape != product.shape:
-        return "the mask broadcasts the scores to a larger shape"
-    if m["scores"].shape[-2:] != product.shape[-2:] or max(product.rank, m["scores"].rank) > 4:
-        return "the scores are not [batch, heads, queries, keys]"
-    shared = m["scores"].shape == product.shape and k.shape[:-2] == (*q.shape[:-3], 1) and q.rank == k.rank
+    if reason := _masks_fit(m):
+        return reason
+    shared = _batch(m) == product.shape[:-2] and k.shape[:-2] == (*q.shape[:-3], 1) and q.rank == k.rank
     if (
         q.shape[:-2] != product.shape[:-2]
+        or m.root.operands[0].shape != product.shape
         or k.shape[:-2] != v.shape[:-2]
         or not (shared or k.shape[:-2] == q.shape[:-2])
     ):
         return "queries, keys and values differ in their batch or heads"
-    if m.number("fill", -inf) > _ABSORBING:
-        return f"masked scores become {m.number('fill'):g}, which no added mask does"
-    numbers = [abs(number) for pair in _factors(m) for number in pair]
-    if not all(1e-9 < number < 1e9 for number in numbers) or not 0 < m.number("cap", 1) < inf:
+    numbers = [abs(factor) for pair in _factors(m) for factor in pair]
+    if not all(1e-9 < size < 1e9 for size in numbers) or not 0 < m.number("cap", 1) < inf:
         return "a scale is 0, or far from any that attention uses"
     return None if m["weights"].type.size and q.type.size else "it is empty"
 
@@ -76,25 +126,30 @@ def _per_head(b: Builder, x: Value, transposed: bool, batch: Shape) -> Value:
     return reshaped(b, x, (*(1, 1, *leading)[-2:], *x.shape[-2:]))
 
 
-def _masks(b: Builder, m: Match) -> list[Value]:
+def _masks(b: Builder, m: Match, batch: Shape) -> list[Value]:
     """All that is added to the scores or filled into them, as one mask if there is any."""
-    masks = [m[name] for name in ("bias", "mask") if name in m]
-    if "keep" in m:
-        masks.append(b.select(m["keep"], 0, m["fill"]))
-    if "drop" in m:
-        masks.append(b.select(m["drop"], m["fill"], 0))
-    return [reduce(b.add, masks)] if masks else []
+    total: Value | None = None
+    for step in _mask_steps(m):
+        mask = reshaped(b, step.mask, _mask_shape(step, batch) or ())
+        if step.kind == "added":
+            total = b.add(total, mask) if total else mask
+        elif step.kind == "keep":
+            total = b.select(mask, total or 0, step.fill)
+        else:
+            total = b.select(mask, step.fill, total or 0)
+    return [total] if total else []
 
 
 @rule(op("matmul", _WEIGHTS, "v", raw=False, acc=F32), _is_attention)
 def attention(b: Builder, m: Match) -> Value:
     """`softmax(q @ k' * scale + mask) @ v`, wherever the scale is applied and however the mask is."""
-    batch, cap = m["scores"].shape[:-2], m.number("cap")
+    batch, cap = _batch(m), m.number("cap")
     q = _per_head(b, m["q"], False, batch)
     k = _per_head(b, m["k"], not m.op("product").attrs["transpose_b"], batch)
     v = _per_head(b, m["v"], m.root.attrs["transpose_b"], batch)
     scale = prod(factor / divisor for factor, divisor in _factors(m)) * (cap or 1)
-    return reshaped(b, b.attention(q, k, v, *_masks(b, m), scale=scale, softcap=cap), m.root.result.shape)
+    mixed = b.attention(q, k, v, *_masks(b, m, batch), scale=scale, softcap=cap)
+    return reshaped(b, mixed, m.root.result.shape)
 
 
 def _unrepeated(x: Value) -> Value | None:
