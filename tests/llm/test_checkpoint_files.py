@@ -86,6 +86,18 @@ def test_a_stored_head_is_tied_only_if_it_repeats_the_embedding(tiny, tmp_path):
     assert "lm_head" in open_checkpoint(save(tmp_path, tied, weights)).modules
     repeated = weights | {"lm_head.weight": weights["model.embed_tokens.weight"]}
     assert "lm_head" not in open_checkpoint(save(tmp_path, tied, repeated)).modules
+    repeated["lm_head.weight"] = repeated["lm_head.weight"].copy()
+    repeated["lm_head.weight"][-2, 7] += 1
+    assert "lm_head" in open_checkpoint(save(tmp_path, tied, repeated)).modules
+
+
+def test_a_tied_table_may_be_stored_as_the_head(tiny, tmp_path):
+    _, config, weights = tiny
+    stored = {name: x for name, x in weights.items() if "embed_tokens" not in name}
+    logits = npusim.llm.load(save(tmp_path, config | {"tie_word_embeddings": True}, stored)).logits(TOKENS)
+    assert_close(
+        logits, forward(config, weights | {"model.embed_tokens.weight": stored["lm_head.weight"]}, TOKENS)
+    )
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
@@ -104,6 +116,9 @@ def test_a_pickle_runs_nothing(tmp_path):
 
     with zipfile.ZipFile(save(tmp_path, config_of()) / "pytorch_model.bin", "w") as archive:
         archive.writestr("archive/data.pkl", pickle.dumps({"lm_head.weight": Trap()}))
+    with pytest.raises(NpusimError, match=r"asks to run .*mkdir"):
+        npusim.llm.load(tmp_path)
+    (tmp_path / "pytorch_model.bin").write_bytes(pickle.dumps(Trap()))
     with pytest.raises(NpusimError, match=r"asks to run .*mkdir"):
         npusim.llm.load(tmp_path)
     assert not (tmp_path / "sprung").exists()

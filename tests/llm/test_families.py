@@ -83,3 +83,12 @@ def test_a_checkpoint_loads_as_a_graph(tiny):
     caches = {name: np.zeros(graph.inputs[name].type.capacity, np.float32) for name in graph.states}
     logits = npusim.compile(graph).run({"input_ids": ids, **caches}).outputs["logits"]
     assert_close(logits, np.stack([forward(config, weights, row) for row in ids]))
+
+
+def test_alibi_in_fp16_is_as_precise_late_in_a_context_as_early(tmp_path):
+    settings = {"hidden_size": 5120, "intermediate_size": 8, "num_hidden_layers": 1, **SMALL_HEADS}
+    folder, config, weights = random_checkpoint(tmp_path, "baichuan", **settings)
+    ids = np.random.default_rng(0).integers(3, 97, 500)
+    logits = npusim.llm.load(folder, "intel-npu3720").logits(ids)
+    errors = np.abs(logits - forward(config, weights, ids))
+    assert errors[-50:].mean() < 2 * errors[:50].mean()

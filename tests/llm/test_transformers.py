@@ -79,16 +79,21 @@ def test_generating_past_the_switch_of_longrope(tmp_path):
         assert_close(session.feed([token]), their_logits(model, TOKENS[:count])[-1:])
 
 
-def test_pickled_weights(tmp_path):
+@pytest.mark.parametrize("archive", [True, False])
+def test_pickled_weights(archive, tmp_path):
     import torch
 
     config = config_of("baichuan", num_key_value_heads=4)
     tensors = {name: torch.tensor(x).bfloat16() for name, x in random_weights(config).items()}
     tensors["lm_head.weight"] = tensors["lm_head.weight"].T.contiguous().T
     tensors["model.norm.weight"] = torch.nn.Parameter(tensors["model.embed_tokens.weight"][5])
-    torch.save(tensors, save(tmp_path, config) / "pytorch_model.bin")
+    path = save(tmp_path, config) / "pytorch_model.bin"
+    torch.save(tensors, path, _use_new_zipfile_serialization=archive)
     weights = {name: x.detach().float().numpy() for name, x in tensors.items()}
     assert_close(npusim.llm.load(tmp_path).logits(TOKENS), forward(config, weights, TOKENS))
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(npusim.NpusimError, match=r"pytorch_model\.bin cannot be read"):
+        npusim.llm.load(tmp_path)
 
 
 @pytest.fixture

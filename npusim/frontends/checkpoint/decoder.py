@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
+
+import numpy as np
 
 from npusim.frontends.checkpoint.config import Config
 from npusim.frontends.checkpoint.modules import EMBEDDING, HEAD, Module
@@ -172,22 +175,28 @@ class _Decoder:
         long = rope.switch is not None and capacity > rope.switch
         type = TensorType((capacity * (1 + long), pairs), F32)
 
-        def table(index: int, name: str) -> Value:
-            stated = config.max_position_embeddings
-            recipe = by_rows(type, lambda rows: rope.tables(pairs, capacity, stated)[index][rows])
-            return b.constant(recipe, f"model.rotary_emb.{name}")
+        def table(turn: np.ufunc) -> Value:
+            make = partial(rope.table, turn, pairs, capacity, config.max_position_embeddings)
+            return b.constant(by_rows(type, make), f"model.rotary_emb.{turn.__name__}")
 
         with b.at("model.rotary_emb"):
-            length = size_of(b, self.context)
-            first = b.sub(length, size_of(b, self.tokens))
+            rows = self.positions()
             if long:
-                first = b.select(b.lt(rope.switch, length), b.add(first, capacity), first)
-            rows = b.reshape(b.add(b.iota(size=self.tokens), first), shape=(self.tokens, 1))
-            return [b.gather(table(index, name), rows) for index, name in enumerate(["cos", "sin"])]
+                rows = b.select(b.lt(rope.switch, size_of(b, self.context)), b.add(rows, capacity), rows)
+            return [b.gather(table(turn), rows) for turn in (np.cos, np.sin)]
 
     def alibi(self) -> Value:
-        """Each head's slope times the key's position, which softmax cannot tell from the distance."""
+        """Each head's slope times the key's distance, as `[heads, tokens, context]`.
+
+        Softmax could not tell that from the key's position, but fp16 would blur the nearest keys of a late token.
+        """
         b, heads = self.b, self.config.num_attention_heads
-        slopes = b.constant(alibi_slopes(heads).reshape(1, heads, 1, 1), "model.alibi.slopes")
+        slopes = b.constant(alibi_slopes(heads).reshape(heads, 1, 1), "model.alibi.slopes")
         with b.at("model.alibi"):
-            return b.mul(slopes, b.iota(size=self.context, to=F32))
+            return b.mul(slopes, b.cast(b.sub(b.iota(size=self.context), self.positions()), to=F32))
+
+    def positions(self) -> Value:
+        """Where the new tokens stand, as a column."""
+        b = self.b
+        first = b.sub(size_of(b, self.context), size_of(b, self.tokens))
+        return b.reshape(b.add(b.iota(size=self.tokens), first), shape=(self.tokens, 1))

@@ -16,6 +16,7 @@ from npusim.ir import F32, I32, Array, Box, Data, Recipe, Shape, Source, TensorT
 from npusim.quant.format import ScaleType
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+_BLOCK_ROWS = 1024
 
 Packings = Callable[[str], Packing | None]
 
@@ -63,13 +64,16 @@ def slots(config: Config) -> Iterator[Slot]:
 
 def stored_modules(config: Config, packings: Packings, tensors: Tensors) -> dict[str, Module]:
     """A tensor that no module uses stands for something that we do not implement, so it is refused."""
+    tied = config.tie_word_embeddings
+    if tied and f"{EMBEDDING}.weight" not in tensors:  # a file may keep either name of a shared tensor
+        tensors.rename(f"{HEAD}.weight", f"{EMBEDDING}.weight")
     modules = {slot.name: _read(slot, packings, tensors) for slot in slots(config)}
-    if HEAD not in modules and f"{HEAD}.weight" in tensors:
+    if tied and f"{HEAD}.weight" in tensors:
         # Some files repeat a tied head. Like transformers, we untie one that differs.
         table = modules[EMBEDDING].weight
         head = tensors.take(f"{HEAD}.weight", table.type.shape)
-        sample = slice(None, None, config.vocab_size // 64 + 1)
-        if not np.array_equal(head.array(sample), table.array(sample)):
+        blocks = (slice(row, row + _BLOCK_ROWS) for row in range(0, config.vocab_size, _BLOCK_ROWS))
+        if any(head.array(rows).tobytes() != table.array(rows).tobytes() for rows in blocks):
             modules[HEAD] = Module(head)
     if extra := sorted(name for name in tensors.unused if not name.endswith("rotary_emb.inv_freq")):
         raise NpusimError(

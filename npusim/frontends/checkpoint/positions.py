@@ -46,15 +46,14 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             return max(stated, int(self.original_max_position_embeddings * self.factor))
         return stated
 
-    def tables(self, pairs: int, positions: int, stated: int) -> tuple[Array, Array]:
-        """The cosines and the sines, as `[positions, pairs]`. A second set of frequencies adds as many rows."""
+    def table(self, turn: np.ufunc, pairs: int, positions: int, stated: int, rows: slice) -> Array:
+        """Rows of the cosines or sines, `[positions, pairs]`. A second set of frequencies adds as many rows."""
         stretch = self.factor or stated / self.original_max_position_embeddings
-        frequencies = self._frequencies(pairs, stretch).astype(np.float32).reshape(-1, 1, pairs)
+        frequencies = self._frequencies(pairs, stretch).astype(np.float32).reshape(-1, pairs)
+        sets, places = np.divmod(np.arange(rows.start, rows.stop), positions)
         # Models are trained with angles rounded to float32, which shows at late positions.
-        angles = np.arange(positions, dtype=np.float32)[:, None] * frequencies
-        angles, amplitude = angles.reshape(-1, pairs).astype(np.float64), self._amplitude(stretch)
-        cos, sin = (np.asarray(amplitude * turn(angles), np.float32) for turn in (np.cos, np.sin))
-        return cos, sin
+        angles = places.astype(np.float32)[:, None] * frequencies[sets]
+        return np.asarray(self._amplitude(stretch) * turn(angles.astype(np.float64)), np.float32)
 
     def _frequencies(self, pairs: int, stretch: float) -> Array:
         plain: Array = self.rope_theta ** -(np.arange(pairs) / pairs)

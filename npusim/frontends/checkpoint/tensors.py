@@ -22,6 +22,11 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
+    def rename(self, old: str, new: str) -> None:
+        if old in self:
+            self._stored[new] = self._stored.pop(old)
+            self.unused.discard(old)
+
     def take(self, name: str, shape: Shape, dtype: DType | None = None) -> Recipe:
         """A tensor that must have this shape, and this dtype or else a float one."""
         require(name in self, f"{self.folder}: the weights lack '{name}', which config.json calls for")
