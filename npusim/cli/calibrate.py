@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def calibrate(
     measurements: Annotated[Path, typer.Argument(help="A CSV file with one measured op or model a row.")],
     target: Annotated[
-        str, typer.Option(help="The target to start from: a shipped name or a file.")
+        str, typer.Option(metavar="NAME|FILE", help="The target to start from: a shipped name or a file.")
     ] = "generic",
     fit: Annotated[
         list[str] | None,

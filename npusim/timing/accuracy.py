@@ -34,7 +34,7 @@ def statement(program: TileProgram, ops: Sequence[OpReport], runs: int) -> str:
     for traits, cycles in parts.items():
         verdicts[traits.work, _verdict(traits, evidence.get(traits.work))] += cycles
     if not any(work in evidence for work, _ in verdicts):
-        return f"extrapolated: no such work was measured. The target's {summary(target)}"
+        return f"extrapolated: there is no held-out measurement of such work. The target's {summary(target)}"
     if len(verdicts) == 1:
         return ": ".join(next(iter(verdicts)))
     shares = (
@@ -46,7 +46,7 @@ def statement(program: TileProgram, ops: Sequence[OpReport], runs: int) -> str:
 
 def _verdict(traits: Traits, evidence: Evidence | None) -> str:
     if evidence is None:
-        return "not measured"
+        return "no held-out measurement"
     error = f"{evidence.error:.0%} mean error on {evidence.rows} held-out measurements"
     if traits.types not in evidence.types:
         return f"extrapolated to {traits.types} ({error} of {', '.join(evidence.types)})"
