@@ -49,12 +49,13 @@ def verdict_notes(verdict: Verdict) -> dict[str, list[str]]:
 
 
 def fault_notes(fault: Fault) -> dict[str, list[str]]:
+    isolated, accumulated = error_text(fault.isolated), error_text(fault.accumulated)
     facts = {
         "Why": fault.reason,
         "Seen on": fault.probe,
         "Rules": ", ".join(fault.rules),
         "Source nodes": ", ".join(fault.sources),
-        "Error": f"{error_text(fault.isolated)} isolated, {error_text(fault.accumulated)} accumulated on the model's inputs",
+        "Error": f"{isolated} isolated, {accumulated} accumulated on the model's inputs",
     }
     return {label: [text] for label, text in facts.items() if text}
 

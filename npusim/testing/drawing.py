@@ -53,7 +53,7 @@ class Drawing:
         return self.draw(st.sampled_from(options))
 
     def integer(self, least: int, greatest: int) -> int:
-        return int(self.draw(st.integers(least, greatest)))
+        return self.draw(st.integers(least, greatest))
 
     def flip(self) -> bool:
         return self.draw(st.booleans())
@@ -64,7 +64,8 @@ class Drawing:
     def axis(self, x: Value) -> int:
         """Negative half of the time."""
         rank = max(x.rank, 1)
-        return self.choice([*range(-1, -rank - 1, -1), *range(rank)])
+        axes: list[int] = [*range(-1, -rank - 1, -1), *range(rank)]
+        return self.choice(axes)
 
     def axes(self, x: Value) -> list[int]:
         return sorted({self.axis(x) % max(x.rank, 1) for _ in range(self.integer(1, 2))})

@@ -1,14 +1,17 @@
 """Puts what a comparison found in the user's terms: ops, source nodes and errors."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from npusim.errors import NpusimError
-from npusim.ir import Data, Op
+from npusim.ir import Data, Graph, Op
 from npusim.ops.bounds import real
 from npusim.verify.graphs import Flat, cone, rounded_step, run
+from npusim.verify.links import compatible
 from npusim.verify.measure import relative_error
+from npusim.verify.probes import REAL
 from npusim.verify.regions import Region
 from npusim.verify.rewrites import Comparison, Mismatch
 from npusim.verify.trace import bound_to
@@ -46,6 +49,32 @@ def blame(stage: str, mismatch: Mismatch, source: Flat, lowered: Flat, inputs: M
         isolated=mismatch.finding.error,
         accumulated=_accumulated(region, source, lowered, inputs),
     )
+
+
+def blame_op(stage: str, op: Op, reason: str, error: float) -> Fault:
+    return Fault(
+        stage=stage,
+        op=op.name,
+        kind=op.label,
+        sources=list(op.sources),
+        ops=[op.name],
+        reason=reason,
+        probe=REAL,
+        isolated=error,
+        accumulated=error,
+    )
+
+
+def misshapen_output(source: Graph, lowered: Graph) -> Fault | None:
+    for name, x in lowered.outputs.items():
+        wanted = source.outputs[name]
+        if x.shape != wanted.shape or not compatible(x, wanted):
+            op = x.producer or Op("output", (), (), {}, name, ())
+            op = replace(op, sources=wanted.producer.sources if wanted.producer else ())
+            return blame_op(
+                "lowering", op, f"the output '{name}' is {x.type} and should be {wanted.type}", np.inf
+            )
+    return None
 
 
 def _accumulated(region: Region, source: Flat, lowered: Flat, inputs: Mapping[str, Data]) -> float:

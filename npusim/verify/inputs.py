@@ -70,6 +70,10 @@ def renamed(lowered: Graph, source: Graph) -> Graph:
                 f"the input '{name}' is {source.inputs[name].type} in the source, but {x.type} in the lowered "
                 "model; give both the same, with --shape if they leave it open"
             )
+    if strange := lowered.extents.keys() - source.extents.keys():
+        raise NpusimError(
+            f"the lowered model has an extent '{min(strange)}' that the source lacks; give both the same"
+        )
     if missing := [name for name in source.outputs if name not in outputs]:
         raise NpusimError(f"the lowered model has no output '{missing[0]}'; it has {', '.join(outputs)}")
     return replace(

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import product
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from npusim.ir import F32, Array, Data, Graph, Op, Value
 from npusim.ops.bounds import ALGEBRA, Bound, enclose, real, roundoff
 from npusim.ops.reference import constant_data, round_to
 from npusim.runtime import Executable
-from npusim.verify.graphs import primitives, rounded_step, run, stream
+from npusim.verify.graphs import cone, primitives, rounded_step, run, stream
 from npusim.verify.ideal import Ideal, changes_quantisers, ideal_lowering, ideal_source
 from npusim.verify.kernels import execute
 from npusim.verify.measure import relative_error, scale_of
@@ -137,21 +138,27 @@ class Judge:
             return np.inf
 
     def witness(self, cuts: Sequence[Data]) -> list[Data] | None:
-        """One-hot inputs, if there are weights that could not be traced to the source's. A one-hot row picks
-        out single weights, which must each be right to within their own step. The first picks the worst."""
+        """Inputs that pick out single weights, if some could not be traced to the source's. Each must then be
+        right to within its own step. The first one-hot row, or the first index, picks the worst."""
+        graph = self._ours.graph
         unknown = [x for x in self._ours.doubtful if x.rank >= 2 and x.type.size >= _LEAST_SAMPLE]
         if not unknown or self.region.one_sided:
             return None
-        columns = {}
-        for ours in unknown:
-            for theirs in self._theirs.graph.constants:
-                if theirs.type == ours.type and ours.rank == 2:
-                    apart = np.abs(real(self._ours.constant(ours)) - real(self._theirs.constant(theirs)))
-                    columns[ours.shape[1]] = int((apart - self._ours.slack(ours)).max(axis=0).argmax())
+        given, columns = dict(zip(graph.inputs.values(), cuts)), {}
+        for ours, theirs in product(unknown, self._theirs.graph.constants):
+            if theirs.type == ours.type and ours.rank == 2:
+                excess = _gap(real(self._ours.constant(ours)), real(self._theirs.constant(theirs)))
+                row, columns[ours.shape[1]] = divmod(
+                    int((excess - self._ours.slack(ours)).argmax()), ours.shape[1]
+                )
+                lookups = [
+                    op.operands[1] for op in graph.users[ours] if op.kind == "gather" and not op.attrs["axis"]
+                ]
+                given |= {x: np.full(x.shape, row) for x in cone(lookups).inputs.values()}
         rng = np.random.default_rng(0)
         return [
             one_hot(rng, x.shape, columns.get(x.shape[-1])) if x.type.is_float and x.rank > 1 else data
-            for x, data in zip(self.region.cuts, cuts)
+            for x, data in given.items()
         ]
 
     def __call__(self, cuts: Sequence[Data]) -> Finding:

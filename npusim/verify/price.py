@@ -13,14 +13,26 @@ from npusim.passes.amp_lists import COLOURS
 from npusim.passes.regions import within_regions
 from npusim.program import Program
 from npusim.target import Target
+from npusim.verify.verdict import Cycles, Verdict
 
 
-def as_written(options: Options) -> Options:
-    """Only what the target forces."""
-    return Options(passes=["legalise"], plugins=options.plugins, no_host=options.no_host)
+def price_both(source: Graph, lowered: Graph, target: Target, options: Options, verdict: Verdict) -> None:
+    """Enters the cycles of two models as written, with only what the target forces, and of our own lowering."""
+    written = Options(passes=["legalise"], plugins=options.plugins, no_host=options.no_host)
+
+    def attempt(graph: Graph, what: str) -> int | None:
+        try:
+            return _cycles(graph, target, written)
+        except NpusimError as error:
+            verdict.notes.append(f"no cycles for {what}: {error}")
+            return None
+
+    verdict.cycles = Cycles(attempt(source, "the source"), attempt(lowered, "the lowering"))
+    if verdict.cycles.source is not None:
+        verdict.cycles.compiled = _cycles(source, target, options)
 
 
-def cycles(graph: Graph, target: Target, options: Options) -> int:
+def _cycles(graph: Graph, target: Target, options: Options) -> int:
     return Program(lower(graph, target, options), target).estimate().cycles
 
 
@@ -37,7 +49,7 @@ def price_of_fp32(graph: Graph, target: Target, options: Options, nodes: Sequenc
         ]
         if any(op.kind != "cast" and F16 in (op.results[0].type.element, op.attrs.get("acc")) for op in ops):
             return None
-        return Program(lowered, target).estimate().cycles - cycles(graph, target, mixed)
+        return Program(lowered, target).estimate().cycles - _cycles(graph, target, mixed)
     except NpusimError:
         return None
 

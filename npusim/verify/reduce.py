@@ -7,7 +7,13 @@ from typing import Any
 
 from npusim.errors import NpusimError
 from npusim.ir import Builder, Data, Graph, Op
-from npusim.verify.graphs import cone, varying
+from npusim.passes import Stage
+from npusim.verify.graphs import Flat, cone, varying
+from npusim.verify.inputs import model_inputs
+from npusim.verify.kernels import narrowed
+from npusim.verify.regions import Region
+from npusim.verify.rewrites import compare
+from npusim.verify.trace import bound_to
 
 _MAX_TRIALS = 400
 _MAX_GROWTH = 6  # rings of neighbours that a pass may need to see before it fires
@@ -24,8 +30,29 @@ class Reduced:
     inputs: Mapping[str, Data] | None = None
     """Inputs on which it fails, unless seeded ones and the probes do."""
 
+    @staticmethod
+    def of(graph: Graph, widened: Mapping[str, Data], lowered: Graph | None = None) -> "Reduced":
+        return Reduced(graph, lowered, {name: narrowed(widened[name], x) for name, x in graph.inputs.items()})
 
-def standalone(piece: Graph, old: int = -1, new: int = -1) -> Graph:
+
+def reduce_pass(stage: Stage, source: Flat, region: Region, inputs: Mapping[str, Data]) -> Reduced:
+    def fails(graph: Graph) -> bool:
+        try:
+            before, after = Flat.of(graph, {}), Flat.of(stage(graph), {})
+            seeded = bound_to(before.graph.inputs, model_inputs(graph, {}, {}, seed=0))
+            return compare(before, after, seeded, stage.lossy).mismatch is not None
+        except NpusimError:
+            return False
+
+    ops = {source.owners[op] for op in region.source_ops}
+    if start := next(filter(fails, _surroundings(source.whole, ops)), None):
+        return Reduced(_shrunk(start, fails))
+    return Reduced.of(
+        source.whole, inputs
+    )  # it takes these very inputs, or more of the model than a piece has
+
+
+def _standalone(piece: Graph, old: int = -1, new: int = -1) -> Graph:
     """A piece with inputs of its own, and with every size that is `old` made `new`."""
 
     def resized(sizes: Any) -> Any:
@@ -51,30 +78,30 @@ def _piece(ops: set[Op], graph: Graph) -> Graph:
     return cone(ends, {x for x in varying(graph) if x.producer not in ops})
 
 
-def surroundings(graph: Graph, ops: set[Op]) -> Iterator[Graph]:
+def _surroundings(graph: Graph, ops: set[Op]) -> Iterator[Graph]:
     """The ops alone, then with more and more of their neighbours."""
     for _ in range(_MAX_GROWTH):
-        yield standalone(_piece(ops, graph))
+        yield _standalone(_piece(ops, graph))
         before = {x.producer for op in ops for x in op.operands if x.producer}
-        yield standalone(_piece(ops | before, graph))
+        yield _standalone(_piece(ops | before, graph))
         ops = ops | before | {user for op in ops for x in op.results for user in graph.users.get(x, ())}
 
 
 def _smaller(graph: Graph) -> Iterator[Graph]:
     varies, outputs = varying(graph), list(graph.outputs.values())
     inner = [x for op in graph.ops for x in op.results if x in varies and x not in outputs]
-    yield from (standalone(cone([x])) for x in (*inner, *(outputs if outputs[1:] else ())))
-    yield from (standalone(cone(outputs, {x})) for x in reversed(inner))
+    yield from (_standalone(cone([x])) for x in (*inner, *(outputs if outputs[1:] else ())))
+    yield from (_standalone(cone(outputs, {x})) for x in reversed(inner))
     sizes = {size for x in (*graph.inputs.values(), *graph.constants) for size in x.shape}
     for old in sorted(sizes, reverse=True):
         for new in (1 << power for power in range((old - 1).bit_length())):
             try:
-                yield standalone(graph, old, new)
+                yield _standalone(graph, old, new)
             except NpusimError:  # the size is tied to another, as in a reshape
                 continue
 
 
-def shrunk(graph: Graph, fails: Callable[[Graph], bool]) -> Graph:
+def _shrunk(graph: Graph, fails: Callable[[Graph], bool]) -> Graph:
     """Drops ops from either end, then shortens axes."""
     trials = _MAX_TRIALS
     while True:

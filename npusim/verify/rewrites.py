@@ -24,6 +24,8 @@ _WITNESS = "single weights"
 _UNSURE = 0.25  # a check that could miss an error of this size is worth a note
 _MAX_REPRIEVES = 12  # larger regions in which a difference may vanish
 
+_Trial = tuple[str, Sequence[Data]]  # the name of some inputs, and their data
+
 
 @dataclass(frozen=True)
 class Mismatch:
@@ -133,7 +135,7 @@ class _Sweep:
         judge, found = Judge(region, self.weights, self.foreign), self.found
         found.changed += 1
         for suspect in earlier:
-            for probe, cuts in self._trials(judge, only=suspect.first.probe):
+            for probe, cuts in self._again(judge, suspect.first.probe):
                 if (error := judge.difference(cuts)) >= suspect.visible:
                     return Mismatch(region, probe, Finding("the difference is still there", error), cuts)
                 if (finding := judge(cuts)).reason or finding.resolution >= suspect.visible:
@@ -155,29 +157,35 @@ class _Sweep:
             found.losses.append((region, judge.loss(cuts, want)))
         return None
 
-    def _trials(self, judge: Judge, only: str | None = None) -> Iterator[tuple[str, Sequence[Data]]]:
-        """The inputs to try: `only` those of one name, or all that no region of this structure has passed."""
+    def _trials(self, judge: Judge) -> Iterator[_Trial]:
+        """The inputs that no region of this structure has passed. A key is entered once all of its have."""
         region = judge.region
-        if only in (REAL, _WITNESS) or (not only and (key := _derivations(judge)) not in self.passed):
-            cuts = self.reference.read(region.cuts)
-            trials = {REAL: cuts, _WITNESS: judge.witness(cuts)}
-            yield from (
-                (name, data) for name, data in trials.items() if data is not None and only in (name, None)
-            )
-            if only:
-                return
-            self.passed.add(key)  # not reached if a trial fails
+        if (key := _derivations(judge)) not in self.passed:
+            yield from self._real(judge)
+            self.passed.add(key)
         prefix = self.prober.prefix(region.cuts, bool(region.one_sided))
         inputs = list(prefix.inputs.values())
+        context = signature(prefix, lambda x: None if x.recipe else inputs.index(x))
         # Scales and zero points differ from layer to layer, and no probe depends on them.
-        form = (lambda x: None) if has_codes(region.lowered) or has_codes(prefix) else outline
-        context = signature(prefix, lambda x: form(x) if x.recipe else inputs.index(x))
-        if only:
-            yield from self.prober.inputs(prefix, [only])
-        elif (key := (judge.signatures(form, ideal=False), context)) not in self.passed:
+        form = judge.signatures((lambda x: None) if has_codes(region.lowered) else outline, ideal=False)
+        if (form, context) not in self.passed:
             self.found.distinct += 1
             yield from self.prober.inputs(prefix, PATTERNS)
-            self.passed.add(key)
+            self.passed.add((form, context))
+
+    def _real(self, judge: Judge) -> Iterator[_Trial]:
+        cuts = self.reference.read(judge.region.cuts)
+        yield REAL, cuts
+        if witness := judge.witness(cuts):
+            yield _WITNESS, witness
+
+    def _again(self, judge: Judge, probe: str) -> Iterator[_Trial]:
+        """The inputs of one name."""
+        if probe not in PATTERNS:
+            return (trial for trial in self._real(judge) if trial[0] == probe)
+        return self.prober.inputs(
+            self.prober.prefix(judge.region.cuts, bool(judge.region.one_sided)), [probe]
+        )
 
 
 def _derivations(judge: Judge) -> Hashable:

@@ -327,6 +327,18 @@ def pool_padded_with_zeros(b, x, **attrs):
     return b.pool(x, **attrs | {"pads": (0, 0, 0, 0)})
 
 
+def embedding_model():
+    b, table = Builder(), np.random.default_rng(0).standard_normal((5000, 8), np.float32)
+    with b.at("lookup"):
+        rows = b.gather(b.constant(table), b.input("ids", (1, 4), I64))
+    return b.build({"y": b.tanh(rows)})
+
+
+@wrong("lookup", graph=embedding_model)
+def last_row_of_the_table_lost(b, table, ids, **_):
+    return b.gather(b.constant(table.recipe.array() * np.float32([[1]] * 4999 + [[0]])), ids)
+
+
 def undeclared_cast(b, x, **_):
     return b.cast(b.gelu(b.cast(x, to=F16)), to=F32)
 
