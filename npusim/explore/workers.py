@@ -67,10 +67,11 @@ def _on_cluster(work: Callable[[_Task], _Result], tasks: Sequence[_Task], addres
     except (OSError, ValueError) as error:
         raise NpusimError(f"no Dask scheduler answers at {address}: {error}") from None
     with client:
-        # The scheduler gives the tasks of a worker that dies to the others.
+        # The scheduler repeats a dead worker's tasks, finished ones too unless their futures are released.
         futures = client.map(work, tasks, pure=False)
         try:
-            for _, result in distributed.as_completed(futures, loop=client.loop, with_results=True):
+            for future, result in distributed.as_completed(futures, loop=client.loop, with_results=True):
+                future.release()
                 yield result
         except (distributed.KilledWorker, distributed.CancelledError) as error:
             raise NpusimError(f"the cluster gave up on some designs ({error}); run again to resume") from None
