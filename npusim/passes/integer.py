@@ -20,7 +20,9 @@ def _dynamic_quantiser(m: Match) -> Op | None:
     return None
 
 
-_RESCALED = op("mul", op("cast", op(_PRODUCTS, shared=True).named("sums"), to=F32), _SCALES)
+_PRODUCT = op(_PRODUCTS, shared=True)
+_SUMS = either(_PRODUCT, op("add", _PRODUCT, "bias", shared=True)).named("sums")
+_RESCALED = op("mul", op("cast", _SUMS, to=F32), _SCALES)
 _DYNAMIC = op("mul", op("cast", op(_PRODUCTS).named("sums"), to=F32), _SCALES).given(_dynamic_quantiser)
 
 

@@ -81,3 +81,12 @@ def test_sums_and_scales_do_not_pass_through_fp16(options):
     # The sums are 2e6, past the largest fp16, and the product of the scales is 4e-7, among its subnormals.
     program = compiled(graph_of(dynamic_linears, x=(1, 64)), **options)
     np.testing.assert_allclose(run(program, x=np.ones((1, 64))), 64 * 127e-4, rtol=2**-10)
+
+
+def test_biased_sums_past_fp16_are_scaled_before_they_are_narrowed():
+    def build(b, x, w):
+        sums = b.add(b.matmul_integer(x, w, b.scalar(0, x.dtype), b.scalar(0, w.dtype)), 35_230)
+        return b.mul(b.cast(sums, to="f32"), 0.001)
+
+    program = compiled(graph_of(build, x=((1, 2), "u8"), w=((2, 1), "i8")), "intel-npu3720")
+    assert run(program, x=[[255, 255]], w=[[127], [127]]).tolist() == [[100]]
