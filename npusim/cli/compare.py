@@ -6,12 +6,12 @@ from typing import Annotated
 
 from typer import Option
 
-from npusim.cli.checkpoints import Checkpoint, KvCache, NewTokens, PromptTokens, given
+from npusim.cli.checkpoints import FOR_GRAPHS, Checkpoint, KvCache, NewTokens, PromptTokens, given
 from npusim.cli.console import console, print_json, progress_bar
 from npusim.cli.options import Html, Json, ModelOptions, Threads, with_model_options
 
 
-@with_model_options(without=("shape",))
+@with_model_options(without=FOR_GRAPHS)
 def compare(
     model: Checkpoint,
     text: Annotated[Path, Option(metavar="FILE", help="The UTF-8 text on which quality is measured.")],

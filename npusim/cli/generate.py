@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from npusim.cli.checkpoints import Checkpoint, KvCache, MaxContext, MaxPrompt
+from npusim.cli.checkpoints import FOR_GRAPHS, Checkpoint, KvCache, MaxContext, MaxPrompt
 from npusim.cli.console import console, fail, print_json, progress_bar
 from npusim.cli.options import Json, ModelOptions, Threads, with_model_options
 from npusim.errors import NpusimError
@@ -15,7 +15,7 @@ from npusim.errors import NpusimError
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-@with_model_options(without=("shape",))
+@with_model_options(without=FOR_GRAPHS)
 def generate(
     model: Checkpoint,
     options: ModelOptions,

@@ -70,7 +70,7 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
 def compare(
     model: str | Path,
     text: str | Sequence[int],
-    formats: Sequence[str] = USUAL_FORMATS,
+    formats: str | Sequence[str] = USUAL_FORMATS,
     target: str | Path | Target = "generic",
     *,
     tokens: int = 2048,
@@ -89,17 +89,15 @@ def compare(
     and the other options are those of `load`.
     """
     require_count("tokens", tokens, least=3)
-    require_count("window", window, least=2)
+    require_count("window", window, least=3)
     workload, chip = Workload(prompt_tokens, new_tokens), load_target(target, set)
     choices = {FLOAT: {**options, "activations": None}}
-    choices |= {
-        str(parse_scheme(name)): {**options, "weights": {"*": name, **(weights or {})}} for name in formats
-    }
+    for name in [formats] if isinstance(formats, str) else formats:
+        choices[str(parse_scheme(name))] = {**options, "weights": {"*": name, **(weights or {})}}
     checkpoint = open_checkpoint(model)
     reference = LLM(Programs(checkpoint))
-    ids = (reference.text.encode(text[: tokens * _LONGEST_TOKEN]) if isinstance(text, str) else list(text))[
-        :tokens
-    ]
+    given = reference.text.encode(text[: tokens * _LONGEST_TOKEN]) if isinstance(text, str) else text
+    ids = list(given[:tokens])
     require(len(ids) >= 3, "the text is too short; give a few thousand tokens")
     window = min(window, checkpoint.config.longest_context)
 

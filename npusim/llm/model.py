@@ -1,6 +1,6 @@
 """A language model on a target: it generates text, gives logits, and says what both cost."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,13 +13,11 @@ from npusim.frontends.checkpoint import open_checkpoint
 from npusim.ir import Array, require
 from npusim.llm.programs import Programs, Progress
 from npusim.llm.sampling import Sampler
-from npusim.llm.session import LEAST_CONTEXT, Session, roomy
+from npusim.llm.session import LEAST_CONTEXT, Session, TokenIds, checked_ids, roomy
 from npusim.llm.text import Stream, Text
 from npusim.llm.workload import Estimate, Workload, require_count
 from npusim.target import Target
 from npusim.timing import Report
-
-TokenIds = Sequence[int] | Array
 
 
 def load(
@@ -123,7 +121,7 @@ class LLM:
 
     def logits(self, token_ids: TokenIds, threads: int | None = None) -> Array:
         """The logits that follow each token, as `[tokens, vocabulary]`."""
-        ids = self._checked(token_ids)
+        ids = checked_ids(token_ids, self.config.vocab_size)
         return self.session(len(ids), threads).feed(ids, all_logits=True)
 
     def generate(
@@ -144,12 +142,10 @@ class LLM:
 
         It is greedy unless `temperature` is above 0. `stream` is called with each piece of text as it comes.
         """
-        sample, ends, vocabulary = (
-            Sampler(temperature, top_k, top_p, seed),
-            self.text.end_tokens,
-            self.text.vocabulary,
-        )
-        ids = self._checked(self.text.encode(prompt, chat) if isinstance(prompt, str) else prompt)
+        sample = Sampler(temperature, top_k, top_p, seed)
+        ends, vocabulary = self.text.end_tokens, self.text.vocabulary
+        given = self.text.encode(prompt, chat) if isinstance(prompt, str) else prompt
+        ids = checked_ids(given, self.config.vocab_size)
         count = self._new_tokens(len(ids), max_new_tokens, min_new_tokens)
         session = self.session(len(ids) + count, threads)
         live = Stream(vocabulary, stream) if vocabulary and stream else None
@@ -167,15 +163,6 @@ class LLM:
         if ending:
             return Reply(text, new + ending, ids, "end", self)
         return Reply(text, new, ids, "max_new_tokens" if count == max_new_tokens else "max_context", self)
-
-    def _checked(self, token_ids: TokenIds) -> list[int]:
-        ids, size = np.asarray(token_ids, dtype=object), self.config.vocab_size
-        require(ids.size, "the prompt has no tokens")
-        whole = ids.ndim == 1 and all(isinstance(token, int | np.integer) for token in ids)
-        require(whole, "token ids must be a flat list of integers")
-        for token in (ids.min(), ids.max()):
-            require(0 <= token < size, f"the token id {token} is outside the vocabulary of {size:,} tokens")
-        return list(map(int, ids))
 
     def _new_tokens(self, prompt: int, most: int, least: int) -> int:
         """How many tokens may be generated. A reply stops where the context ends."""

@@ -11,6 +11,18 @@ from npusim.quant import Quantised
 
 LEAST_TOKENS, LEAST_CONTEXT = 512, 1024
 
+TokenIds = Sequence[int] | Array
+
+
+def checked_ids(token_ids: TokenIds, size: int) -> list[int]:
+    ids = np.asarray(token_ids, dtype=object)
+    require(ids.size, "the prompt has no tokens")
+    whole = ids.ndim == 1 and all(isinstance(token, int | np.integer) for token in ids)
+    require(whole, "token ids must be a flat list of integers")
+    for token in (ids.min(), ids.max()):
+        require(0 <= token < size, f"the token id {token} is outside the vocabulary of {size:,} tokens")
+    return list(map(int, ids))
+
 
 def roomy(count: int, least: int) -> int:
     """A capacity that serves many requests. Capacities change no value, and each costs a compilation."""
@@ -24,10 +36,11 @@ class Session:
         self._caches: dict[str, Data] = {}
         self.token_ids: list[int] = []
 
-    def feed(self, ids: Sequence[int], all_logits: bool = False) -> Array:
+    def feed(self, token_ids: TokenIds, all_logits: bool = False) -> Array:
         """Appends tokens, and gives the logits of the last one, or of each, as `[tokens, vocabulary]`."""
+        ids = checked_ids(token_ids, self._programs.checkpoint.config.vocab_size)
         before, after = len(self.token_ids), len(self.token_ids) + len(ids)
-        require(before < after <= self._context, f"feed from 1 to {self._context - before} more tokens")
+        require(after <= self._context, f"the session has room for only {self._context - before} more tokens")
         # Past the switch, the keys in the cache are wrong: they were turned by the other frequencies.
         taken = [*self.token_ids, *ids] if self._switch and before <= self._switch < after else ids
         step = self.step(len(taken), all_logits)

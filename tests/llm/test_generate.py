@@ -156,3 +156,9 @@ def test_baichuan_chats_through_sentencepiece(tmp_path):
     assert "".join(pieces) == reply.text != ""
     assert llm.text.encode("the cat ran</s>") == [*expected, 2]
     assert llm.text.vocabulary.decode([*expected, 2, 96]) == "the cat ran"
+
+
+@pytest.mark.parametrize("ids", [[-1], [97], [1.5], []], ids=str)
+def test_a_session_refuses_what_is_no_token(ids, tiny):
+    with pytest.raises(NpusimError, match="token"):
+        npusim.llm.load(tiny[0]).session(4).feed(ids)
