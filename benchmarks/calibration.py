@@ -61,7 +61,14 @@ def print_errors(found: list[Point]) -> None:
     for name, rows in sets.items():
         held, goal = [point for point in rows if point.held_out], GOALS.get(name)
         verdict = [f"{goal:.0%}", "yes" if error(held) <= goal else "NO"] if goal else ["", ""]
-        cells = [name, len(held), f"{error(held):.1%}" if held else "", *verdict, len(rows), f"{error(rows):.1%}"]
+        cells = [
+            name,
+            len(held),
+            f"{error(held):.1%}" if held else "",
+            *verdict,
+            len(rows),
+            f"{error(rows):.1%}",
+        ]
         print("|", " | ".join(map(str, cells)), "|")
 
 
@@ -91,7 +98,10 @@ def plot(found: list[Point], path: Path) -> None:
     ]
     ends = [function(row["measured"] for row in rows) for function in (min, max)]
     style = {"scale": {"type": "log", "nice": False, "padding": 10}, "axis": vega.prefixed("s")}
-    axes = {"x": vega.number("measured", "measured", **style), "y": vega.number("predicted", "predicted", **style)}
+    axes = {
+        "x": vega.number("measured", "measured", **style),
+        "y": vega.number("predicted", "predicted", **style),
+    }
     line = ({"measured": end, "predicted": end} for end in ends)
     chart = vega.chart(
         380,
@@ -105,7 +115,9 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.calibration", description=__doc__)
     parser.add_argument("folder", type=Path, help="the CSV files that docs/accuracy.md lists")
     parser.add_argument("--targets", nargs="+", metavar="NAME", help="just these")
-    parser.add_argument("--refit", action="store_true", help="first fit the keys marked `fitted`, in configs/")
+    parser.add_argument(
+        "--refit", action="store_true", help="first fit the keys marked `fitted`, in configs/"
+    )
     parser.add_argument("--plot", type=Path, metavar="FILE.svg", help="draw the held-out rows")
     options, found = parser.parse_args(), []
     try:

@@ -32,10 +32,12 @@ def targets(least_scratchpad: int = 4096, most_scratchpad: int = 65536) -> st.Se
         "matrix.overlap": st.sampled_from(["all", "load", "none"]),
         "matrix.issue_cycles": st.sampled_from([0, 16]),
         "matrix.packs_taps": st.booleans(),
+        "matrix.position_block": st.sampled_from([[1, 1], [4, 4], [1, 8]]),
         "matrix.overlaps_vector": st.booleans(),
         "vector.bytes_per_cycle": st.sampled_from([8, 64]),
         "weights.unpack_engine": engines,
         "weights.scale_engine": engines,
+        "policy.conv_positions": st.sampled_from([0, 64]),
     }
     generic = load_target("generic")
     return st.fixed_dictionaries(keys).map(lambda overrides: load_target(generic, overrides))

@@ -47,7 +47,9 @@ def statement(program: TileProgram, ops: Sequence[OpReport], runs: int) -> str:
 def _verdict(traits: Traits, evidence: Evidence | None) -> str:
     if evidence is None:
         return "no held-out measurement"
-    error = f"{evidence.error:.0%} mean error on {evidence.rows} held-out measurements"
+    error = (
+        f"{evidence.error:.0%} mean error on {evidence.rows} held-out measurement{'s' * (evidence.rows > 1)}"
+    )
     if traits.types not in evidence.types:
         return f"extrapolated to {traits.types} ({error} of {', '.join(evidence.types)})"
     ranges = (traits.bytes, evidence.bytes), (traits.macs_per_byte, evidence.macs_per_byte)

@@ -18,7 +18,7 @@ Simulator = Callable[[Array, bool], Array]
 
 ROUNDS = 8
 _PROBE = 0.85  # downwards, since some keys may not pass 1
-_REACH = np.log(4)  # the longest step of one round
+_REACH = np.log(10)  # the longest step of one round
 _NOISE = 0.03  # larger errors count in proportion and not by their squares, so outliers do not rule
 _PULL = 0.003  # towards the last values, so that a key that the data leaves open stays where it is
 _SETTLED = 0.01  # a round that gains a smaller share is the last
@@ -40,13 +40,14 @@ def fit(simulate: Simulator, start: Array, limits: tuple[Array, Array], done: Ca
     for count in range(ROUNDS):
         model = _Model(simulate, values, ratios)
         step, before = model.best_step(np.log(limits / values)), loss(ratios)
-        for share in (1, 0.4):
+        for share in (1, 0.4, 0.1):
             trial = values * np.exp(share * step)
             if loss(found := simulate(trial, True)) < before:
                 values, ratios = trial, found
                 break
         done(count + 1)
-        if loss(ratios) >= (1 - _SETTLED) * before:
+        under_way = values is trial and abs(share * step).max() > 1  # a key far from its value gains little
+        if loss(ratios) >= (1 - _SETTLED) * before and not under_way:
             break
     return Fit(values, *model.certainty())
 
