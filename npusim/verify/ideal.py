@@ -10,7 +10,7 @@ from npusim.quant import Format
 from npusim.verify.codes import Unrounder, has_codes
 from npusim.verify.doubt import DoubtingBuilder, Slack
 from npusim.verify.graphs import varying
-from npusim.verify.weights import Weights, coarsest, plain
+from npusim.verify.weights import RECOGNISABLE, Weights, coarsest, plain
 
 _IDEAL_ATTRIBUTES = {"acc": F32, "key_block": 0}
 
@@ -120,7 +120,7 @@ class _Lowering(_Idealiser):
         self._unround = Unrounder(self.b, source, self._near) if codes else None
 
     def constant(self, x: Value, recipe: Recipe) -> Value:
-        if restored := self._weights.restored(x) or (x.small() is not None and self._near.restored(x)):
+        if restored := self._weights.restored(x) or (x.type.size < RECOGNISABLE and self._near.restored(x)):
             return self.b.constant(restored)
         wide = plain(recipe)
         stored = coarsest(recipe) if self._weights.lossy else recipe if x.type.is_float else wide

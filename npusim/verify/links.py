@@ -61,11 +61,27 @@ def _widened(graph: Graph) -> set[Value]:
     return found
 
 
+def _before_factor(graph: Graph) -> set[Value]:
+    """Products, and their sums with constants, that are yet to be scaled by one, as batch norm does."""
+    varies, found = varying(graph), set[Value]()
+    for op in graph.ops:
+        chain = [op.results[0]] if op.kind in ("matmul", "conv") and op.operands[1] not in varies else []
+        while chain and len(users := graph.users.get(chain[-1], ())) == 1:
+            user = next(iter(users))
+            if user.kind not in ("add", "sub", "mul", "div") or len(varies.intersection(user.operands)) > 1:
+                break
+            if user.kind in ("mul", "div"):
+                found.update(chain)
+            chain.append(user.result)
+    return found
+
+
 class Linker:
     def __init__(self, source: Graph, lowered: Graph, weights: Weights, keeps_widening: bool) -> None:
         self._source, self._lowered, self._weights = source, lowered, weights
         self._theirs, self._ours = varying(source), varying(lowered)
         self._wide = _widened(source) if keeps_widening else set()
+        self._unscaled = _before_factor(source), _before_factor(lowered)
         self._near: _Likeness | None = None
         self._guesses: set[Value] = set()
         self._twins: dict[Hashable, list[Op]] = defaultdict(list)
@@ -116,7 +132,10 @@ class Linker:
 
     def _allows(self, ours: Value, theirs: Value) -> bool:
         narrowed = theirs in self._wide and ours.type.element is not F32
-        return ours in self._ours and theirs in self._theirs and compatible(ours, theirs) and not narrowed
+        # With the factor folded into the weights, the lowering has no such value, however near one comes.
+        folded = theirs in self._unscaled[0] and ours not in self._unscaled[1]
+        varies = ours in self._ours and theirs in self._theirs
+        return varies and compatible(ours, theirs) and not (narrowed or folded)
 
     def _names(self) -> Links:
         named = defaultdict(list)

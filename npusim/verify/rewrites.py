@@ -22,6 +22,7 @@ from npusim.verify.weights import Weights
 
 _WITNESS = "single weights"
 _UNSURE = 0.25  # a check that could miss an error of this size is worth a note
+_UNSEEN_FACTOR = 2.0**-9  # the slack of an f16 weight, within which a folded factor can hide
 _MAX_REPRIEVES = 12  # larger regions in which a difference may vanish
 
 _Trial = tuple[str, Sequence[Data]]  # the name of some inputs, and their data
@@ -49,6 +50,7 @@ class _Suspect:
 class Comparison:
     links: Links
     mismatch: Mismatch | None = None
+    residue: float = 0.0  # the least that the mismatch shrank to in larger regions
     changed: int = 0
     distinct: int = 0
     losses: list[tuple[Region, float]] = field(default_factory=list)
@@ -60,7 +62,31 @@ def compare(
     source: Flat, lowered: Flat, inputs: Held, lossy: bool, known: Mapping[Value, Array] | None = None
 ) -> Comparison:
     """`known` has sketches of the source's values if `lowered` is another model, whose names may mean nothing."""
-    weights, foreign = Weights(source.graph, lossy, bias_steps(lowered.graph)), known is not None
+    weights = Weights(source.graph, lossy, bias_steps(lowered.graph))
+    found = _compare(source, lowered, inputs, weights, known)
+    if (
+        known
+        and found.mismatch
+        and found.residue < _UNSEEN_FACTOR
+        and _lacks_constants(found.mismatch.region)
+    ):
+        # Weights with a factor near 1 folded in look like mere roundings of the source's, so it seems lost.
+        again = _compare(source, lowered, inputs, weights.untraced(), known)
+        return found if again.mismatch else again
+    return found
+
+
+def _lacks_constants(region: Region) -> bool:
+    theirs, ours = (
+        sum(x.type.size > 1 for x in graph.constants) for graph in (region.source, region.lowered)
+    )
+    return theirs > ours
+
+
+def _compare(
+    source: Flat, lowered: Flat, inputs: Held, weights: Weights, known: Mapping[Value, Array] | None
+) -> Comparison:
+    foreign = known is not None
     linker = Linker(source.graph, lowered.graph, weights, keeps_widening=foreign)
     sweep = _Sweep(source, lowered, inputs, weights, linker, foreign)
     if not foreign and not (found := sweep.run(linker.by_name(), reprieves=0)).mismatch:
@@ -105,7 +131,7 @@ class _Sweep:
             suspect.visible = min(suspect.visible, mismatch.finding.error / 4)
             hopeless = mismatch.finding.final or (earlier and mismatch.finding.resolution >= suspect.visible)
             if is_output or op is None or hopeless or suspect.trials > reprieves:
-                return replace(self.found, mismatch=suspect.first)
+                return replace(self.found, mismatch=suspect.first, residue=4 * suspect.visible)
             suspects[op] = suspect
             linked -= Counter([links.pop(value).source])
         return self.found

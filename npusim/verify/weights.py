@@ -1,6 +1,7 @@
 """Traces each constant of a lowered graph back to the source's, through the casts and quantisers on the way."""
 
 from collections.abc import Hashable, Iterator, Mapping
+from copy import copy
 from functools import cache, cached_property
 
 import numpy as np
@@ -11,7 +12,7 @@ from npusim.verify.doubt import Slack
 from npusim.verify.signatures import leaves
 
 _HEAD = 64  # elements that are compared before a whole tensor is
-_RECOGNISABLE = 4  # a constant with fewer elements could equal another by chance
+RECOGNISABLE = 4  # a constant with fewer elements could equal another by chance
 
 
 def plain(recipe: Recipe) -> Recipe:
@@ -51,7 +52,7 @@ class Weights:
     """With `lossy`, a constant that is a rounding or a quantisation of the source's stands for the source's."""
 
     def __init__(
-        self, source: Graph, lossy: bool, steps: Mapping[Recipe, float], least: int = _RECOGNISABLE
+        self, source: Graph, lossy: bool, steps: Mapping[Recipe, float], least: int = RECOGNISABLE
     ) -> None:
         """`steps` has the step to which a constant was rounded, where its type does not show that."""
         self.lossy, self._steps, self._least = lossy, steps, least
@@ -69,6 +70,14 @@ class Weights:
     def near(self, piece: Graph) -> "Weights":
         """Those of one piece of the source, among which even a scalar can be recognised."""
         return Weights(piece, self.lossy, self._steps, least=1)
+
+    def untraced(self) -> "Weights":
+        """The same, but a constant that is not exactly the source's counts as new."""
+        other = copy(self)
+        other._found = {
+            recipe: found if found and not found[1] else None for recipe, found in self._found.items()
+        }
+        return other
 
     def restored(self, constant: Value) -> Recipe | None:
         """The constant in terms of the source's, as `plain` gives them. None if it is new."""

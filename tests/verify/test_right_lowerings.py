@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.verify import LOWERINGS, false_alarms
-from npusim.ir import F32, I8, U8, Builder, Extent
+from npusim.ir import F16, F32, I8, U8, Builder, Extent
 from npusim.testing import assert_same_values, assert_verified
 from npusim.testing.strategies import graphs
 from npusim.verify import verify
@@ -104,3 +104,27 @@ def test_repeated_layers_are_probed_once():
 
     stages = {stage.name: stage for stage in assert_verified(built(stack), passes=["decompose"]).stages}
     assert (stages["decompose"].changed, stages["decompose"].distinct) == (6, 1)
+
+
+@pytest.mark.parametrize("dtype", [F32, F16])
+@pytest.mark.parametrize("spread", [1, 0.01, 0], ids=["trained", "near 1", "untrained"])
+def test_batch_norm_may_be_folded_and_then_narrowed(dtype, spread):
+    gamma, variance = 1 + spread * RNG.uniform(-0.5, 0.5, (2, 16)).astype(np.float32)
+    mean, beta = W[:2]
+
+    def source(b, x):
+        centred = b.sub(b.matmul(x, b.constant(W)), b.constant(mean))
+        scale = b.div(b.constant(gamma), b.sqrt(b.add(b.constant(variance), 1e-5)))
+        return b.relu(b.add(b.mul(centred, scale), b.constant(beta)))
+
+    def folded(sign):
+        scale = gamma / np.sqrt(variance + 1e-5)
+        w, bias = (x.astype(dtype.numpy) for x in (W * scale, beta + sign * mean * scale))
+        return built(
+            lambda b, x: b.convert(
+                b.relu(b.add(b.matmul(b.convert(x, dtype), b.constant(w)), b.constant(bias))), F32
+            )
+        )
+
+    assert_verified(built(source), folded(-1))
+    assert not verify(built(source), folded(1), with_cycles=False).ok
