@@ -47,12 +47,8 @@ def calibrate(
         print_json(result.to_dict())
     else:
         _print(result)
-    for key in result.keys:
-        if key.doubt:
-            fail(f"{key.name} is not determined: {key.doubt}", "warning")
-    for score in result.scores:
-        if not score.held_out_rows:
-            fail(f"no {score.work} row is held out, so its error is unknown; measure more shapes", "warning")
+    for warning in result.warnings:
+        fail(warning, "warning")
 
 
 def _print(result: "Calibrated") -> None:

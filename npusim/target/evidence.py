@@ -29,7 +29,7 @@ def summary(target: Target) -> str:
     calibration = target.calibration
     if not calibration.evidence:
         return calibration.statement
-    errors = ", ".join(f"{entry.work} {entry.error:.0%}" for entry in calibration.evidence)
+    errors = ", ".join(f"{entry.work} {entry.error:.1%}" for entry in calibration.evidence)
     if not is_as_measured(target):
         return f"extrapolated: keys have changed since the calibration, whose held-out errors were {errors}"
     return f"held-out error: {errors}"

@@ -48,7 +48,7 @@ def _verdict(traits: Traits, evidence: Evidence | None) -> str:
     if evidence is None:
         return "no held-out measurement"
     error = (
-        f"{evidence.error:.0%} mean error on {evidence.rows} held-out measurement{'s' * (evidence.rows > 1)}"
+        f"{evidence.error:.1%} mean error on {evidence.rows} held-out measurement{'s' * (evidence.rows > 1)}"
     )
     if traits.types not in evidence.types:
         return f"extrapolated to {traits.types} ({error} of {', '.join(evidence.types)})"

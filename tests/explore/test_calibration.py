@@ -59,7 +59,7 @@ def test_it_finds_the_hidden_chip_and_writes_it(tmp_path):
     written = load_target(tmp_path / "mine.toml")
     assert all(written.source(key).startswith("fitted") for key in HIDDEN)
     report = npusim.compile(npusim.load(product(128, 256, 256)), written).estimate()
-    assert re.fullmatch(r"matmul: [012]% mean error on 3 held-out measurements", report.calibration)
+    assert re.fullmatch(r"matmul: [01]\.\d% mean error on 3 held-out measurements", report.calibration)
     assert "# Time to start each op." in (tmp_path / "mine.toml").read_text()
 
 
@@ -142,6 +142,12 @@ def test_a_spreadsheets_file_reads_like_the_clean_one(table):
     text = SAMPLE.read_text().upper().replace(",", ";").replace("\n", "\r\n;;\r\n")
     saved = read_measurements(table("\ufeffRuns of Monday;;\r\n" + text + "# a remark\r\n"))
     assert [row[:4] for row in saved] == [row[:4] for row in read_measurements(SAMPLE)]
+
+
+def test_a_column_that_is_not_used_draws_a_warning(table):
+    result = calibrate(table("op,shape,groups,cycles\nadd,64,2,900\nadd,128,2,950"), "generic")
+    (warning,) = result.warnings
+    assert "the column 'groups' is not used" in warning
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_weight_formats(name, taken, refused, alternative):
 
 def test_a_report_states_the_error_of_its_kind_of_work():
     (entry,) = (entry for entry in load_target("tpu-v4").calibration.evidence if entry.work == "matmul")
-    expected = f"matmul: {entry.error:.0%} mean error on {entry.rows} held-out measurements"
+    expected = f"matmul: {entry.error:.1%} mean error on {entry.rows} held-out measurements"
     assert claim(linear(512, 512, 512)) == expected
     assert claim(linear(512, 512, 512), set={"cores": 2, "description": "the same chip"}) == expected
 

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from difflib import get_close_matches
 from math import inf
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -72,23 +73,17 @@ class Measurement(NamedTuple):
         return self.time if self.in_cycles else self.time * clock_hz
 
 
-_COLUMNS = (*Work.__struct_fields__, *_TIMES, "held_out", "note")
+_COLUMNS = (*Work.__struct_fields__, *_TIMES, "held_out")
 
 
-def read_measurements(path: str | Path) -> list[Measurement]:
-    """Rows above the header and rows that start with `#` are skipped."""
+def read_measurements(path: str | Path, warn: Callable[[str], None] = lambda text: None) -> list[Measurement]:
+    """Rows above the header and rows that start with `#` are skipped. `warn` hears of unused columns."""
     rows = [row for row in read_rows(path) if not row.cells[0].startswith("#")]
     start = next((index for index, row in enumerate(rows) if "op" in map(_word, row.cells)), None)
     if start is None:
         raise NpusimError(f"{path} has no header with the column `op`; start it with op,shape,microseconds")
     header, body = list(map(_word, rows[start].cells)), rows[start + 1 :]
-    for name in filter(None, header):
-        if name not in _COLUMNS:
-            raise NpusimError(
-                f"{path}:{rows[start].line}: unknown column '{name}'; {suggest(name, _COLUMNS)}"
-            )
-        if header.count(name) > 1:
-            raise NpusimError(f"{path}:{rows[start].line}: there are two columns '{name}'; remove one")
+    _check_header(header, f"{path}:{rows[start].line}", warn)
     if not 0 < len(body) <= MAX_MEASUREMENTS:
         raise NpusimError(f"{path} has {len(body):,} measurements; give from 1 to {MAX_MEASUREMENTS:,}")
     measurements = []
@@ -101,6 +96,17 @@ def read_measurements(path: str | Path) -> list[Measurement]:
         except NpusimError as error:
             raise NpusimError(f"{path}:{line}: {error}") from None
     return measurements
+
+
+def _check_header(header: Sequence[str], where: str, warn: Callable[[str], None]) -> None:
+    for name in filter(None, header):
+        if name in _COLUMNS:
+            if header.count(name) > 1:
+                raise NpusimError(f"{where}: there are two columns '{name}'; remove one")
+        elif get_close_matches(name, _COLUMNS, cutoff=0.75):
+            raise NpusimError(f"{where}: unknown column '{name}'; {suggest(name, _COLUMNS)}")
+        else:
+            warn(f"{where}: the column '{name}' is not used; those that are: {', '.join(_COLUMNS)}")
 
 
 def _word(cell: str) -> str:

@@ -53,9 +53,10 @@ class Calibrated:
     target: Target
     keys: list[FittedKey]
     scores: list[Score]
+    warnings: list[str]
 
     def to_dict(self) -> dict[str, Any]:
-        return {"keys": msgspec.to_builtins(self.keys), "scores": msgspec.to_builtins(self.scores)}
+        return {name: msgspec.to_builtins(getattr(self, name)) for name in ("keys", "scores", "warnings")}
 
 
 class _Start(NamedTuple):
@@ -77,7 +78,12 @@ def calibrate(
 
     `set` replaces keys first, which also gives a fit its starting values. Without `keys` it only scores.
     """
-    rows = read_measurements(measurements) if isinstance(measurements, str | Path) else measurements
+    warnings: list[str] = []
+    rows = (
+        read_measurements(measurements, warnings.append)
+        if isinstance(measurements, str | Path)
+        else measurements
+    )
     chip, names = load_target(target, set), list(dict.fromkeys(keys))
     starts = [_start(chip, name) for name in names]
     if output:
@@ -100,7 +106,12 @@ def calibrate(
         stated = {name: flatten(fitted)[name] for name in (*flatten(set or {}), *values)}
         write_target(target, Path(output), stated, sources, calibration)
     fitted = load_target(output) if output else msgspec.structs.replace(fitted, calibration=calibration)
-    return Calibrated(fitted, found, scores)
+    warnings += (f"{key.name} is not determined: {key.doubt}" for key in found if key.doubt)
+    unscored = (score.work for score in scores if not score.held_out_rows)
+    warnings += (
+        f"no {work} row is held out, so its error is unknown; measure more shapes" for work in unscored
+    )
+    return Calibrated(fitted, found, scores, warnings)
 
 
 def _start(target: Target, name: str) -> _Start:
