@@ -85,7 +85,7 @@ def onnx_ops():
 
 def commands():
     def row(option):
-        value = "" if option.is_flag else f" {option.metavar or option.type.name.upper()}"
+        value = "" if option.is_flag else f" {option.metavar or 'VALUE'}"
         notes = " May be repeated." * option.multiple
         if option.default not in (None, False):
             notes += f" Default: {option.default}."

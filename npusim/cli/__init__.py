@@ -3,9 +3,9 @@
 Those modules import the rest of npusim inside their functions, so that `--help` stays quick.
 """
 
+import gc
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 from io import TextIOWrapper
 
 import typer
@@ -51,14 +51,14 @@ def _npusim(
 
 
 for _name in COMMANDS:
-    if find_spec(f"npusim.cli.{_name}"):
-        app.command(_name)(getattr(import_module(f"npusim.cli.{_name}"), _name))
+    app.command(_name)(getattr(import_module(f"npusim.cli.{_name}"), _name))
 
 
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 0 on success, 1 when a check fails, and 2 for bad input."""
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # JSON and IR text are UTF-8 whatever the locale
+    gc.set_threshold(200_000)  # a command builds many small objects and frees few, so looking is wasted
     try:
         app(arguments, prog_name="npusim")
     except (NpusimError, OSError) as error:

@@ -1,8 +1,10 @@
 """Tensors on the command line: `.npy` and `.npz` files in, `.npz` files out."""
 
 import json
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 from zipfile import BadZipFile, ZipFile
 
@@ -28,7 +30,7 @@ def read_arrays(path: str | Path, name: str = "") -> dict[str, Array]:
             return {key: np.asarray(loaded[key]) for key in loaded}
     except OSError as error:
         raise NpusimError(f"cannot read {path}: {error.strerror}") from None
-    except (BadZipFile, EOFError, ValueError):
+    except (BadZipFile, EOFError, SyntaxError, TokenError, ValueError, zlib.error):
         raise NpusimError(
             f"{path} is not a whole .npy or .npz file of numbers; write it with numpy.save"
         ) from None

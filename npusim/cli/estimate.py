@@ -28,7 +28,9 @@ def estimate(model: Model, options: ModelOptions, request: Request, timing: Timi
     """
     from npusim.frontends import model_kind
 
-    if model_kind(model) == "checkpoint" and not options.shape:
+    if model_kind(model) == "checkpoint" and not (
+        options.shape or options.constant or options.fuse_functions
+    ):
         exit_on(_estimate_request(model, options, request, timing))
     elif request != Request():
         option = next(iter(given(**asdict(request)))).replace("_", "-")

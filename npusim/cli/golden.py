@@ -31,7 +31,7 @@ def _difference(got: Array, expected: Array, tolerance: float) -> str | None:
         gaps = np.nan_to_num(np.abs(ours - theirs), nan=np.inf, posinf=np.inf)
     gaps = np.where((ours == theirs) | (np.isnan(ours) & np.isnan(theirs)), 0, gaps)
     if DType.of(got.dtype).is_float:
-        wrong = gaps > tolerance * np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+        wrong = ~(gaps <= tolerance * np.abs(theirs[np.isfinite(theirs)]).max(initial=0))
     else:
         wrong = got != expected
     if not wrong.any():
