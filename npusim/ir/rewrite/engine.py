@@ -5,7 +5,8 @@ already final, and a replacement is visited next. So one sweep is usually enough
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache
 from itertools import count
 from typing import Any
 
@@ -33,14 +34,15 @@ def rewrite(
     At each op the first rule that fits wins. With `share`, ops that compute the same value become one.
     """
     stats = Stats() if stats is None else stats
-    index = {
-        kind: [rule for rule in rules if rule.pattern.kinds is None or kind in rule.pattern.kinds]
-        for kind in {op.kind for op in graph.ops}
-    }
-    if not (share or any(index.values())):
+
+    @cache
+    def rules_for(kind: str) -> list[Rule]:
+        return [rule for rule in rules if rule.pattern.kinds is None or kind in rule.pattern.kinds]
+
+    if not (share or any(rules_for(op.kind) for op in graph.ops)):
         return graph
     for _ in range(_MAX_SWEEPS):
-        sweep = _Sweep(graph, rules, index, context, stats, share)
+        sweep = _Sweep(graph, rules_for, context, stats, share)
         graph = sweep.run()
         if not sweep.unblocked():
             break
@@ -49,15 +51,9 @@ def rewrite(
 
 class _Sweep:
     def __init__(
-        self,
-        graph: Graph,
-        rules: Sequence[Rule],
-        index: dict[str, list[Rule]],
-        context: Any,
-        stats: Stats,
-        share: bool,
+        self, graph: Graph, rules_for: Callable[[str], list[Rule]], context: Any, stats: Stats, share: bool
     ) -> None:
-        self.graph, self.rules, self.index = graph, rules, index
+        self.graph, self.rules_for = graph, rules_for
         self.context, self.stats, self.share = context, stats, share
         self.placed: dict[Op, int] = {}  # the live ops of the new graph, with their positions
         self.positions = count()
@@ -113,11 +109,7 @@ class _Sweep:
             self._remove(op)
             return
         self.sources.collect(op)
-        if op.kind not in self.index:
-            self.index[op.kind] = [
-                r for r in self.rules if r.pattern.kinds is None or op.kind in r.pattern.kinds
-            ]
-        for rule in self.index[op.kind]:
+        for rule in self.rules_for(op.kind):
             if match := self._accepted(rule, op):
                 self._fire(rule, match, depth)
                 return
