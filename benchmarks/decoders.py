@@ -21,10 +21,11 @@ ALLOWED = {"llama.cpp": 0.15, "llama.cpp, flash attention": 0.15, "onnxruntime-g
 
 
 def read_bandwidth(size: int, threads: int) -> float:
-    """Bytes a second at which these threads can read a block of this size."""
+    """Bytes a second at which these threads can read a block of this size: the best of ten turns."""
     b, block = Builder(), np.ones((size >> 16, 1 << 14), np.int32)
     executable = Executable(b.build({"sums": b.reduce(b.input("x", block.shape, "i32"), kind="sum", axis=1)}))
-    return block.nbytes / median_seconds(lambda: executable.run({"x": block}, threads), budget=0.3)
+    run = partial(executable.run, {"x": block}, threads)
+    return block.nbytes / min(median_seconds(run) for _ in range(10))
 
 
 def our_turn(model: npusim.llm.LLM, prompt: list[int], threads: int) -> tuple[float, float]:
