@@ -48,7 +48,9 @@ def bands(e: Emitter, size: Val, first: Index, end: Index) -> Iterator[tuple[Val
         yield band, (first - band * size).max(0), (end - band * size).min(size)
 
 
-def vectors(e: Emitter, length: Val, lanes: int, tail: int | None = None) -> Iterator[tuple[Val, int, Val | None]]:
+def vectors(
+    e: Emitter, length: Val, lanes: int, tail: int | None = None
+) -> Iterator[tuple[Val, int, Val | None]]:
     """Covers `length` elements. Gives each vector's start and lanes, and in the ragged end its count."""
     whole = length & -lanes
     for start in e.range(0, whole, lanes):
