@@ -38,7 +38,7 @@ def read_arrays(path: str | Path, name: str = "") -> dict[str, Array]:
 
 def read_inputs(texts: list[str] | None) -> dict[str, Array]:
     """The values of `--input name=file.npy` and `--input file.npz`."""
-    inputs = {}
+    inputs: dict[str, Array] = {}
     for text in texts or ():
         if text.lower().endswith(".npz") and "=" not in text:
             inputs |= read_arrays(text)

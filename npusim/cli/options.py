@@ -128,7 +128,7 @@ class ModelOptions:
     def compile(self, graph: "Graph", **more: Any) -> "Program":
         from npusim.program import compile
 
-        return compile(graph, **self.arguments() | {"plugin": [self.plugins]} | more)
+        return compile(graph, **{**self.arguments(), "plugin": [self.plugins], **more})
 
 
 def pairs(texts: Iterable[str] | None, option: str, example: str) -> list[tuple[str, str]]:

@@ -44,13 +44,13 @@ def run(
     if golden is not None and not golden:
         raise NpusimError(f"{expect} holds no arrays, so there is nothing to check")
     program = timing.compile(options.load(model, given), options)
-    if not given.keys() >= program.graph.inputs.keys():
-        given = {**sample_inputs(program.graph, seed, extents), **given}
+    complete = given.keys() >= program.graph.inputs.keys()
+    seeded = {} if complete else sample_inputs(program.graph, seed, extents)
     try:
         with progress_bar("Running strictly" if strict else "Preparing kernels and weights") as progress:
             if not strict:
                 program.executable.prepare(threads, progress)
-            outputs = plain_arrays(program.run(given, threads, strict, extents).outputs)
+            outputs = plain_arrays(program.run({**seeded, **given}, threads, strict, extents).outputs)
     except HazardError as hazard:
         return exit_on([str(hazard)])
     failures = mismatches(outputs, golden, tolerance) if golden else []

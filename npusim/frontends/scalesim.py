@@ -1,8 +1,8 @@
 """SCALE-Sim's topology files: a list of unconnected GEMM or convolution layers, in 8-bit words."""
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from npusim.errors import MissingWeights, NpusimError
 from npusim.ir import I8, Box, Builder, Data, Graph, Shape, Source, TensorType, Value, require
@@ -120,12 +120,12 @@ def _convolution(
     # SCALE-Sim rounds the output's size up, so the last window may hang over the edge.
     pads = (0, 0, (rows - height) % stride, (columns - width) % stride)
     groups = channels if "DP" in name else 1  # its mark for a depthwise layer
-    place = {"strides": (stride, stride), "pads": pads, "dilations": (1, 1), "groups": groups}
+    place: dict[str, Any] = {"strides": (stride, stride), "pads": pads, "dilations": (1, 1), "groups": groups}
     shapes = (1, channels, height, width), (filters * groups, channels // groups, rows, columns)
     return _layer(b, name, "conv", *shapes, **place)
 
 
-def _layer(b: Builder, name: str, kind: str, x: Shape, w: Shape, **attrs: int | Sequence[int]) -> Value:
+def _layer(b: Builder, name: str, kind: str, x: Shape, w: Shape, **attrs: Any) -> Value:
     """One op that reads and writes one byte a word."""
     body = Builder()
     with body.at(name):

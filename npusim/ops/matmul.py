@@ -93,8 +93,9 @@ def _matmul_type(
 @primitive("matmul", "matrix", _matmul_type)
 def _matmul(op: Op, a: Data, b: Data, start: Array | None = None) -> Any:
     """`a @ b` over broadcast batch axes, with `b` as `[N, K]` if `transpose_b`. Floats are summed in order of
-    k by fused multiply-adds that round to `acc`. Any mix of i8 and u8 gives i32. `b` may be a half type beside an f32
-    `a`. It may also be quantised, and then `a` may be too. The result has the dtype `to`, by default that of `a`, or f32 if `a` is quantised."""
+    k by fused multiply-adds that round to `acc`. Any mix of i8 and u8 gives i32. `b` may be a half type
+    beside an f32 `a`. It may also be quantised, and then `a` may be too. The result has the dtype `to`, by
+    default that of `a`, or f32 if `a` is quantised."""
     if isinstance(a, Quantised) and isinstance(b, Quantised) and b.format.group is None:
         return _per_channel(op, a, b, start)
     left, right = (x.dequantise() if isinstance(x, Quantised) else x for x in (a, b))

@@ -38,7 +38,7 @@ def run_strictly(
     }
     for before, after in graph.states.items():
         for held, new in zip(given[before], _copies(outputs[after])):
-            held[(*map(slice, new.shape), ...)] = new
+            held[tuple(map(slice, new.shape))] = new
         outputs[after] = ports[before].present(given[before], sizes)
     return outputs
 

@@ -40,7 +40,7 @@ class Tensors:
         self._writers = {value: np.full(value.type.capacity, -1, np.int32) for value in results}
 
     def write(self, event: Event, value: Value, box: Box, data: Data) -> None:
-        index = (*as_slices(box), ...)
+        index = as_slices(box) or ...  # a scalar too must give a view
         writers = self._writers[value][index]
         for earlier in np.unique(writers[writers >= 0]):
             event.must_follow(self._stores[earlier], f"the same part of '{value.name}'")
@@ -58,7 +58,7 @@ class Tensors:
 
     def end_step(self, op: str, dead: list[Value]) -> None:
         for value, writers in self._writers.items():
-            valid = writers[(*(slice(valid_size(size, self._extents)) for size in value.shape), ...)]
+            valid = writers[tuple(slice(valid_size(size, self._extents)) for size in value.shape)]
             if (valid < 0).any():
                 first = np.argwhere(np.atleast_1d(valid) < 0)[0].tolist()
                 raise HazardError(
