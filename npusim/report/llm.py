@@ -30,7 +30,8 @@ def print_speed(estimate: Estimate, console: Console, title: str, notes: bool = 
     print_facts(speed_facts(estimate), console)
     if notes:
         print_notes("Changed", estimate.prefill.changes, console)
-        print_notes("Accuracy", [estimate.prefill.calibration], console)
+        phases = (estimate.prefill, estimate.decode) if estimate.decoded_tokens else (estimate.prefill,)
+        print_notes("Accuracy", list(dict.fromkeys(phase.calibration for phase in phases)), console)
     for warning in warnings(estimate.prefill) or warnings(estimate.decode):
         console.print(plain(warning, "bold yellow"))
 

@@ -100,3 +100,9 @@ def test_the_example_of_split_linears():
     assert "tensor<768x256xi4, {group = 128" in shown and "tensor<2x768x128xi4, {scale" in shown
     groupwise, split = (int(x.replace(",", "")) for x in re.findall(r"([\d,]+) cycles of prefill", shown))
     assert 0 < groupwise < split
+
+
+def test_generate_states_the_accuracy_of_each_phase(command, tiny):
+    arguments = ["--token-ids", "5,6", "--min-new-tokens", 2, "--target", "intel-npu3720"]
+    shown = command("generate", tiny[0], *arguments)
+    assert "prefill: " in shown and "decode: " in shown
