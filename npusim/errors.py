@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+OUT_OF_MEMORY = "this machine has too little memory for that; try smaller shapes, or `estimate`"
+
 
 class NpusimError(Exception):
     """Base of every refusal. The message says where the fault is and what to do about it."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from npusim.errors import NpusimError
+from npusim.errors import OUT_OF_MEMORY, NpusimError
 from npusim.files import read_text
 from npusim.ir import Graph, resolve_extents
 from npusim.passes import Lowered, Options, Plugin, lower
@@ -89,11 +89,14 @@ class Program:
     ) -> "Result":
         """Computes the outputs, by default on all available cores. `strict` runs the tile program instead,
         against a modelled scratchpad, and raises a `HazardError` if the schedule is unsafe."""
-        if strict:
-            from npusim.runtime.strict import run_strictly
+        try:
+            if strict:
+                from npusim.runtime.strict import run_strictly
 
-            return Result(run_strictly(self.tiles, inputs, threads, extents), self, extents)
-        return Result(self.executable.run(inputs, threads, extents), self, extents)
+                return Result(run_strictly(self.tiles, inputs, threads, extents), self, extents)
+            return Result(self.executable.run(inputs, threads, extents), self, extents)
+        except MemoryError as error:
+            raise NpusimError(f"{OUT_OF_MEMORY} ({error})") from None
 
     def estimate(self, extents: Extents = None) -> Report:
         """The cycle report. It runs no kernel and reads no weights. Extents default to their capacities."""

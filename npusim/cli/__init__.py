@@ -11,7 +11,7 @@ from io import TextIOWrapper
 import typer
 
 from npusim.cli.console import fail
-from npusim.errors import NpusimError
+from npusim.errors import OUT_OF_MEMORY, NpusimError
 
 COMMANDS = (
     "run",
@@ -65,5 +65,5 @@ def main(arguments: list[str] | None = None) -> None:
         fail(str(error))
         sys.exit(2)
     except MemoryError:
-        fail("this machine has too little memory for that; try smaller shapes, or `estimate`")
+        fail(OUT_OF_MEMORY)
         sys.exit(2)

@@ -120,3 +120,11 @@ def test_help_loads_nothing_heavy():
 def test_the_example_of_make_run_agrees_with_its_reference():
     out = subprocess.check_output([sys.executable, "-m", "examples.decoder_block"], cwd=ROOT, text=True)
     assert float(out.split("same int4 weights:")[1].split()[0]) < 1e-5
+
+
+def test_a_run_that_no_machine_could_hold_is_refused_but_estimated():
+    b = npusim.Builder()
+    program = npusim.compile(b.build({"y": b.exp(b.broadcast(b.input("x", (4,)), shape=(2**41, 4)))}))
+    with pytest.raises(npusim.NpusimError, match="too little memory"):
+        program.run({"x": np.ones(4, np.float32)})
+    assert program.estimate().dram_bytes >= 2**45
