@@ -65,7 +65,15 @@ def test_idle_workers_go_to_sleep():
     assert not TEAM.awake
 
 
-def test_an_interrupt_stops_a_run_within_a_step():
+@pytest.fixture
+def interruptible():
+    """A process that was started in the background inherits a SIGINT that is ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+def test_an_interrupt_stops_a_run_within_a_step(interruptible):
     # One step of 2**26 rows, which would take minutes. It marks the state only once it is done.
     b = Builder()
     rows = b.broadcast(b.input("x", (1 << 16,)), shape=(1 << 26, 1 << 16))

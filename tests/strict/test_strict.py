@@ -1,9 +1,10 @@
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import npusim
@@ -113,12 +114,12 @@ def has_unordered_conflict(tiles, index):
 def test_removing_a_wait_is_caught_exactly_when_it_is_needed(graph, target, data):
     program = npusim.compile(graph, target, passes=[])
     tiles = program.tiles
+    assume(next(islice(unroll(tiles), 600, None), None) is None)  # the judge looks at every pair
     waits = [
         (index, number, token)
         for index, step in enumerate(tiles.steps)
         for number, command in enumerate(commands(step.routine))
         for token in command.waits
-        if sum(x.step == index for x in unroll(tiles)) < 600
     ]
     for index, number, token in data.draw(st.permutations(waits))[:3]:
         routine = without_wait(tiles.steps[index].routine, number, token)
