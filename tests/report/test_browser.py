@@ -194,7 +194,7 @@ def test_a_comparison(show):
         )
 
     rows = [row("float", 0), row("int8", 0.01), row("int4", 0.1)]
-    counts = {"tokens": 99, "prompt_tokens": 8, "new_tokens": 8, "refused": {}}
+    counts = {"tokens": 99, "prompt_tokens": 8, "new_tokens": 8, "refused": {}, "set_apart": {}}
     result = Comparison(model="m", target="t", reference_perplexity=rows[0].perplexity, rows=rows, **counts)
     page = show(compare_page(result), ["Quality against speed", "Error by layer", "Error by linear"])
     sort_by(page, "error")
