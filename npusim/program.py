@@ -9,7 +9,7 @@ import msgspec
 
 from npusim.errors import OUT_OF_MEMORY, NpusimError
 from npusim.files import read_text
-from npusim.ir import Graph, resolve_extents
+from npusim.ir import Extents, Graph, resolve_extents
 from npusim.passes import Lowered, Options, Plugin, lower
 from npusim.target import Target, load_target
 from npusim.timing.report import Report
@@ -18,8 +18,6 @@ if TYPE_CHECKING:
     from npusim.runtime import Executable
     from npusim.schedule import Pins
     from npusim.tiles import TileProgram
-
-Extents = Mapping[str, int] | None
 
 
 def compile(

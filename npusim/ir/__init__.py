@@ -2,7 +2,7 @@
 
 from npusim.ir.attributes import Axes, Axis, require
 from npusim.ir.builder import Builder, decomposition
-from npusim.ir.extents import bind_extents, resolve_extents
+from npusim.ir.extents import Extents, bind_extents, resolve_extents
 from npusim.ir.graph import Graph, Op, Value
 from npusim.ir.recipes import Box, Held, Recipe, Source, Stacked
 from npusim.ir.registry import OpDef, definition, definitions
@@ -29,7 +29,7 @@ from npusim.ir.verifier import verify_graph
 
 __all__ = [
     "BF16", "BOOL", "F16", "F32", "I4", "I8", "I16", "I32", "I64", "U4", "U8",
-    "Array", "Axes", "Axis", "Box", "Builder", "DType", "Data", "Extent", "Graph", "Held", "Op", "OpDef",
+    "Array", "Axes", "Axis", "Box", "Builder", "DType", "Data", "Extent", "Extents", "Graph", "Held", "Op", "OpDef",
     "Recipe", "Shape", "Source", "Stacked", "TensorType", "Value",
     "bind_extents", "decomposition", "definition", "definitions", "require", "resolve_extents", "verify_graph",
 ]  # fmt: skip

@@ -8,8 +8,10 @@ from npusim.ir.builder import Builder
 from npusim.ir.graph import Graph, Value
 from npusim.ir.types import I32, Extent
 
+Extents = Mapping[str, int] | None  # as a caller gives them: any that are left out are at capacity
 
-def resolve_extents(graph: Graph, given: Mapping[str, int] | None) -> dict[str, int]:
+
+def resolve_extents(graph: Graph, given: Extents) -> dict[str, int]:
     """A checked value for every extent of the graph. One that is not given is at its capacity."""
     values = {name: int(extent) for name, extent in graph.extents.items()}
     for name, value in (given or {}).items():

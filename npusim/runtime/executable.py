@@ -12,7 +12,7 @@ from weakref import ref
 import numpy as np
 
 from npusim.errors import NpusimError
-from npusim.ir import Array, Data, Extent, Graph, resolve_extents
+from npusim.ir import Array, Data, Extent, Extents, Graph, resolve_extents
 from npusim.kernels import host
 from npusim.runtime.flatten import flatten
 from npusim.runtime.image import Image, Workspace
@@ -20,8 +20,6 @@ from npusim.runtime.planner import make_plan
 from npusim.runtime.ports import Port, as_dict, check_input_names
 from npusim.runtime.team import MAX_THREADS
 from npusim.runtime.weights import Progress, make_weights
-
-Extents = Mapping[str, int] | None
 
 
 class StepTime(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from npusim.ir import Data, Graph, bind_extents, resolve_extents
+from npusim.ir import Data, Extents, Graph, bind_extents, resolve_extents
 from npusim.ops.bounds import enclose
 from npusim.ops.reference import widen
 from npusim.ops.samples import sample_inputs
@@ -17,7 +17,6 @@ from npusim.verify.rewrites import compare
 from npusim.verify.trace import bound_to
 
 Tensors = Mapping[str, Data]
-Extents = Mapping[str, int] | None
 
 
 def assert_verified(graph: Graph, lowered: Graph | None = None, **arguments: Any) -> Verdict:

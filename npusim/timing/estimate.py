@@ -6,7 +6,7 @@ from itertools import accumulate
 from math import isfinite
 from typing import Any, get_args
 
-from npusim.ir import Op, Value
+from npusim.ir import Extents, Op, Value
 from npusim.target import Target
 from npusim.target.spec import Operand
 from npusim.tiles import TileProgram, home_bytes
@@ -17,8 +17,6 @@ from npusim.timing.report import OpReport, Report
 from npusim.timing.timeline import Timed, Timeline
 
 EXACT_RUNS = 32
-
-Extents = Mapping[str, int] | None
 
 
 def time_program(program: TileProgram, extents: Extents = None) -> Report:

@@ -11,11 +11,12 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 from onnx.defs import get_schema, has
 
 from npusim.errors import NpusimError, suggest
+from npusim.frontends import Shapes
 from npusim.frontends.onnx import converters  # noqa: F401
 from npusim.frontends.onnx.builder import NodeBuilder
 from npusim.frontends.onnx.files import ModelFiles
 from npusim.frontends.onnx.functions import Functions, fuse_since
-from npusim.frontends.onnx.inputs import Shapes, declared_dtype, fixed_input, input_types
+from npusim.frontends.onnx.inputs import declared_dtype, fixed_input, input_types
 from npusim.frontends.onnx.order import in_order, node_name
 from npusim.frontends.onnx.problems import NeedsConstants, Problems
 from npusim.frontends.onnx.registry import CONVERTERS, NEWEST_OPSET, OLDEST_OPSET

@@ -9,11 +9,11 @@ from numpy.typing import ArrayLike
 from onnx import ValueInfoProto
 
 from npusim.errors import NpusimError, suggest
+from npusim.frontends import Shapes
 from npusim.frontends.onnx.problems import Problems, listed
 from npusim.frontends.onnx.tensors import dtype_of
 from npusim.ir import Array, DType, Shape, TensorType
 
-Shapes = Mapping[str, int | Sequence[int]]
 Dims = list[int | str]  # a size, or the name of one; "" has neither
 
 
