@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from npusim.kernels.isa import Isa
 from npusim.kernels.nest import Nest
-from npusim.kernels.panels import STRIP, panel_vectors, panel_width
+from npusim.kernels.panels import STRIP, Groups, Record, panel_vectors, panel_width
 from npusim.kernels.regions import finish
 from npusim.kernels.simd import Emitter, Index, Ptr, Var
 from npusim.kernels.vector import I32, I64, U8, Kind, Val
@@ -26,7 +26,7 @@ class Product(NamedTuple):
     batches: Nest  # the two matrices, then the first row and column of their result
     row_bytes: Val
     row_table: Val  # the offset of each row in bytes, or 0 if rows are `row_bytes` apart
-    panel_bytes: Val
+    apart: Val  # bytes from panel to panel, or from stream to stream
     rows: Val
     columns: Val
     block_rows: Val
@@ -66,6 +66,15 @@ class Tile(NamedTuple):
             for v, total in enumerate(row):
                 self.cell(r, v).store(total)
 
+    @contextmanager
+    def close_by(self, written: Val) -> Iterator["Tile"]:
+        """A copy on the stack, where reaching it takes no registers. It is copied back afterwards."""
+        stride = self.width * self.e.lanes
+        copy = self._replace(corner=self.e.stack(self.corner.kind, self.height * stride), stride=stride)
+        copy.store(self.load(written))
+        yield copy
+        self.store(copy.load())
+
 
 class Lookahead:
     """Prefetches the weights that come next, evenly over the `passes` that are made over the present ones."""
@@ -81,8 +90,22 @@ class Lookahead:
             self._cursor.set(self._cursor + self._step)
 
 
+class Stack(NamedTuple):
+    """Equal tiles that lie above one another, and so read the same weights."""
+
+    column: Val  # within the block
+    width: int
+    height: int
+    first: Val
+    stop: Val
+
+    @property
+    def passes(self) -> Val:
+        return (self.stop - self.first) // self.height
+
+
 class Site(NamedTuple):
-    """A tile and its operands."""
+    """A tile and its plain operands."""
 
     tile: Tile
     rows: list[Ptr]
@@ -96,7 +119,7 @@ class Block:
     e: Emitter
     product: Product
     left: Ptr
-    right: Ptr  # the block's first panel
+    right: Ptr
     first_row: Val
     rows: Val
     first_column: Val
@@ -113,33 +136,53 @@ class Block:
         """A loop over the first column of each strip."""
         return self.e.range(0, self.columns, STRIP * self.e.lanes)
 
+    def stacks(
+        self, strip: Val, heights: Sequence[int], narrow: bool = False, width: int | None = None
+    ) -> Iterator[Stack]:
+        """Loops that cover a strip with stacks, of `width` vectors if that is given.
+
+        With `narrow`, the tallest tile also comes in half its width, for a panel that is half empty.
+        """
+        e, end = self.e, self.columns.min(strip + STRIP * self.e.lanes)
+        for height, first, stop in row_ranges(e, self.rows, heights):
+            full = width or tile_width(e.isa, height)
+            for column in e.range(strip, end, full * e.lanes):
+                fits = end - column <= full // 2 * e.lanes
+                for half in e.either(fits) if narrow and height == heights[0] else [False]:
+                    yield Stack(column, full // 2 if half else full, height, first, stop)
+
+    def tiles(self, stack: Stack) -> Iterator[tuple[Tile, list[Ptr]]]:
+        """A loop that gives each tile, with its rows of the left matrix."""
+        stride = self.product.block_columns
+        for row in self.e.range(stack.first, stack.stop, stack.height):
+            corner = self.sums + (row * stride + stack.column)
+            yield Tile(self.e, corner, stride, stack.height, stack.width), self._rows(row, stack.height)
+
     def sites(
         self, strip: Val, heights: Sequence[int], piece: tuple[Val, Val] | None = None, narrow: bool = False
     ) -> Iterator[Site]:
-        """Loops that cover a strip with tiles.
+        """Loops that cover a strip of plain panels with tiles.
 
         If panels are taken a `piece` at a time, it gives the offsets of this piece and the next, in bytes.
-        With `narrow`, the tallest tile also comes in half its width, for a panel that is half empty.
         """
-        e, stride, end = self.e, self.product.block_columns, self.columns.min(strip + STRIP * self.e.lanes)
-        for height, first, stop in row_ranges(e, self.rows, heights):
-            full = tile_width(e.isa, height)
-            for column in e.range(strip, end, full * e.lanes):
-                ahead = Lookahead(
-                    self._after(column + full * e.lanes, piece), passes=(stop - first) // height
-                )
-                fits = end - column <= full // 2 * e.lanes
-                for half in e.either(fits) if narrow and height == heights[0] else [False]:
-                    width = full // 2 if half else full
-                    vectors = spread(e, self.panel(column), self.product.panel_bytes, width)
-                    for row in e.range(first, stop, height):
-                        tile = Tile(e, self.sums + (row * stride + column), stride, height, width)
-                        yield Site(tile, self._rows(row, height), column, vectors, ahead)
+        e = self.e
+        for stack in self.stacks(strip, heights, narrow):
+            following = stack.column + tile_width(e.isa, stack.height) * e.lanes
+            ahead = Lookahead(self._after(following, piece), stack.passes)
+            vectors = spread(e, self.panel(stack.column), self.product.apart, stack.width)
+            for tile, rows in self.tiles(stack):
+                yield Site(tile, rows, stack.column, vectors, ahead)
+
+    def records(self, column: Val, width: int, groups: Groups, bits: int) -> list[Record]:
+        """The first group of `width` vectors of quantised columns."""
+        apart = self.product.apart
+        first = Record.first(self.right, apart, groups, bits, self.first_column + column, self.e.lanes)
+        return [first.beside(v, apart) for v in range(width)]
 
     def _after(self, column: Val, piece: tuple[Val, Val] | None) -> Ptr:
         if piece is None:
             return self.panel(column)
-        again = (column >= self.columns) & (piece[1] < self.product.panel_bytes)
+        again = (column >= self.columns) & (piece[1] < self.product.apart)
         return self.panel(again.select(0, column)) + again.select(piece[1], piece[0])
 
     def _rows(self, first: Val, count: int) -> list[Ptr]:
@@ -152,7 +195,7 @@ class Block:
         return [self.left + offset for offset in offsets]
 
     def panel(self, column: Val) -> Ptr:
-        return self.right + column // panel_width(self.e.isa) * self.product.panel_bytes
+        return self.right + (self.first_column + column) // panel_width(self.e.isa) * self.product.apart
 
 
 def spread(e: Emitter, panel: Ptr, stride: Index, count: int) -> list[tuple[Ptr, int]]:
@@ -192,9 +235,9 @@ def open_block(e: Emitter, chunk: Val, scratch: Val, product: Product, kind: Kin
             for c in e.range(0, stride, e.lanes):
                 initial = (start + (r * product.start_columns + c)).load(e.lanes, count=columns - c)
                 (sums + (r * stride + c)).store(initial)
-        panels = e.pointer(right, U8) + column // panel_width(e.isa) * product.panel_bytes
+        matrices = e.pointer(left, U8), e.pointer(right, U8)
         spare = (sums + product.block_rows * stride).cast(U8)
         yield Block(
-            e, product, e.pointer(left, U8), panels, row, rows, column, columns, sums.cast(kind), spare
+            e, product, *matrices, row, rows, column, columns, sums.cast(kind), spare
         )
         finish(e, product.epilogue, scratch, sums, stride * 4, top + row, rows, edge + column, columns)

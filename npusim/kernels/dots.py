@@ -18,7 +18,6 @@ class Dot:
     isa: Isa
     bits: int
     signed: bool = False
-    small: bool = False  # No pair of signed bytes adds up to more than 128, so none can saturate int16.
 
     @property
     def depth(self) -> int:
@@ -28,7 +27,7 @@ class Dot:
     @property
     def activation(self) -> Kind:
         """How activations are stored. AVX2's byte product saturates on full bytes, so it takes words."""
-        return I16 if self.isa == AVX2 and self.bits == 8 and not self.small else I8
+        return I16 if self.isa == AVX2 and self.bits == 8 else I8
 
     @property
     def narrow(self) -> bool:
@@ -57,12 +56,12 @@ class Dot:
                 x = row.cast(I32)[index].splat(lanes)
                 for v, w in enumerate(weights):
                     if self.narrow:
-                        pairs = _byte_pairs(w, x)
+                        pairs = byte_pairs(w, x)
                         partial[r, v] = (partial[r, v] + pairs if index else pairs).pinned()
                     else:
                         sums[r][v].set(self._add_product(sums[r][v], w, x).pinned())
         for (r, v), pairs in partial.items():
-            sums[r][v].set(sums[r][v] + _word_pairs(pairs, pairs.like(1)))
+            sums[r][v].set(sums[r][v] + pair_sums(pairs))
 
     def _unpack(self, line: Val, step: int) -> Val:
         if self.bits == 4:
@@ -72,9 +71,6 @@ class Dot:
     def _add_product(self, total: Val, weights: Val, x: Val) -> Val:
         if self.activation == I16:
             return total + _word_pairs(weights, x)
-        if self.isa == AVX2:
-            pairs = _byte_pairs(x, weights)
-            return total + _word_pairs(pairs, pairs.like(1))
         return dot4(total, x, weights) if self.signed else dot4(total, weights, x)
 
 
@@ -96,9 +92,15 @@ def _widen(octets: Val, signed: bool) -> tuple[Val, Val]:
     return (words << 8 >> 8).bitcast(I16), (words >> 8).bitcast(I16)
 
 
-def _byte_pairs(unsigned: Val, signed: Val) -> Val:
+def byte_pairs(unsigned: Val, signed: Val) -> Val:
+    """The sums of two neighbouring products as int16, which saturate. Only AVX2 has it."""
     operands = unsigned.bitcast(U8).ir, signed.bitcast(I8).ir
     return Val(signed.code, signed.code.call("llvm.x86.avx2.pmadd.ub.sw", I16.llvm(16), *operands), I16)
+
+
+def pair_sums(words: Val) -> Val:
+    """The sum of the two int16 in each 32-bit lane. Only AVX2 has it."""
+    return _word_pairs(words, words.like(1))
 
 
 def _word_pairs(left: Val, right: Val) -> Val:

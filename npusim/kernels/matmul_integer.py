@@ -1,20 +1,22 @@
 """Products of 8-bit activations with integer or quantised weights."""
 
-from npusim.kernels.blocks import Product, Site, open_block
+from npusim.kernels.blocks import Product, Tile, open_block
 from npusim.kernels.dots import Dot
 from npusim.kernels.jit import Kernel, emitted, variants
 from npusim.kernels.panels import ROW_HEADER, RUNS, ZEROS, Groups, Record, each_group, panel_width
-from npusim.kernels.simd import Emitter
+from npusim.kernels.simd import Emitter, Ptr
 from npusim.kernels.vector import F32, I32, I64, U64, Val
 
 
 def heights(dot: Dot) -> tuple[int, ...]:
     """The rows of the tiles. Unpacking weights takes registers that whole bytes leave to the sums."""
-    return (6, 4, 2, 1) if dot.steps == 1 and dot.isa.registers > 16 else (4, 2, 1)
+    if dot.steps == 1 and dot.isa.registers > 16:
+        return 6, 4, 2, 1
+    return (5, 2, 1) if dot.narrow else (4, 2, 1)
 
 
-@variants(lambda signed, small: signed or not small, signed=(True, False), small=(False, True))
-def integer_matmul(signed: bool, small: bool) -> Kernel:
+@variants(signed=(True, False))
+def integer_matmul(signed: bool) -> Kernel:
     @emitted
     def multiply(
         e: Emitter, chunk: Val, scratch: Val, product: Product, lines: Val, places: Val, bias: Val
@@ -23,7 +25,7 @@ def integer_matmul(signed: bool, small: bool) -> Kernel:
 
         `bias` was added to the activations, to give them the signedness that the weights lack.
         """
-        dot, width = Dot(e.isa, 8, signed, small), panel_width(e.isa)
+        dot, width = Dot(e.isa, 8, signed), panel_width(e.isa)
         with open_block(e, chunk, scratch, product, I32) as block:
             for strip in block.strips():
                 for tile, rows, _, vectors, ahead in block.sites(strip, heights(dot), narrow=True):
@@ -50,24 +52,34 @@ def quantised_matmul(bits: int, zero: str, run: int, group: str) -> Kernel:
     A `group` of just one run needs no inner loop, and its sums stay in registers. If it is the whole
     row, the accumulator is the integer, which is left unscaled if `raw`.
     """
-    per_channel = group == "row"
 
     @emitted
     def multiply(e: Emitter, chunk: Val, scratch: Val, product: Product, groups: Groups, raw: Val) -> None:
         dot = Dot(e.isa, bits)
-        with open_block(e, chunk, scratch, product, I32 if per_channel else F32) as block:
+        with open_block(e, chunk, scratch, product, I32 if group == "row" else F32) as block:
             for strip in block.strips():
-                for site in block.sites(strip, heights(dot)):
-                    with e.when(~block.resumed):
-                        site.tile.store(site.tile.zeros())
-                    for number, _, length in each_group(e, groups.depth, groups.size):
-                        step = _Group(site, groups, dot, zero, number, late=dot.narrow and group == "run")
-                        for k in [e.index(0)] if group == "run" else e.range(0, length, run):
-                            step.add_run(k, run)
-                        if per_channel:
-                            step.finish_channel(raw)
-                        else:
-                            step.add_scaled()
+                for stack in block.stacks(strip, heights(dot)):
+                    records = block.records(stack.column, stack.width, groups, bits)
+                    (following,) = block.records(stack.column + stack.width * e.lanes, 1, groups, bits)
+                    turn = e.var(0)
+                    for tile, rows in block.tiles(stack):
+                        # Each tall tile prefetches one stream of the next stack.
+                        ahead = following.beside(turn & (stack.width - 1), product.apart)
+                        turn.set(turn + 1)
+                        with tile.close_by(block.resumed) as near:
+                            fill(near, rows, records, ahead, raw)
+
+    def fill(tile: Tile, rows: list[Ptr], records: list[Record], ahead: Record, raw: Val) -> None:
+        e, groups, dot = tile.e, ahead.groups, Dot(tile.e.isa, bits)
+        for number, _, length in each_group(e, groups.depth, groups.size):
+            step = _Group(tile, rows, records, dot, zero, number, late=dot.narrow and group == "run")
+            streams = step.records if tile.height <= 2 else [ahead.later(number)]
+            for k in [e.index(0)] if group == "run" else e.range(0, length, run):
+                step.add_run(k, run, streams)
+            if group == "row":
+                step.finish_channel(raw)
+            else:
+                step.add_scaled()
 
     return multiply
 
@@ -79,15 +91,16 @@ class _Group:
     That is added `late` instead where int16 sums need the registers meanwhile.
     """
 
-    def __init__(self, site: Site, groups: Groups, dot: Dot, zero: str, number: Val, late: bool) -> None:
-        self.e = e = site.tile.e
-        self.tile, self.ahead, self.dot, self.zero, self.late = site.tile, site.ahead, dot, zero, late
-        stride = groups.padded * (dot.activation.bits // 8) + ROW_HEADER
-        self.rows = [row + number * stride for row in site.rows]
-        self.records = [
-            Record(e, groups, panel + number * groups.record, at, e.lanes) for panel, at in site.vectors
-        ]
-        self.ahead.advance(2 * self.tile.width * e.lanes)  # the scales
+    def __init__(
+        self, tile: Tile, rows: list[Ptr], records: list[Record], dot: Dot, zero: str, number: Val, late: bool
+    ) -> None:
+        self.e = e = tile.e
+        self.tile, self.dot, self.zero, self.late = tile, dot, zero, late
+        stride = records[0].groups.padded * (dot.activation.bits // 8) + ROW_HEADER
+        self.rows = [row + number * stride for row in rows]
+        self.records = [record.later(number) for record in records]
+        if tile.height <= 2:
+            self.records[0].prefetch_header()
         self.sums = [[e.var(e.const(0, I32, e.lanes)) for _ in self.records] for _ in self.rows]
         if not late:
             points = self._points()
@@ -103,7 +116,7 @@ class _Group:
         for point, total in zip(points, self.sums[r]):
             total.set(total + less * point)
 
-    def add_run(self, k: Val, run: int) -> None:
+    def add_run(self, k: Val, run: int, prefetched: list[Record]) -> None:
         dot = self.dot
         first, count = (k.bitcast(U64) // dot.depth).bitcast(I64), run // dot.depth
         for part in range(0, count, 4):
@@ -112,7 +125,8 @@ class _Group:
             dot.accumulate(
                 self.sums, left, [[record.line(first + i) for record in self.records] for i in lines]
             )
-        self.ahead.advance(4 * count * self.tile.width * self.e.lanes)
+        for record in prefetched:
+            record.prefetch_lines(first, count)
 
     def add_scaled(self, fresh: bool = False) -> None:
         scales = [record.scales() for record in self.records]

@@ -15,9 +15,7 @@ from npusim.kernels.panels import (
     ZEROS,
     Decoder,
     Groups,
-    Record,
     each_group,
-    panel_vectors,
     panel_width,
 )
 from npusim.kernels.simd import Emitter, Index, Ptr
@@ -59,7 +57,7 @@ def weight_only_matmul(bits: int, zero: str, acc: str) -> Kernel:
         with open_block(e, chunk, scratch, product, F32) as block:
 
             def stage(column: Val, target: Ptr, first: Val, stop: Val) -> None:
-                _decode(block, groups, dot, zero, block.panel(column), target, first, stop)
+                _decode(block, groups, dot, zero, column, target, first, stop)
 
             whole_lines = ((groups.size | groups.depth) % dot.depth).eq(0)
             for in_registers in e.either(block.rows.eq(1) & whole_lines):
@@ -95,37 +93,39 @@ def _one_row(block: Block, groups: Groups, dot: Dot, zero: str, acc: Kind) -> No
     """Each weight is used once, so it is decoded in registers."""
     e = block.e
     for strip in block.strips():
-        for tile, (row,), _, vectors, ahead in block.sites(strip, [1]):
-            sums = tile.load(block.resumed)
-            for group, first, length in each_group(e, groups.depth, groups.size):
-                records = [
-                    Record(e, groups, panel + group * groups.record, at, e.lanes) for panel, at in vectors
-                ]
-                decoders = [Decoder.of(record, dot.bits, zero) for record in records]
-                for line in e.range(length // dot.depth):
-                    lines = [record.line(line).load(e.lanes) for record in records]
-                    ahead.advance(4 * tile.width * e.lanes)
-                    for index in range(dot.depth):
-                        x = row.cast(F32)[first + line * dot.depth + index]
-                        values = [decode(codes >> dot.shift(index)) for decode, codes in zip(decoders, lines)]
-                        add_products(sums, [x], values, acc)
-            tile.store(sums)
+        for stack in block.stacks(strip, [1]):
+            starts = block.records(stack.column, stack.width, groups, dot.bits)
+            for tile, (row,) in block.tiles(stack):
+                sums = tile.load(block.resumed)
+                for group, first, length in each_group(e, groups.depth, groups.size):
+                    records = [start.later(group) for start in starts]
+                    decoders = [Decoder.of(record, zero) for record in records]
+                    records[0].prefetch_header()
+                    for line in e.range(length // dot.depth):
+                        lines = [record.line(line).load(e.lanes) for record in records]
+                        for record in records:
+                            record.prefetch_lines(line, 1)
+                        for index in range(dot.depth):
+                            x, shift = row.cast(F32)[first + line * dot.depth + index], dot.shift(index)
+                            values = [decode(codes >> shift) for decode, codes in zip(decoders, lines)]
+                            add_products(sums, [x], values, acc)
+                tile.store(sums)
 
 
 def _decode(
-    block: Block, groups: Groups, dot: Dot, zero: str, panel: Ptr, target: Ptr, first: Val, stop: Val
+    block: Block, groups: Groups, dot: Dot, zero: str, panel: Val, target: Ptr, first: Val, stop: Val
 ) -> None:
-    """Writes the rows `first` to `stop` of a panel, and prefetches those of the next strip."""
+    """Writes the rows `first` to `stop` of the panel at a column, and prefetches those of the next strip."""
     e, width = block.e, panel_width(block.e.isa)
-    strip_bytes = block.product.panel_bytes * (STRIP // panel_vectors(e.isa))
     for group in e.range(first // groups.size, stop.ceil_div(groups.size)):
         origin = group * groups.size
         low, high = (first - origin).max(0) // dot.depth, (stop - origin).min(groups.size).ceil_div(dot.depth)
         for column in e.range(0, width, e.lanes):
-            record = Record(e, groups, panel + group * groups.record, column, e.lanes)
-            decode = Decoder.of(record, dot.bits, zero)
+            record = block.records(panel + column, 1, groups, dot.bits)[0].later(group)
+            decode = Decoder.of(record, zero)
+            (record.header + groups.headers).prefetch()
             for line in e.range(low, high):
-                (record.line(line).cast(U8) + strip_bytes).prefetch()
+                (record.line(line).cast(U8) + groups.lines).prefetch()
                 codes = record.line(line).load(e.lanes)
                 rows = target + ((origin + line * dot.depth) * width + column)
                 for index in range(dot.depth):

@@ -1,4 +1,4 @@
-"""Copies the right-hand matrix of a product into panels. A chunk is one panel of one matrix."""
+"""Lays out the right-hand matrix of a product. A chunk is one panel of one matrix, or one strip if quantised."""
 
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from npusim.kernels.dots import Dot
 from npusim.kernels.jit import Kernel, emitted, variants
 from npusim.kernels.nest import Nest, vectors
-from npusim.kernels.panels import ZEROS, Groups, Record, each_group, panel_width
+from npusim.kernels.panels import STRIP, ZEROS, Groups, Record, each_group, panel_width
 from npusim.kernels.simd import Emitter, Ptr
 from npusim.kernels.transpose import transpose
 from npusim.kernels.vector import FLOATS, I8, I32, I64, U8, U16, U32, Val
@@ -16,15 +16,20 @@ from npusim.kernels.vector import FLOATS, I8, I32, I64, U8, U16, U32, Val
 class Packing(NamedTuple):
     matrices: Nest  # the parts of the source, then the target
     columns: Val
-    panels: Val  # of one matrix
-    panel_bytes: Val
+    skipped: Val  # columns of the target that come before those of the source
+    apart: Val  # bytes from panel to panel, or from stream to stream
 
-    def locate(self, e: Emitter, chunk: Val, sources: int = 1) -> Iterator[tuple[list[Ptr], Ptr, Val]]:
-        """A chunk's source matrix, its panel and its first column."""
-        matrix, panel = chunk // self.panels, chunk % self.panels
-        for addresses in self.matrices.walk(e, sources + 1, matrix, matrix + 1):
+    def locate(self, e: Emitter, chunk: Val, sources: int, width: int) -> Iterator[tuple[list[Ptr], Ptr, Val]]:
+        """A chunk's source, its target and its first column, if chunks have `width` columns."""
+        across = self.columns.ceil_div(width)
+        for addresses in self.matrices.walk(e, sources + 1, chunk // across, chunk // across + 1):
             *parts, target = (e.pointer(address, U8) for address in addresses)
-            yield parts, target + panel * self.panel_bytes, panel * panel_width(e.isa)
+            yield parts, target, chunk % across * width
+
+    def panel(self, e: Emitter, chunk: Val) -> Iterator[tuple[Ptr, Ptr, Val]]:
+        """A chunk's plain source, its panel and its first column."""
+        for (matrix,), target, first in self.locate(e, chunk, 1, panel_width(e.isa)):
+            yield matrix, target + (self.skipped + first) // panel_width(e.isa) * self.apart, first
 
 
 class Plain(NamedTuple):
@@ -62,19 +67,19 @@ def pack_floats(bits: int) -> Kernel:
 
     @emitted
     def pack(e: Emitter, chunk: Val, scratch: Val, job: Packing, plain: Plain) -> None:
-        for (matrix,), panel, first in job.locate(e, chunk):
+        for matrix, panel, first in job.panel(e, chunk):
             source = matrix.cast(kind) + first * plain.column_stride
             copy_panel(source, panel, plain, job.columns - first, e.index(0), plain.depth)
 
     return pack
 
 
-@variants(lambda signed, small: signed or not small, signed=(True, False), small=(False, True))
-def pack_integers(signed: bool, small: bool) -> Kernel:
+@variants(signed=(True, False))
+def pack_integers(signed: bool) -> Kernel:
     @emitted
     def pack(e: Emitter, chunk: Val, scratch: Val, job: Packing, plain: Plain) -> None:
-        for (matrix,), panel, first in job.locate(e, chunk):
-            dot, width, lanes = Dot(e.isa, 8, signed, small), panel_width(e.isa), e.lanes
+        for matrix, panel, first in job.panel(e, chunk):
+            dot, width, lanes = Dot(e.isa, 8, signed), panel_width(e.isa), e.lanes
             for at in e.range(0, width, lanes):
                 column, lines = first + at, panel.cast(U32) + at
                 total = e.var(e.const(0, I32, lanes))
@@ -119,11 +124,12 @@ def pack_codes(bits: int, zero: str) -> Kernel:
     def pack(e: Emitter, chunk: Val, scratch: Val, job: Packing, strides: RowBytes, groups: Groups) -> None:
         dot, lanes = Dot(e.isa, bits), e.lanes
         flip = groups.bias.to(U32) * (0x11111111 if bits == 4 else 0x01010101)
-        for (codes, scales, zeros), panel, first in job.locate(e, chunk, sources=3):
-            for at in e.range(0, panel_width(e.isa), lanes):
+        for (codes, scales, zeros), target, first in job.locate(e, chunk, 3, STRIP * lanes):
+            for at in e.range(0, STRIP * lanes, lanes):
+                start = Record.first(target, job.apart, groups, bits, job.skipped + first + at, lanes)
                 starts = _starts(e, first + at, job.columns, strides.codes)
                 for group, k, length in each_group(e, groups.depth, groups.size):
-                    record = Record(e, groups, panel + group * groups.record, at, lanes)
+                    record = start.later(group)
                     source, valid = codes + k * bits // 8, (length * bits).ceil_div(8)
                     for line in e.range(length.ceil_div(dot.depth)):
                         words = _words(source + line * 4, starts, valid - line * 4)
@@ -139,10 +145,9 @@ def pack_codes(bits: int, zero: str) -> Kernel:
 def _pack_header(record: Record, scales: Ptr, zeros: Ptr, group: Val, bits: int, zero: str) -> None:
     e = record.e
     for kind in e.choose(record.groups.scale, FLOATS):
-        header = record.start.cast(kind) + record.column
-        header[0] = scales.cast(kind)[group]
+        record.float_address(kind, 0)[0] = scales.cast(kind)[group]
         if zero == "offset":
-            header[panel_width(e.isa)] = zeros.cast(kind)[group]
+            record.float_address(kind, 1)[0] = zeros.cast(kind)[group]
     if zero == "point":
         record.points_address()[0] = portable_point(zeros, group, bits, record.groups.bias)
 

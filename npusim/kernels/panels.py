@@ -1,11 +1,12 @@
 """The layouts in which matrix kernels read their operands.
 
-The right-hand matrix is cut into *panels* of as many columns as a register tile is wide, and each
-panel is one stream along k:
+A plain right-hand matrix is cut into *panels* of as many columns as a register tile is wide, which follow
+one another. A panel of floats has one row for each k. One of 8-bit integers has each column's sum as
+int32, then lines of codes (see `dots`).
 
-- floats: one row of the panel for each k;
-- 8-bit integers: each column's sum as int32, then lines of codes (see `dots`);
-- quantised: for each group, its scales, its zero points or offsets, then lines of unsigned codes.
+A quantised matrix is five *streams*, each of which goes through the strips in order. Four hold the lines of
+unsigned codes, one for each vector of a strip. The last holds each group's header: its scales, then its zero
+points or offsets. Memory delivers several long streams up to half as fast again as it does one.
 
 A row of quantised activations holds, for each group, three words (`ROW_HEADER`) and then its codes.
 Groups are padded with zero activations to whole *runs*, the stretch of k that kernels unroll.
@@ -18,7 +19,7 @@ from typing import NamedTuple
 from npusim.kernels.dots import Dot
 from npusim.kernels.isa import Isa, current_isa
 from npusim.kernels.simd import Emitter, Index, Ptr
-from npusim.kernels.vector import F32, FLOATS, I32, KINDS, U8, U32, Val
+from npusim.kernels.vector import F32, FLOATS, I32, KINDS, U8, U32, Kind, Val
 from npusim.quant import Format
 
 STRIP = 4
@@ -26,6 +27,8 @@ STRIP = 4
 
 ROW_HEADER = 12
 """The bytes of a group's scale, its sum of codes times minus the zero point, and its sum of values."""
+
+_LEAD = 768  # bytes by which prefetching runs ahead
 
 RUNS = (8, 32)
 ZEROS = ("none", "point", "offset")
@@ -53,8 +56,9 @@ class Groups(NamedTuple):
     depth: Val
     size: Val
     padded: Val  # the size in whole runs
-    header: Val  # the bytes before a group's lines
-    record: Val  # the bytes from one group to the next
+    header: Val  # the bytes of one
+    headers: Val  # the bytes of a strip's
+    lines: Val  # the bytes that a strip has in each stream of codes
     scale: Val  # a position in FLOATS
     bias: Val  # what was added to codes and zero points to make them unsigned
 
@@ -70,12 +74,9 @@ class CodeLayout:
         self.padded = round_up(self.size, self.run)
         self.bias = -format.code_range[0]
 
-        width, scale = panel_width(isa), format.scale_dtype.itemsize
-        zero = {"none": 0, "point": 1, "offset": scale}[format.zero]
-        self.header = round_up(width * (scale + zero), 4 * isa.lanes)
-        self.record = self.header + self.padded * width * format.bits // 8
-        unused = self.count * self.padded - self.padded_depth
-        self.panel_bytes = self.count * self.record - unused * width * format.bits // 8
+        self._strip, scale = STRIP * isa.lanes, format.scale_dtype.itemsize
+        self.header = self._strip * (scale + {"none": 0, "point": 1, "offset": scale}[format.zero])
+        self.lines = self.padded_depth * isa.lanes * format.bits // 8
         self.row_bytes = self.count * ROW_HEADER + self.padded_depth * self.dot.activation.bits // 8
 
     @property
@@ -86,7 +87,15 @@ class CodeLayout:
     @property
     def groups(self) -> tuple[int, ...]:
         scale = FLOATS.index(KINDS[self.format.scale])
-        return self.depth, self.size, self.padded, self.header, self.record, scale, self.bias
+        sizes = self.header, self.count * self.header, self.lines
+        return self.depth, self.size, self.padded, *sizes, scale, self.bias
+
+    def extent(self, columns: int) -> tuple[int, int]:
+        """The bytes from one stream of a matrix to the next, and those of the whole matrix."""
+        strips = -(-columns // self._strip)
+        apart = round_up(strips * self.lines, 64)
+        apart += 832 * (apart % 2048 == 0)  # or the streams would share cache sets
+        return apart, STRIP * apart + round_up(strips * self.count * self.header, 64)
 
 
 @lru_cache
@@ -95,19 +104,42 @@ def code_layout(format: Format, depth: int) -> CodeLayout:
 
 
 class Record(NamedTuple):
-    """One group of some columns of a quantised panel."""
+    """One group of some columns of a quantised matrix, which lie within one vector."""
 
     e: Emitter
     groups: Groups
-    start: Ptr  # of the group, in bytes
-    column: Index  # within the panel
+    bits: int
+    header: Ptr  # in bytes
+    column: Val  # within the strip
+    lines: Ptr
     lanes: int
 
+    @staticmethod
+    def first(matrix: Ptr, apart: Val, groups: Groups, bits: int, column: Val, lanes: int) -> "Record":
+        """The first group of the columns from `column` on."""
+        e = matrix.emitter
+        strip, within = column // (STRIP * e.lanes), column & (STRIP * e.lanes - 1)
+        lines = (matrix + (within // e.lanes * apart + strip * groups.lines)).cast(U32)
+        header = matrix + (apart * STRIP + strip * groups.headers)
+        return Record(e, groups, bits, header, within, lines + (within & (e.lanes - 1)), lanes)
+
+    def beside(self, vectors: int, apart: Val) -> "Record":
+        """The same group, that many vectors further on in the strip."""
+        lines = (self.lines.cast(U8) + apart * vectors).cast(U32)
+        return self._replace(column=self.column + vectors * self.e.lanes, lines=lines)
+
+    def later(self, groups: Val) -> "Record":
+        words = (self.groups.padded >> 2) * (self.bits * self.e.lanes // 8)
+        return self._replace(header=self.header + groups * self.groups.header, lines=self.lines + groups * words)
+
+    def float_address(self, kind: Kind, row: int) -> Ptr:
+        """Row 0 has the scales, and row 1 any offsets."""
+        return self.header.cast(kind) + (self.column + row * STRIP * self.e.lanes)
+
     def _floats(self, row: int) -> Val:
-        e, at = self.e, row * panel_width(self.e.isa) + self.column
-        values = e.var(e.const(0, F32, self.lanes))
-        for kind in e.choose(self.groups.scale, FLOATS):
-            values.set((self.start.cast(kind) + at).load(self.lanes).to(F32))
+        values = self.e.var(self.e.const(0, F32, self.lanes))
+        for kind in self.e.choose(self.groups.scale, FLOATS):
+            values.set(self.float_address(kind, row).load(self.lanes).to(F32))
         return values.get()
 
     def scales(self) -> Val:
@@ -121,10 +153,19 @@ class Record(NamedTuple):
 
     def points_address(self) -> Ptr:
         scale_bytes = self.groups.scale.eq(0).select(4, 2)
-        return self.start.cast(U8) + (scale_bytes * panel_width(self.e.isa) + self.column)
+        return self.header + (scale_bytes * (STRIP * self.e.lanes) + self.column)
 
     def line(self, index: Index) -> Ptr:
-        return (self.start + self.groups.header).cast(U32) + (index * panel_width(self.e.isa) + self.column)
+        return self.lines + index * self.e.lanes
+
+    def prefetch_lines(self, first: Index, count: int) -> None:
+        """Keeps ahead of these lines, in a stream that is read just once."""
+        for at in range(0, 4 * count * self.e.lanes, 64):
+            (self.line(first).cast(U8) + (_LEAD + at)).prefetch()
+
+    def prefetch_header(self) -> None:
+        for at in range(0, 2 * STRIP * self.e.lanes, 64):
+            (self.header + (_LEAD + at)).prefetch()
 
 
 class Decoder:
@@ -134,9 +175,9 @@ class Decoder:
         self.bits, self.scales, self.points, self.offsets = bits, scales, points.to(I32), offsets
 
     @staticmethod
-    def of(record: Record, bits: int, zero: str) -> "Decoder":
+    def of(record: Record, zero: str) -> "Decoder":
         points = record.points() if zero == "point" else record.groups.bias
-        return Decoder(bits, record.scales(), points, record.offsets() if zero == "offset" else None)
+        return Decoder(record.bits, record.scales(), points, record.offsets() if zero == "offset" else None)
 
     def __call__(self, codes: Val) -> Val:
         """Takes the code in the low bits of each lane."""

@@ -9,7 +9,7 @@ from npusim.kernels.dots import Dot
 from npusim.kernels.jit import Kernel, emitted, variants
 from npusim.kernels.nest import Nest, Share
 from npusim.kernels.packing import portable_point
-from npusim.kernels.panels import ROW_HEADER, RUNS, ZEROS, Decoder, Groups, Record, each_group, panel_width
+from npusim.kernels.panels import ROW_HEADER, RUNS, ZEROS, Decoder, Groups, Record, each_group
 from npusim.kernels.simd import Emitter, Ptr
 from npusim.kernels.vector import F32, FLOATS, I8, I32, I64, KINDS, U8, U32, Val
 
@@ -119,7 +119,7 @@ def _portable_decoder(
 
 @variants(bits=(4, 8), zero=ZEROS)
 def gather_rows(bits: int, zero: str) -> Kernel:
-    """Reads rows of a table from its panels, so that a tied output head needs no second copy."""
+    """Reads rows of a table as products hold it, so that a tied output head needs no second copy."""
 
     @emitted
     def gather(
@@ -129,17 +129,17 @@ def gather_rows(bits: int, zero: str) -> Kernel:
         rows: Nest,
         share: Share,
         table: Val,
-        panel_bytes: Val,
+        apart: Val,
         groups: Groups,
     ) -> None:
-        dot, width = Dot(e.isa, bits), panel_width(e.isa)
+        dot = Dot(e.isa, bits)
         shifts = e.vector(map(dot.shift, range(dot.depth)), U32)
         for index, target in rows.walk(e, 2, *share.of(chunk)):
             row = e.pointer(index, I64)[0]
-            panel = e.pointer(table, U8) + row // width * panel_bytes
+            start = Record.first(e.pointer(table, U8), apart, groups, bits, row, lanes=1)
             for group, first, length in each_group(e, groups.depth, groups.size):
-                record = Record(e, groups, panel + group * groups.record, row % width, lanes=1)
-                decode = Decoder.of(record, bits, zero)
+                record = start.later(group)
+                decode = Decoder.of(record, zero)
                 for k in e.range(0, length, dot.depth):
                     codes = record.line(k // dot.depth)[0] >> shifts
                     (e.pointer(target, F32) + (first + k)).store(decode(codes), count=length - k)

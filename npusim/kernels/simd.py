@@ -11,7 +11,7 @@ variant. `Emitter.range` and `Emitter.when` are the loop and the branch of the k
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -58,16 +58,22 @@ class Emitter(Code):
 
     def range(self, start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Val]:
         """A loop of the kernel, counting upwards. Its Python body runs once, and must not break."""
-        builder = self.builder
         first, end = self.index(0 if stop is None else start), self.index(start if stop is None else stop)
         counter = self.var(first)
+        with self.when(first < end):
+            for _ in self.repeat(lambda: counter < end):
+                current = counter.get()
+                yield current
+                counter.set(current + step)
+
+    def repeat(self, condition: Callable[[], Val]) -> Iterator[None]:
+        """A loop of the kernel that runs once, and then again for as long as `condition` holds."""
+        builder = self.builder
         body, done = builder.append_basic_block("loop"), builder.append_basic_block("done")
-        builder.cbranch((first < end).ir, body, done)
+        builder.branch(body)
         builder.position_at_end(body)
-        current = counter.get()
-        yield current
-        counter.set(current + step)
-        builder.cbranch((counter < end).ir, body, done).set_metadata("llvm.loop", self._as_written())
+        yield
+        builder.cbranch(condition().ir, body, done).set_metadata("llvm.loop", self._as_written())
         builder.position_at_end(done)
 
     def _as_written(self) -> Any:

@@ -81,7 +81,7 @@ def gather_quantised(plan: Plan, op: Op) -> None:
         rows=loops,
         share=each,
         table=panels.matrices.address,
-        panel_bytes=panels.panel_bytes,
+        apart=panels.apart,
         groups=weight_layout(table).groups,
     )
 

@@ -51,21 +51,24 @@ Matrices = Constant | Variable
 
 class Panels(NamedTuple):
     matrices: View  # where each matrix of the batch starts
-    panel_bytes: int  # from one to the next
+    apart: int  # bytes from panel to panel, or from stream to stream
 
 
 class _Form(NamedTuple):
     element: DType | Format
     depth: int
-    small: bool  # as for `Dot`
 
     @property
-    def panel_bytes(self) -> int:
+    def chunk_columns(self) -> int:
+        return STRIP * current_isa().lanes if isinstance(self.element, Format) else panel_width(current_isa())
+
+    def extent(self, columns: int) -> tuple[int, int]:
+        """`Panels.apart`, and the bytes of a matrix."""
         if isinstance(self.element, Format):
-            return code_layout(self.element, self.depth).panel_bytes
-        if self.element in (I8, U8):
-            return (4 + round_up(self.depth, 4)) * panel_width(current_isa())
-        return self.depth * self.element.numpy.itemsize * panel_width(current_isa())
+            return code_layout(self.element, self.depth).extent(columns)
+        column = 4 + round_up(self.depth, 4) if self.element in (I8, U8) else self.depth * self.element.bits // 8
+        apart = column * panel_width(current_isa())
+        return apart, apart * panel_count(current_isa(), columns)
 
     def packer(self, parts: Sequence[View]) -> tuple[Kernel, dict[str, Any]]:
         """The kernel that packs the arrays of `[..., columns, depth]`, and its own arguments."""
@@ -76,7 +79,7 @@ class _Form(NamedTuple):
         (matrix,) = parts
         plain = (matrix.sizes[-1], *matrix.strides[-2:])
         if self.element in (I8, U8):
-            return packing.pack_integers(self.element is I8, self.small), {"plain": plain}
+            return packing.pack_integers(self.element is I8), {"plain": plain}
         return packing.pack_floats(self.element.bits), {"plain": plain}
 
 
@@ -99,17 +102,26 @@ def matrices_of(plan: Plan, value: Value, transposed: bool) -> Matrices:
     return Constant(value, transposed, recipe.type, read)
 
 
-def pack(plan: Plan, matrices: Matrices, small: bool = False) -> Panels:
+def pack(plan: Plan, matrices: Matrices) -> Panels:
     """Makes a weight of a constant, or else adds a step."""
     shape = matrices.type.shape
-    form = _Form(matrices.type.element, shape[-1], small)
-    size = panel_count(current_isa(), shape[-2]) * form.panel_bytes
+    form = _Form(matrices.type.element, shape[-1])
+    apart, size = form.extent(shape[-2])
     if isinstance(matrices, Constant):
         address = plan.weight(matrices.value, ("panels", matrices.key), partial(_make, form, matrices))
-        return Panels(_starts(address, shape[:-2], size), form.panel_bytes)
-    target = _starts(plan.buffer(prod(shape[:-2]) * size), shape[:-2], size)
+        return Panels(starts(address, shape[:-2], size), apart)
+    target = Panels(starts(plan.buffer(prod(shape[:-2]) * size), shape[:-2], size), apart)
     _pack_each_run(plan, form, readable(plan, matrices.parts), target)
-    return Panels(target, form.panel_bytes)
+    return target
+
+
+def packed(block: Array) -> Array:
+    """The panels of a plain matrix of `[columns, depth]`, a row of bytes for each."""
+    form = _Form(DType.of(block.dtype), block.shape[1])
+    apart, size = form.extent(len(block))
+    panels = np.zeros(size, np.uint8)
+    _pack_now(form, block, panels, 0, apart)
+    return panels.reshape(-1, apart)
 
 
 def with_dense_rows(plan: Plan, parts: Sequence[View]) -> list[View]:
@@ -121,15 +133,16 @@ def readable(plan: Plan, parts: Sequence[View]) -> Sequence[View]:
     return parts if len(parts) == 1 and parts[0].strides[-2] == 1 else with_dense_rows(plan, parts)
 
 
-def _pack_each_run(plan: Plan, form: _Form, parts: Sequence[View], target: View) -> None:
-    loops, count = nest([*(part.transpose(range(len(target.shape))) for part in _with_zeros(parts)), target])
-    columns = parts[0].sizes[-2]
-    panels = ceil_div(columns, panel_width(current_isa()))
+def _pack_each_run(plan: Plan, form: _Form, parts: Sequence[View], target: Panels) -> None:
+    batch, columns = range(len(target.matrices.shape)), parts[0].sizes[-2]
+    loops, count = nest([*(part.transpose(batch) for part in _with_zeros(parts)), target.matrices])
     kernel, arguments = form.packer(parts)
-    plan.call(kernel, count * panels, job=(loops, columns, panels, form.panel_bytes), **arguments)
+    chunks = count * ceil_div(columns, form.chunk_columns)
+    plan.call(kernel, chunks, job=(loops, columns, 0, target.apart), **arguments)
 
 
-def _starts(address: Word, batch: Shape, size: int) -> View:
+def starts(address: Word, batch: Shape, size: int) -> View:
+    """Where each of a batch of matrices of `size` bytes starts."""
     return View(address, U8, batch, tuple(size * stride for stride in dense_strides(batch)), batch)
 
 
@@ -139,16 +152,17 @@ def _with_zeros(parts: Sequence[View]) -> Sequence[View]:
 
 
 def _make(form: _Form, constant: Constant) -> Array:
-    (*batch, columns, _), width = constant.type.shape, panel_width(current_isa())
-    shape = (*batch, panel_count(current_isa(), columns), form.panel_bytes)
-    packed = weight_memory(prod(shape)).reshape(shape)
-    packed[..., columns // width :, :] = 0  # Stray subnormals in the padding could slow the arithmetic.
+    *batch, columns, _ = constant.type.shape
+    apart, size = form.extent(columns)
+    matrices = weight_memory(prod(batch) * size).reshape(*batch, size)
+    if not constant.type.quantised:  # Stray subnormals in the padding could slow the arithmetic.
+        matrices[..., columns // form.chunk_columns * apart :] = 0
     for index, first, block in constant.blocks():
-        _pack_now(form, block, packed[index][first // width :])
-    return packed
+        _pack_now(form, block, matrices[index], first, apart)
+    return matrices
 
 
-def _pack_now(form: _Form, block: Data, target: Array) -> None:
+def _pack_now(form: _Form, block: Data, target: Array, first: int, apart: int) -> None:
     if isinstance(block, Quantised):
         arrays = list(map(np.ascontiguousarray, block.arrays))
     else:
@@ -160,7 +174,6 @@ def _pack_now(form: _Form, block: Data, target: Array) -> None:
     axes = np.array([1, 0, 0, 0, 0], np.int64)
     addresses = np.array([*(part.address for part in _with_zeros(parts)), target.ctypes.data], np.int64)
     columns = block.shape[0]
-    panels = -(-columns // panel_width(current_isa()))
     kernel, arguments = form.packer(parts)
-    job = ((1, axes.ctypes.data, addresses.ctypes.data), columns, panels, form.panel_bytes)
-    kernel.run(panels, job=job, **arguments)
+    job = ((1, axes.ctypes.data, addresses.ctypes.data), columns, first, apart)
+    kernel.run(-(-columns // form.chunk_columns), job=job, **arguments)

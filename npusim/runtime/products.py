@@ -64,7 +64,7 @@ def multiply(
     loops, matrices = nest_of(batch, [rows.address, panels.matrices.address, 0, 0])
     block_rows, block_columns = _block_shape(multiplier, matrices, rows, columns, depth, plan.threads)
     product = (
-        *(loops, rows.stride, rows.table, panels.panel_bytes, rows.valid, columns),
+        *(loops, rows.stride, rows.table, panels.apart, rows.valid, columns),
         *(block_rows, block_columns, start, int(op.result.shape[order[-1]]), epilogue.address),
     )
     chunks = matrices * ceil_div(rows.valid, block_rows) * ceil_div(columns, block_columns)

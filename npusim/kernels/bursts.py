@@ -1,0 +1,172 @@
+"""Exact products of unsigned bytes with constant int8 weights on AVX2, which has no instruction for them.
+
+Its byte product gives int16 sums of two terms, and widening each of those takes as long again. Real weights are
+mostly small, so a panel's lines are cut into *bursts*, each of which adds up in int16 and is widened once.
+Whatever the activations, a lane's sum stays in a range 255 times as wide as its weights' magnitudes add up to.
+The burst's first line is the start that moves this range into int16.
+
+The byte product saturates if two neighbouring weights add up to more than 128. The excess then goes into a
+further line at the end of the panel, which meets the same activations.
+
+A matrix begins with an entry for each panel: how far on its lines, its script and its end lie. The lines
+begin with the columns' sums and what the starts add to them. The script holds each burst's length, then where
+in a row each of its lines finds its activations.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from npusim.kernels.blocks import LINE, Product, Tile, open_block
+from npusim.kernels.dots import Dot, byte_pairs, pair_sums
+from npusim.kernels.jit import emitted
+from npusim.kernels.panels import panel_vectors, panel_width, round_up
+from npusim.kernels.simd import Emitter, Ptr, Var
+from npusim.kernels.vector import I8, I16, I32, I64, U8, U32, Val
+
+HEIGHTS = (6, 4, 2, 1)
+ENTRY_BYTES = 24
+
+_BUDGET = 0xFFFF // 255  # for the magnitudes of one lane's weights in a burst
+
+Bytes = npt.NDArray[Any]
+
+
+@emitted
+def multiply(e: Emitter, chunk: Val, scratch: Val, product: Product, bias: Val) -> None:
+    """`bias` was added to the activations, to make them unsigned."""
+    width = panel_width(e.isa)
+    with open_block(e, chunk, scratch, product, I32) as block:
+        for strip in block.strips():
+            for stack in block.stacks(strip, HEIGHTS, narrow=True, width=panel_vectors(e.isa)):
+                entry = block.panel(stack.column)
+                lines, script, end = ((entry + entry.cast(I64)[i]).cast(I32) for i in range(3))
+                ahead = e.var(end.address)
+                for tile, rows in block.tiles(stack):
+                    sums = tile.load(block.resumed)
+                    for v in range(tile.width):
+                        totals, starts = ((lines + (i * width + v * e.lanes)).load(e.lanes) for i in range(2))
+                        for row in sums:
+                            row[v].set(row[v] - (totals * bias.to(I32) + starts))
+                    tile.store(sums)
+                    _add_bursts(tile, rows, lines + 2 * width, script, end, ahead)
+
+
+def _add_bursts(tile: Tile, rows: list[Ptr], lines: Ptr, script: Ptr, end: Ptr, ahead: Var) -> None:
+    e = tile.e
+    line, word = e.var(lines.address), e.var(script.address)
+
+    def next_line() -> list[Val]:
+        vectors = [(e.pointer(line, I32) + v * e.lanes).load(e.lanes) for v in range(tile.width)]
+        line.set(line + 4 * panel_width(e.isa))
+        return vectors
+
+    for _ in e.repeat(lambda: word < end.address):
+        first = word + 4
+        word.set(first + e.pointer(word, I32)[0].to(I64))
+        starts = next_line()
+        partial = [[e.var(start.bitcast(I16)) for start in starts] for _ in rows]
+        for at in e.range(first, word.get(), 4):
+            place, weights = e.pointer(at, I32)[0], next_line()
+            for row, totals in zip(rows, partial):
+                x = (row + place).cast(I32)[0].splat(e.lanes)
+                for total, w in zip(totals, weights):
+                    total.set((total + byte_pairs(x, w)).pinned())
+        for r, totals in enumerate(partial):
+            for v, total in enumerate(totals):
+                tile.cell(r, v).store(tile.cell(r, v).load(e.lanes) + pair_sums(total))
+        e.pointer(ahead, U8).prefetch()
+        ahead.set(ahead + LINE)
+
+
+def cut(panels: Bytes, places: npt.NDArray[np.int32]) -> list[tuple[Bytes, Bytes]]:
+    """The lines and the script for each of some plain panels."""
+    most, sizes = 4 * len(places) + 2, np.empty(2, np.int64)  # Each line may split, and each part be a burst.
+    lines, script = np.empty(most * LINE, np.uint8), np.empty(most * 4, np.uint8)
+    arrays = {"places": places, "lines": lines, "script": script, "sizes": sizes}
+    addresses = {name: array.ctypes.data for name, array in arrays.items()}
+    made = []
+    for panel in panels:
+        _cut.run(1, (LINE + 4) * 2 * len(places), panel=panel.ctypes.data, count=len(places), **addresses)
+        made.append((lines[: sizes[0]].copy(), script[: sizes[1]].copy()))
+    return made
+
+
+def gathered(panels: list[tuple[Bytes, Bytes]], allocate: Callable[[int], Bytes]) -> Bytes:
+    """The entries of these panels, and then the panels."""
+    table = round_up(len(panels) * ENTRY_BYTES, LINE)
+    memory = allocate(table + sum(len(lines) + round_up(len(script), LINE) for lines, script in panels))
+    entries, at = memory[: len(panels) * ENTRY_BYTES].view(np.int64).reshape(-1, 3), table
+    for index, (lines, script) in enumerate(panels):
+        middle, end = at + len(lines), at + len(lines) + len(script)
+        memory[at:middle], memory[middle:end] = lines, script
+        entries[index] = [place - index * ENTRY_BYTES for place in (at, middle, end)]
+        at = round_up(end, LINE)
+    return memory
+
+
+@emitted
+def _cut(
+    e: Emitter, chunk: Val, scratch: Val, panel: Val, places: Val, count: Val, lines: Val, script: Val, sizes: Val
+) -> None:
+    width, dot = panel_width(e.isa), Dot(e.isa, 8, signed=True)
+    source, target, words = e.pointer(panel, U32), e.pointer(lines, U32), e.pointer(script, I32)
+    queue = e.pointer(scratch, U32)
+    queued_places, length = (queue + count * (2 * width)).cast(I32), e.var(count)
+    for index in e.range(count):
+        line = (source + (index + 1) * width).load(width)
+        codes = [(line >> dot.shift(i)).to(I8).to(I32) for i in range(4)]
+        kept = [codes[i] if i % 2 == 0 else _beside(codes[i - 1], codes[i]) for i in range(4)]
+        excess = _joined([code - part for code, part in zip(codes, kept)])
+        (queue + index * width).store(_joined(kept))
+        queued_places[index] = e.pointer(places, I32)[index]
+        with e.when(excess.reduce(Val.__or__).ne(0)):
+            (queue + length * width).store(excess)
+            queued_places[length] = queued_places[index]
+            length.set(length + 1)
+
+    # A burst takes as many lines as it takes words, so one counter serves both.
+    zero = e.const(0, I16, 2 * width)
+    head, at, spent, negative, added = e.var(0), e.var(1), e.var(zero), e.var(zero), e.var(e.const(0, I32, width))
+
+    def close() -> None:
+        start = negative * 255 - 0x8000
+        (target + (head + 2) * width).store(start.bitcast(U32))
+        words[head] = ((at - head - 1) * 4).to(I32)
+        added.set(added + _pairwise(start.to(I32)))
+
+    for index in e.range(length.get()):
+        line = (queue + index * width).load(width)
+        weights = line.bitcast(I8).to(I16)
+        size = _pairwise(abs(weights))
+        with e.when((spent + size).reduce(Val.max) > _BUDGET):
+            close()
+            head.set(at)
+            at.set(at + 1)
+            spent.set(0)
+            negative.set(0)
+        (target + (at + 2) * width).store(line)
+        words[at] = queued_places[index]
+        at.set(at + 1)
+        spent.set(spent + size)
+        negative.set(negative - _pairwise(weights.min(0)))
+    close()
+    target.store(source.load(width))
+    (target + width).store(added.bitcast(U32))
+    e.pointer(sizes, I64)[0], e.pointer(sizes, I64)[1] = (at + 2) * (4 * width), at * 4
+
+
+def _beside(first: Val, second: Val) -> Val:
+    """As much of `second` as the byte product can take beside `first`."""
+    return second.min(128 - first.max(0)).max(-128 - first.min(0))
+
+
+def _joined(codes: list[Val]) -> Val:
+    first, second, third, fourth = ((code & 0xFF).bitcast(U32) << 8 * i for i, code in enumerate(codes))
+    return first | second | third | fourth
+
+
+def _pairwise(values: Val) -> Val:
+    return values.shuffle(range(0, values.lanes, 2)) + values.shuffle(range(1, values.lanes, 2))
