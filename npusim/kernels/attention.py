@@ -10,18 +10,21 @@ import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from npusim.kernels.blocks import Lookahead, Tile, row_ranges, tile_width
+from npusim.kernels.blocks import LINE, Tile, row_ranges, tile_width
 from npusim.kernels.elementary import exp, tanh
 from npusim.kernels.jit import Float, Kernel, emitted, variants
-from npusim.kernels.matmul_float import HEIGHTS, add_products
+from npusim.kernels.matmul_float import add_products
 from npusim.kernels.nest import Nest
 from npusim.kernels.panels import STRIP, each_group, round_up
 from npusim.kernels.regions import finish
 from npusim.kernels.simd import Emitter, Index, Ptr, Var
 from npusim.kernels.transpose import transpose
-from npusim.kernels.vector import F32, I8, I32, KINDS, Kind, Val
+from npusim.kernels.vector import F32, I8, I32, KINDS, U8, Kind, Val
 
 LANES = 16  # of the sum of weights, on any host
+_HEIGHTS = (6, 4, 3, 2, 1)  # Three heads often share a key head.
+_FEW_ROWS = 8
+_HEAD_START, _LEAD = 8192, 1536  # in bytes: of fetching over computing, and of prefetches over loads
 _KEYS = 64  # staged at a time
 _LOWEST = -float.fromhex("0x1.fffffep127")  # Stands in for the peak of a row that has seen no key.
 _COLUMNS = 32  # Values are padded to a multiple of this.
@@ -112,12 +115,12 @@ def attention(cache: str) -> Kernel:
         for q, k, k_scales, v, v_scales, mask, start, row, column in job.heads.walk(e, 9, head, head + 1):
             keys = _Head(e, job.keys, KINDS[cache], k, k_scales)
             values = _Head(e, job.values, KINDS[cache], v, v_scales)
-            work = _Chunk(e, job, scratch, chunk % pieces * job.chunk_tokens)
+            work = _Chunk(e, job, scratch, chunk % pieces * job.chunk_tokens, keys, values)
             work.begin(q, start)
             for first, end in work.key_blocks():
-                work.score(keys, first, end)
+                work.score(first, end)
                 work.weigh(mask, first, end)
-                work.add_values(values, first, end)
+                work.add_values(first, end)
             work.end(row, column)
 
     return attend
@@ -148,28 +151,45 @@ class _Head(NamedTuple):
                 yield at, ragged
 
 
-def _multiply(
-    sums: list[list[Var]],
-    rows: list[Ptr],
-    lines: Ptr,
-    stride: Index,
-    depth: Val,
-    ahead: Lookahead,
-    cache: Kind,
-) -> None:
-    e, vectors = lines.emitter, range(len(sums[0]))
-    for k in e.range(depth):
-        if len(rows) < HEIGHTS[0]:  # Decoding has only low tiles, and reads the cache from far away.
-            ahead.advance(len(vectors) * e.lanes * cache.bits // 8)
-        line = [(lines + (k * stride + v * e.lanes)).load(e.lanes) for v in vectors]
-        add_products(sums, (row[k] for row in rows), line)
+class _Reader:
+    """Fetches keys and values ahead of a chunk with few rows, which would otherwise wait for memory.
+
+    It takes both at once, since two streams come faster than one. Loads set its pace: prefetches alone are
+    dropped when memory falls behind.
+    """
+
+    def __init__(self, keys: _Head, values: _Head, first: Val, end: Val, wanted: Val) -> None:
+        self.e = e = keys.e
+        self._itemsize = keys.kind.bits // 8
+        self._starts = [head.row(first).cast(U8) for head in (keys, values)]
+        for head in (keys, values):
+            wanted &= head.cache.stride.eq(head.cache.size * self._itemsize)
+        self._done = e.var(0)
+        self._size = wanted.select((end - first) * keys.cache.stride.min(values.cache.stride), 0)
+        for _ in e.range(0, self._size.min(_HEAD_START), LINE):
+            self._fetch(LINE)
+
+    def advance(self, elements: int) -> None:
+        """Keeps a little ahead of three passes over the elements: turning keys, scoring, and adding values."""
+        self._fetch(elements * self._itemsize * 3 // 8)
+
+    def _fetch(self, size: int) -> None:
+        with self.e.when(self._done <= self._size - size):
+            for at in range(0, size, LINE):
+                for start in self._starts:
+                    (start + self._done + (at + _LEAD)).prefetch()
+                    (start + self._done + at).touch()
+            self._done.set(self._done + size)
 
 
 class _Chunk:
     """The rows of a chunk are its tokens' heads, with the head counting fastest."""
 
-    def __init__(self, e: Emitter, job: Attention, scratch: Val, first_token: Val) -> None:
+    def __init__(
+        self, e: Emitter, job: Attention, scratch: Val, first_token: Val, keys: _Head, values: _Head
+    ) -> None:
         self.e, self.job, self.scratch, self.first_token = e, job, scratch, first_token
+        self.keys, self.values = keys, values
         self.tokens = job.chunk_tokens.min(job.tokens - first_token)
         self.rows = self.tokens * job.sharing
         self.queries = e.pointer(scratch, F32)
@@ -177,6 +197,7 @@ class _Chunk:
             self.queries + offset for offset in job.workspace[:5]
         )
         self.sums_stride, self.scores_stride = job.workspace[5:]
+        self.reader = _Reader(keys, values, *self._seen(0, self.rows), wanted=self.rows <= _FEW_ROWS)
 
     def _each_row(self) -> Iterator[tuple[Val, Val, Val]]:
         """A loop that gives each row with its token and its head."""
@@ -215,17 +236,30 @@ class _Chunk:
 
     def _tiles(self) -> Iterator[tuple[Val, int, Val]]:
         """Loops that give each tile's first row, its height, and the end of the keys that it sees."""
-        for height, top, bottom in row_ranges(self.e, self.rows, HEIGHTS):
+        for height, top, bottom in row_ranges(self.e, self.rows, _HEIGHTS):
             for row in self.e.range(top, bottom, height):
                 yield row, height, self._seen(row, height)[1]
 
-    def score(self, keys: _Head, first: Val, end: Val) -> None:
-        e, size, width = self.e, self.job.keys.size, STRIP * self.e.lanes
+    def _multiply(
+        self, sums: list[list[Var]], rows: list[Ptr], lines: Ptr, stride: Index, depth: Val
+    ) -> None:
+        e, width = self.e, len(sums[0])
+        for k in e.range(depth):
+            self.reader.advance(width * e.lanes)
+            left = (row[k].splat(e.lanes) for row in rows)
+            right = ((lines + (k * stride + v * e.lanes)).load(e.lanes) for v in range(width))
+            if len(rows) < width:  # The side with fewer operands is held in registers.
+                add_products([list(column) for column in zip(*sums)], right, list(left))
+            else:
+                add_products(sums, left, list(right))
+
+    def score(self, first: Val, end: Val) -> None:
+        e, keys, size, width = self.e, self.keys, self.job.keys.size, STRIP * self.e.lanes
         for strip in e.range(first, end, width):
-            ahead, stop = Lookahead(keys.row(strip + width), e.index(2)), end.min(strip + width)
+            stop = end.min(strip + width)
             for key in e.range(strip, stop, e.lanes):
                 for at, ragged in keys.vectors(size):
-                    ahead.advance(e.lanes * e.lanes * keys.kind.bits // 8)
+                    self.reader.advance(e.lanes * e.lanes)
                     square = [keys.load((key + i).min(end - 1), at, ragged) for i in range(e.lanes)]
                     for i, line in enumerate(transpose(square)):
                         (self.staged + ((at + i) * width + key - strip)).store(line)
@@ -236,7 +270,7 @@ class _Chunk:
                     corner = self.scores + (row * self.scores_stride + key - first)
                     tile = Tile(e, corner, self.scores_stride, height, vectors)
                     sums = tile.zeros()
-                    _multiply(sums, queries, self.staged + (key - strip), width, size, ahead, keys.kind)
+                    self._multiply(sums, queries, self.staged + (key - strip), width, size)
                     tile.store(sums)
 
     def weigh(self, mask: Val, first: Val, end: Val) -> None:
@@ -283,9 +317,9 @@ class _Chunk:
             peak.set(logits.max(peak))
         return peak.reduce(Val.max)
 
-    def add_values(self, values: _Head, first: Val, end: Val) -> None:
-        e, stride = self.e, self.sums_stride
-        in_place = (self.rows <= 8) & stride.eq(values.cache.size) & e.index(values.kind == F32).ne(0)
+    def add_values(self, first: Val, end: Val) -> None:
+        e, values, stride = self.e, self.values, self.sums_stride
+        in_place = (self.rows <= _FEW_ROWS) & stride.eq(values.cache.size) & e.index(values.kind == F32).ne(0)
         for _, done, length in each_group(e, end - first, e.index(_KEYS)):
             base = first + done
             with e.when(~in_place):
@@ -294,14 +328,13 @@ class _Chunk:
                         (self.staged + (key * stride + at)).store(values.load(base + key, at, ragged))
             lines = e.pointer(in_place.select(values.row(base).address, self.staged.address), F32)
             step = in_place.select(values.cache.stride >> 2, stride)
-            ahead = Lookahead(values.row(base + _KEYS), e.index(2))
             for row, height, seen in self._tiles():
-                vectors = min(2 if height > 2 else STRIP, _COLUMNS // e.lanes)
+                vectors = min(2 if height > 3 else STRIP, _COLUMNS // e.lanes)
                 weights = [self.scores + ((row + r) * self.scores_stride + done) for r in range(height)]
                 for at in e.range(0, stride, vectors * e.lanes):
                     tile = Tile(e, self.sums + (row * stride + at), stride, height, vectors)
                     sums = tile.load()
-                    _multiply(sums, weights, lines + at, step, (seen - base).min(length), ahead, values.kind)
+                    self._multiply(sums, weights, lines + at, step, (seen - base).min(length))
                     tile.store(sums)
 
     def end(self, first_row: Val, first_column: Val) -> None:

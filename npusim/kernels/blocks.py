@@ -206,7 +206,7 @@ def spread(e: Emitter, panel: Ptr, stride: Index, count: int) -> list[tuple[Ptr,
 
 def tile_width(isa: Isa, height: int) -> int:
     """Low tiles are wide, to have enough sums in flight."""
-    return panel_vectors(isa) if height > 2 else STRIP
+    return panel_vectors(isa) if height > 3 else STRIP
 
 
 def row_ranges(e: Emitter, rows: Val, heights: Sequence[int]) -> Iterator[tuple[int, Val, Val]]:
@@ -237,7 +237,5 @@ def open_block(e: Emitter, chunk: Val, scratch: Val, product: Product, kind: Kin
                 (sums + (r * stride + c)).store(initial)
         matrices = e.pointer(left, U8), e.pointer(right, U8)
         spare = (sums + product.block_rows * stride).cast(U8)
-        yield Block(
-            e, product, *matrices, row, rows, column, columns, sums.cast(kind), spare
-        )
+        yield Block(e, product, *matrices, row, rows, column, columns, sums.cast(kind), spare)
         finish(e, product.epilogue, scratch, sums, stride * 4, top + row, rows, edge + column, columns)

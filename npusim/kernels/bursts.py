@@ -109,7 +109,15 @@ def gathered(panels: list[tuple[Bytes, Bytes]], allocate: Callable[[int], Bytes]
 
 @emitted
 def _cut(
-    e: Emitter, chunk: Val, scratch: Val, panel: Val, places: Val, count: Val, lines: Val, script: Val, sizes: Val
+    e: Emitter,
+    chunk: Val,
+    scratch: Val,
+    panel: Val,
+    places: Val,
+    count: Val,
+    lines: Val,
+    script: Val,
+    sizes: Val,
 ) -> None:
     width, dot = panel_width(e.isa), Dot(e.isa, 8, signed=True)
     source, target, words = e.pointer(panel, U32), e.pointer(lines, U32), e.pointer(script, I32)
@@ -129,7 +137,13 @@ def _cut(
 
     # A burst takes as many lines as it takes words, so one counter serves both.
     zero = e.const(0, I16, 2 * width)
-    head, at, spent, negative, added = e.var(0), e.var(1), e.var(zero), e.var(zero), e.var(e.const(0, I32, width))
+    head, at, spent, negative, added = (
+        e.var(0),
+        e.var(1),
+        e.var(zero),
+        e.var(zero),
+        e.var(e.const(0, I32, width)),
+    )
 
     def close() -> None:
         start = negative * 255 - 0x8000

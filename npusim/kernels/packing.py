@@ -19,7 +19,9 @@ class Packing(NamedTuple):
     skipped: Val  # columns of the target that come before those of the source
     apart: Val  # bytes from panel to panel, or from stream to stream
 
-    def locate(self, e: Emitter, chunk: Val, sources: int, width: int) -> Iterator[tuple[list[Ptr], Ptr, Val]]:
+    def locate(
+        self, e: Emitter, chunk: Val, sources: int, width: int
+    ) -> Iterator[tuple[list[Ptr], Ptr, Val]]:
         """A chunk's source, its target and its first column, if chunks have `width` columns."""
         across = self.columns.ceil_div(width)
         for addresses in self.matrices.walk(e, sources + 1, chunk // across, chunk // across + 1):

@@ -130,7 +130,9 @@ class Record(NamedTuple):
 
     def later(self, groups: Val) -> "Record":
         words = (self.groups.padded >> 2) * (self.bits * self.e.lanes // 8)
-        return self._replace(header=self.header + groups * self.groups.header, lines=self.lines + groups * words)
+        return self._replace(
+            header=self.header + groups * self.groups.header, lines=self.lines + groups * words
+        )
 
     def float_address(self, kind: Kind, row: int) -> Ptr:
         """Row 0 has the scales, and row 1 any offsets."""

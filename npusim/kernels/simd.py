@@ -225,6 +225,10 @@ class Ptr:
         e = self.emitter
         return self._as_vector(lanes), e.const(1, I32).ir, (e.iota(lanes) < count.max(0).to(I32)).ir
 
+    def touch(self) -> None:
+        """Load this element for no other purpose than to have its line in the cache."""
+        self.emitter.builder.load_atomic(self.ir, "monotonic", self.kind.bits // 8)
+
     def prefetch(self) -> None:
         """Start to bring this line into the cache. Any address is safe."""
         e = self.emitter

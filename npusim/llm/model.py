@@ -153,8 +153,8 @@ class LLM:
         ending: list[int] = []
         while len(new) < count and not ending:
             logits = session.feed(new[-1:] or ids)[0]
-            if len(new) < min_new_tokens:
-                logits[ends] = -np.inf
+            for end in ends if len(new) < min_new_tokens else ():
+                logits[end] = -np.inf
             token = sample(logits)
             (ending if token in ends else new).append(token)
             if live:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from npusim.errors import NpusimError
 from npusim.frontends.checkpoint import Step
 from npusim.ir import Array, Data, Graph, TensorType, require
 from npusim.llm.programs import Programs
@@ -12,15 +13,17 @@ from npusim.quant import Quantised
 LEAST_TOKENS, LEAST_CONTEXT = 512, 1024
 
 TokenIds = Sequence[int] | Array
+_INTEGERS = int | np.integer
 
 
 def checked_ids(token_ids: TokenIds, size: int) -> list[int]:
-    ids = np.asarray(token_ids, dtype=object)
-    require(ids.size, "the prompt has no tokens")
-    whole = ids.ndim == 1 and all(isinstance(token, int | np.integer) for token in ids)
+    ids = token_ids if isinstance(token_ids, list) else np.asarray(token_ids, dtype=object).tolist()
+    whole = isinstance(ids, list) and all(isinstance(token, _INTEGERS) for token in ids)
     require(whole, "token ids must be a flat list of integers")
-    for token in (ids.min(), ids.max()):
-        require(0 <= token < size, f"the token id {token} is outside the vocabulary of {size:,} tokens")
+    require(ids, "the prompt has no tokens")
+    for token in (min(ids), max(ids)):
+        if not 0 <= token < size:
+            raise NpusimError(f"the token id {token} is outside the vocabulary of {size:,} tokens")
     return list(map(int, ids))
 
 

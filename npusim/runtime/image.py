@@ -22,7 +22,7 @@ class Image:
 
     def __init__(self, plan: Steps, slots: Iterable[Slot]) -> None:
         self._words: list[int] = [0, 0]
-        self._cells: dict[Word, int] = {}
+        self._cells: dict[Word | tuple[int, int, int], int] = {}
         self._tables: dict[Table, int] = {}
         self._varying: set[int] = set()  # Cells that may change from call to call.
         self._formulas: tuple[list[int], list[int]] = ([], [])  # Worked out once, and for each call.
@@ -45,13 +45,22 @@ class Image:
 
     def _cell(self, word: Word) -> int:
         """The index of a cell that holds the word."""
-        if (cell := self._cells.get(word)) is None:
-            cell = self._cells[word] = len(self._words)
+        if (cell := self._cells.get(word)) is not None:
+            return cell
+        # Every layer of a model works out the same sizes, and once is enough.
+        key = (
+            (word.operation, self._cell(word.left), self._cell(word.right))
+            if isinstance(word, Formula)
+            else word
+        )
+        if (cell := self._cells.get(key)) is None:
+            cell = self._cells[key] = len(self._words)
             self._words.append(0)
             if isinstance(word, Slot) and word.value is None:
                 self._varying.add(cell)
             else:
                 self._fill(cell, word)
+        self._cells[word] = cell
         return cell
 
     def _fill(self, cell: int, word: Word) -> None:

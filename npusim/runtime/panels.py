@@ -66,7 +66,9 @@ class _Form(NamedTuple):
         """`Panels.apart`, and the bytes of a matrix."""
         if isinstance(self.element, Format):
             return code_layout(self.element, self.depth).extent(columns)
-        column = 4 + round_up(self.depth, 4) if self.element in (I8, U8) else self.depth * self.element.bits // 8
+        column = (
+            4 + round_up(self.depth, 4) if self.element in (I8, U8) else self.depth * self.element.bits // 8
+        )
         apart = column * panel_width(current_isa())
         return apart, apart * panel_count(current_isa(), columns)
 
