@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
+import ml_dtypes
 import numpy as np
 
 from npusim.errors import NpusimError
@@ -55,8 +56,8 @@ class Recipe(ABC):
         """`read` for a recipe that is not quantised."""
         return _plain(self.read(*index))
 
-    def cast(self, to: DType) -> "Recipe":
-        return self if self.type.element is to else Cast(self, to)
+    def cast(self, to: DType, keep_nonzero: bool = False) -> "Recipe":
+        return self if self.type.element is to else Cast(self, to, keep_nonzero)
 
     def transpose(self, perm: Shape) -> "Recipe":
         if isinstance(self, Transposed):
@@ -108,10 +109,14 @@ class Held(Recipe):
 
 @dataclass(frozen=True)
 class Cast(Recipe):
-    """Another dtype. Finite values saturate where they would overflow."""
+    """Another dtype. Finite values saturate where they would overflow.
+
+    With `keep_nonzero`, a float that would round to zero becomes the least number of its sign.
+    """
 
     source: Recipe
     to: DType
+    keep_nonzero: bool = False
 
     @cached_property
     def type(self) -> TensorType:
@@ -120,6 +125,9 @@ class Cast(Recipe):
     def make(self, box: Box) -> Data:
         values, held = _plain(self.source.make(box)), self.source.type.dtype
         (low, high), (least, greatest) = self.to.range, held.range
+        if self.keep_nonzero:
+            tiny = np.float32(ml_dtypes.finfo(self.to.numpy).smallest_subnormal)
+            values = np.where((values != 0) & (np.abs(values) < tiny), np.copysign(tiny, values), values)
         if self.to.is_float and greatest > high:
             values = values.astype(np.float32, copy=False)
             values = np.where(np.isinf(values), values, np.clip(values, low, high))

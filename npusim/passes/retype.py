@@ -2,7 +2,11 @@
 
 from collections.abc import Collection, Mapping
 
-from npusim.ir import I32, Builder, DType, Op, Value
+from npusim.ir import F16, I32, Builder, DType, Op, Value
+
+# In these a tiny constant is a guard against zero, as in `x / max(norm, 1e-12)`, and raising it to the least f16
+# errs by no more than that. A product would multiply the error.
+_GUARDING = ("add", "sub", "max", "min", "select", "eq", "lt", "le")
 
 
 def fixed_operands(op: Op) -> Collection[int]:
@@ -28,9 +32,10 @@ def cast_from(value: Value) -> Value | None:
     return value.producer.operands[0] if value.producer and value.producer.kind == "cast" else None
 
 
-def _converted(b: Builder, x: Value, to: DType) -> Value:
+def _converted(b: Builder, x: Value, to: DType, reader: Op) -> Value:
     if x.recipe is not None:
-        return b.constant(x.recipe.cast(to), x.name)  # unlike the op, it saturates
+        guards = to is F16 and reader.kind in _GUARDING
+        return b.constant(x.recipe.cast(to, keep_nonzero=guards), x.name)  # unlike the op, it saturates
     return b.convert(cast_from(x) or x, to)
 
 
@@ -39,7 +44,7 @@ def retyped(b: Builder, op: Op, mapping: Mapping[DType, DType], fixed: Collectio
     operands = list(op.operands)
     for index, x in enumerate(operands):
         if index not in fixed and not x.type.quantised and x.dtype in mapping:
-            operands[index] = _converted(b, x, mapping[x.dtype])
+            operands[index] = _converted(b, x, mapping[x.dtype], op)
     attrs = op.attrs
     if attrs.get("to") in mapping:
         attrs = {**attrs, "to": I32 if op.kind == "iota" else mapping[attrs["to"]]}
