@@ -120,7 +120,11 @@ class _Lowering(_Idealiser):
         self._unround = Unrounder(self.b, source, self._near) if codes else None
 
     def constant(self, x: Value, recipe: Recipe) -> Value:
-        if restored := self._weights.restored(x) or (x.type.size < RECOGNISABLE and self._near.restored(x)):
+        restored = self._weights.restored(x)
+        # A rounding can be new to this piece though an earlier pass made the same one for another reader.
+        if self._near.derives(x) if restored else x.type.size < RECOGNISABLE:
+            restored = self._near.restored(x)
+        if restored:
             return self.b.constant(restored)
         wide = plain(recipe)
         stored = coarsest(recipe) if self._weights.lossy else recipe if x.type.is_float else wide

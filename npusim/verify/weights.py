@@ -84,6 +84,11 @@ class Weights:
         found = self._trace(constant)
         return found[0] if found else None
 
+    def derives(self, constant: Value) -> bool:
+        """Whether its recipe starts from these very constants, so that no search is needed."""
+        assert constant.recipe is not None
+        return self._leaves.issuperset(leaves(constant.recipe))
+
     def loses(self, constant: Value) -> bool:
         """Whether it was restored, and differs from what it stands for."""
         found = self._trace(constant)
@@ -101,7 +106,7 @@ class Weights:
         recipe = constant.recipe
         assert recipe is not None
         if recipe not in self._found:
-            if self._leaves.issuperset(leaves(recipe)):
+            if self.derives(constant):
                 lost = self.lossy and any(map(self._is_new_loss, _steps_of(recipe)))
                 self._found[recipe] = (self._undone(recipe) if lost else plain(recipe), lost)
             else:

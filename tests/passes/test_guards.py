@@ -7,7 +7,7 @@ import npusim
 from npusim.ir.text import save
 from npusim.testing import assert_verified
 from tests.frontends.onnx import models
-from tests.passes.helpers import compiled, graph_of, run
+from tests.passes.helpers import compiled, graph_of, run, weights
 
 HALVES = [
     {"amp": "fp16"},
@@ -61,6 +61,15 @@ def test_verify_finds_no_fault_in_the_saved_lowering(tmp_path, name):
     graph = npusim.load(guarded(name)[0])
     save(npusim.compile(graph, "intel-npu3720").graph, tmp_path / "lowered.mlir")
     assert_verified(graph, npusim.load(tmp_path / "lowered.mlir"))
+
+
+@pytest.mark.parametrize("values", [1e-12, 0.1, np.linspace(0.1, 0.9, 16)], ids=["tiny", "scalar", "vector"])
+def test_verify_accepts_a_constant_that_two_passes_narrow(values):
+    def build(b, x):
+        floor = b.constant(np.float32(values))
+        return b.max(b.abs(b.matmul(x, weights(b, 16, 16))), floor), b.max(b.abs(x), floor)
+
+    assert_verified(graph_of(build, x=(4, 16)), amp="fp16", target="rk3588")
 
 
 def test_only_what_would_be_zero_changes_however_large_the_constant():
