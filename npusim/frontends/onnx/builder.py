@@ -30,7 +30,17 @@ class NodeBuilder(FoldingBuilder):
         self.outputs: Sequence[str] = ()
         self._known: dict[Value, Array] = {}
         self._shared: dict[Recipe, Value] = {}
+        self._varying: set[Value] = set()
         self._entries = 0
+
+    def _append(self, op: Op) -> None:
+        super()._append(op)
+        if any(map(self.varies, op.operands)):
+            self._varying.update(op.results)
+
+    def varies(self, value: Value) -> bool:
+        """Whether a value depends on the values of an input."""
+        return value in self._varying if value.producer else value.recipe is None
 
     def reserve(self, entries: int) -> None:
         """To be called before computing something whose size the model chooses."""

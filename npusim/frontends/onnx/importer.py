@@ -7,13 +7,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from numpy.typing import ArrayLike
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    OperatorSetIdProto,
+    TensorProto,
+)
 from onnx.defs import get_schema, has
 
 from npusim.errors import NpusimError, suggest
 from npusim.frontends import Shapes
 from npusim.frontends.onnx import converters  # noqa: F401
 from npusim.frontends.onnx.builder import NodeBuilder
+from npusim.frontends.onnx.doubles import Doubles, in_float32
 from npusim.frontends.onnx.files import ModelFiles
 from npusim.frontends.onnx.functions import Functions, fuse_since
 from npusim.frontends.onnx.inputs import declared_dtype, fixed_input, input_types
@@ -96,6 +105,7 @@ class _Importer:
         self._model, self._fuse_functions = model, fuse_functions
         self._functions = Functions(model)
         self._b = NodeBuilder(Tensors(files))
+        self._doubles = Doubles(self._b)
         self._problems = Problems()
 
     def graph(self, shapes: Shapes, constants: Mapping[str, ArrayLike]) -> Graph:
@@ -108,6 +118,7 @@ class _Importer:
         for info in graph.output:
             try:
                 outputs[str(info.name)] = value = self._read(info.name, scope)
+                require(value not in self._doubles, "it is float64; cast it to float32 before the export")
                 typed = info.type.tensor_type.elem_type or info.type.WhichOneof("value") not in (
                     None,
                     "tensor_type",
@@ -142,7 +153,11 @@ class _Importer:
     def _initialisers(self, graph: GraphProto, scope: _Scope) -> None:
         for tensor in graph.initializer:
             try:
-                value = self._b.constant(self._b.tensors.recipe(tensor), scope.qualified(tensor.name))
+                if tensor.data_type == TensorProto.DOUBLE:
+                    value = self._doubles.constant(tensor)
+                else:
+                    value = self._b.constant(self._b.tensors.recipe(tensor))
+                value.name = scope.qualified(tensor.name)
             except NpusimError as error:
                 value = _UNKNOWN
                 self._problems.add("initialiser", tensor.name, error)
@@ -204,11 +219,13 @@ class _Importer:
         if not domain:
             require("" in scope.opsets, "the model names no opset for the standard ops")
             _require_current(node.op_type, scope.opsets[""])
-        values = converter.read(attributes)
+        values = converter.read(in_float32(attributes))
         if _UNKNOWN in inputs:
             return [_UNKNOWN] * len(node.output)
         try:
             with self._b.node(name, (*scope.calls, name), scope.opsets.get("", NEWEST_OPSET), node.output):
+                if self._doubles.involved(inputs, attributes):
+                    return self._doubles.apply(node.op_type, converter, inputs, attributes)
                 return converter.apply(self._b, inputs, values)
         except (IndexError, ValueError, ArithmeticError):
             # Converters index and unpack shapes as a valid node allows.
@@ -255,5 +272,7 @@ class _Importer:
         self._nodes(function.node, inner)
         results = [self._read(output, inner) for output in function.output]
         if self._fuse_functions and not scope.calls and _UNKNOWN not in results:
-            return fuse_since(self._b, first_op, results, name)
+            fused = fuse_since(self._b, first_op, results, name)
+            self._doubles.moved(results, fused)
+            return fused
         return results

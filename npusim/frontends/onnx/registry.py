@@ -71,10 +71,11 @@ class Parameter:
     def from_input(self, b: NodeBuilder, value: Value) -> Any:
         if self.kind is Value:
             return value
+        if self.kind != Floats:
+            require(not value.type.is_float, f"its input {self.name!r} must hold integers, not {value.dtype}")
         numbers = b.known(value, f"input {self.name!r}").ravel()
         if self.kind == Floats:
             return tuple(map(float, numbers))
-        require(not value.type.is_float, f"its input {self.name!r} must hold integers, not {value.dtype}")
         if self.kind == Ints:
             return tuple(map(int, numbers))
         require(numbers.size == 1, f"its input {self.name!r} must be one number, not {value.type}")

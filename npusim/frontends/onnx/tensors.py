@@ -56,6 +56,13 @@ class Tensors:
 
         return Source(type, lambda box: self._recent(decode)[as_slices(box)])
 
+    def doubles(self, tensor: TensorProto) -> Array:
+        """The values of a float64 tensor, which no recipe can hold."""
+        type = TensorType(tuple(tensor.dims), DType.I64)  # as wide
+        if tensor.data_location == TensorProto.EXTERNAL:
+            return self._external(tensor, type).array().view(np.float64)
+        return _decoded(tensor, type)
+
     def _external(self, tensor: TensorProto, type: TensorType) -> Recipe:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, numbers = entries.get("location"), (entries.get("offset", "0"), entries.get("length", "0"))

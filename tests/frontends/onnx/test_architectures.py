@@ -1,9 +1,10 @@
 """Small random models of many architectures, as torch's two exporters write them."""
 
 import numpy as np
+import onnx
 import pytest
 
-from tests.frontends.onnx.models import assert_close, compiled, normal, onnx_runtime
+from tests.frontends.onnx.models import assert_close, compiled, normal, onnx_runtime, run
 
 pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore")]
 
@@ -39,8 +40,7 @@ MODELS = {
 EXPORTS = [(name, False) for name in MODELS] + [(name, True) for name in ("Llama", "Dinov2", "Wav2Vec2")]
 
 
-@pytest.mark.parametrize(("name", "dynamo"), EXPORTS)
-def test_like_onnx_runtime(tmp_path, name, dynamo):
+def export(name, path, dynamo=False, half=False, **options):
     import torch
     import transformers
 
@@ -57,11 +57,28 @@ def test_like_onnx_runtime(tmp_path, name, dynamo):
         def forward(self, *arguments):
             return self.inner(**dict(zip(feeds, arguments)))[0]
 
-    arguments, path = tuple(map(torch.from_numpy, feeds.values())), tmp_path / "model.onnx"
+    arguments, model = tuple(map(torch.from_numpy, feeds.values())), FirstOutput().eval()
     axes = None if dynamo else {key: {0: "batch", x.ndim - 1: "length"} for key, x in feeds.items()}
-    torch.onnx.export(
-        FirstOutput().eval(), arguments, path, input_names=[*feeds], dynamic_axes=axes, dynamo=dynamo
-    )
+    options |= {"input_names": [*feeds], "dynamic_axes": axes, "dynamo": dynamo}
+    torch.onnx.export(model.half() if half else model, arguments, path, **options)
+    return feeds
+
+
+@pytest.mark.parametrize(("name", "dynamo"), EXPORTS)
+def test_like_onnx_runtime(tmp_path, name, dynamo):
+    feeds = export(name, path := tmp_path / "model.onnx", dynamo)
     result = compiled(path, feeds).run(feeds)
     assert_close(list(result.outputs.values()), onnx_runtime(path, feeds), 1e-4)
     assert result.report.complete
+
+
+# They use float64 in the layer norms, in the test for inf, and in the scale of attention.
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("Roberta", {"opset_version": 14}), ("T5Encoder", {}), ("Llama", {"do_constant_folding": False})],
+)
+def test_half_exports_that_use_float64(tmp_path, name, options):
+    feeds = export(name, path := tmp_path / "model.onnx", half=True, **options)
+    attributes = [each for node in onnx.load(path).graph.node for each in node.attribute]
+    assert onnx.TensorProto.DOUBLE in [x.i if x.name == "to" else x.t.data_type for x in attributes]
+    assert_close(run(path, feeds), onnx_runtime(path, feeds), 1e-2)

@@ -53,6 +53,9 @@ def arange(b: NodeBuilder, start: Value, limit: Value, delta: Value, *, stash_ty
     require(stash_type == TensorProto.FLOAT or not dtype.is_float, "only float32 is supported as stash_type")
     wide = F32 if dtype.is_float else I64
     first, stop, step = (b.known(x, "range").astype(wide.numpy).item() for x in (start, limit, delta))
+    return b.convert(b.add(b.mul(b.iota(size=range_size(first, stop, step), to=wide), step), first), dtype)
+
+
+def range_size(first: float, stop: float, step: float) -> int:
     require(step, "its delta is 0")
-    count = max(ceil((stop - first) / step) if dtype.is_float else -((first - stop) // step), 0)
-    return b.convert(b.add(b.mul(b.iota(size=count, to=wide), step), first), dtype)
+    return max(ceil((stop - first) / step) if isinstance(step, float) else -int((first - stop) // step), 0)
