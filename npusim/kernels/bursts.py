@@ -9,8 +9,8 @@ The byte product saturates if two neighbouring weights add up to more than 128. 
 further line at the end of the panel, which meets the same activations.
 
 A matrix begins with an entry for each panel: how far on its lines, its script and its end lie. The lines
-begin with the columns' sums and what the starts add to them. The script holds each burst's length, then where
-in a row each of its lines finds its activations.
+begin with the columns' sums and what the starts add to them. For each burst, the script holds the size of a
+list, and then the list: where in a row each of its lines finds its activations.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,8 @@ import numpy.typing as npt
 
 from npusim.kernels.blocks import LINE, Product, Tile, open_block
 from npusim.kernels.dots import Dot, byte_pairs, pair_sums
-from npusim.kernels.jit import emitted
+from npusim.kernels.isa import AVX2
+from npusim.kernels.jit import emitted, only_for
 from npusim.kernels.panels import panel_vectors, panel_width, round_up
 from npusim.kernels.simd import Emitter, Ptr, Var
 from npusim.kernels.vector import I8, I16, I32, I64, U8, U32, Val
@@ -34,8 +35,9 @@ _BUDGET = 0xFFFF // 255  # for the magnitudes of one lane's weights in a burst
 Bytes = npt.NDArray[Any]
 
 
+@only_for(AVX2)
 @emitted
-def multiply(e: Emitter, chunk: Val, scratch: Val, product: Product, bias: Val) -> None:
+def burst_matmul(e: Emitter, chunk: Val, scratch: Val, product: Product, bias: Val) -> None:
     """`bias` was added to the activations, to make them unsigned."""
     width = panel_width(e.isa)
     with open_block(e, chunk, scratch, product, I32) as block:
@@ -85,11 +87,13 @@ def cut(panels: Bytes, places: npt.NDArray[np.int32]) -> list[tuple[Bytes, Bytes
     """The lines and the script for each of some plain panels."""
     most, sizes = 4 * len(places) + 2, np.empty(2, np.int64)  # Each line may split, and each part be a burst.
     lines, script = np.empty(most * LINE, np.uint8), np.empty(most * 4, np.uint8)
-    arrays = {"places": places, "lines": lines, "script": script, "sizes": sizes}
+    arrays: dict[str, Bytes] = {"places": places, "lines": lines, "script": script, "sizes": sizes}
     addresses = {name: array.ctypes.data for name, array in arrays.items()}
     made = []
     for panel in panels:
-        _cut.run(1, (LINE + 4) * 2 * len(places), panel=panel.ctypes.data, count=len(places), **addresses)
+        cut_panel.run(
+            1, (LINE + 4) * 2 * len(places), panel=panel.ctypes.data, count=len(places), **addresses
+        )
         made.append((lines[: sizes[0]].copy(), script[: sizes[1]].copy()))
     return made
 
@@ -107,8 +111,9 @@ def gathered(panels: list[tuple[Bytes, Bytes]], allocate: Callable[[int], Bytes]
     return memory
 
 
+@only_for(AVX2)
 @emitted
-def _cut(
+def cut_panel(
     e: Emitter,
     chunk: Val,
     scratch: Val,
@@ -119,23 +124,39 @@ def _cut(
     script: Val,
     sizes: Val,
 ) -> None:
-    width, dot = panel_width(e.isa), Dot(e.isa, 8, signed=True)
-    source, target, words = e.pointer(panel, U32), e.pointer(lines, U32), e.pointer(script, I32)
-    queue = e.pointer(scratch, U32)
-    queued_places, length = (queue + count * (2 * width)).cast(I32), e.var(count)
+    """Writes the `lines` and the `script` of a plain panel of `count` lines, and their `sizes` in bytes."""
+    width, source, queue = panel_width(e.isa), e.pointer(panel, U32), e.pointer(scratch, U32)
+    queued_places = (queue + count * (2 * width)).cast(I32)
+    length = _split_pairs(source + width, e.pointer(places, I32), count, queue, queued_places)
+    target = e.pointer(lines, U32)
+    written, added = _write_bursts(queue, queued_places, length, target + 2 * width, e.pointer(script, I32))
+    target.store(source.load(width))
+    (target + width).store(added.bitcast(U32))
+    e.pointer(sizes, I64)[0], e.pointer(sizes, I64)[1] = (written + 2) * (4 * width), written * 4
+
+
+def _split_pairs(source: Ptr, places: Ptr, count: Val, queue: Ptr, queued_places: Ptr) -> Val:
+    """Queues lines that cannot saturate, and gives their number."""
+    e = source.emitter
+    width, dot, length = panel_width(e.isa), Dot(e.isa, 8, signed=True), e.var(count)
     for index in e.range(count):
-        line = (source + (index + 1) * width).load(width)
+        line = (source + index * width).load(width)
         codes = [(line >> dot.shift(i)).to(I8).to(I32) for i in range(4)]
         kept = [codes[i] if i % 2 == 0 else _beside(codes[i - 1], codes[i]) for i in range(4)]
         excess = _joined([code - part for code, part in zip(codes, kept)])
         (queue + index * width).store(_joined(kept))
-        queued_places[index] = e.pointer(places, I32)[index]
+        queued_places[index] = places[index]
         with e.when(excess.reduce(Val.__or__).ne(0)):
             (queue + length * width).store(excess)
             queued_places[length] = queued_places[index]
             length.set(length + 1)
+    return length.get()
 
-    # A burst takes as many lines as it takes words, so one counter serves both.
+
+def _write_bursts(queue: Ptr, places: Ptr, count: Val, target: Ptr, words: Ptr) -> tuple[Val, Val]:
+    """Gives the number of lines, which is also that of the script's words, and the sum of the starts."""
+    e = queue.emitter
+    width = panel_width(e.isa)
     zero = e.const(0, I16, 2 * width)
     head, at, spent, negative, added = (
         e.var(0),
@@ -147,11 +168,11 @@ def _cut(
 
     def close() -> None:
         start = negative * 255 - 0x8000
-        (target + (head + 2) * width).store(start.bitcast(U32))
+        (target + head * width).store(start.bitcast(U32))
         words[head] = ((at - head - 1) * 4).to(I32)
         added.set(added + _pairwise(start.to(I32)))
 
-    for index in e.range(length.get()):
+    for index in e.range(count):
         line = (queue + index * width).load(width)
         weights = line.bitcast(I8).to(I16)
         size = _pairwise(abs(weights))
@@ -161,15 +182,13 @@ def _cut(
             at.set(at + 1)
             spent.set(0)
             negative.set(0)
-        (target + (at + 2) * width).store(line)
-        words[at] = queued_places[index]
+        (target + at * width).store(line)
+        words[at] = places[index]
         at.set(at + 1)
         spent.set(spent + size)
         negative.set(negative - _pairwise(weights.min(0)))
     close()
-    target.store(source.load(width))
-    (target + width).store(added.bitcast(U32))
-    e.pointer(sizes, I64)[0], e.pointer(sizes, I64)[1] = (at + 2) * (4 * width), at * 4
+    return at.get(), added.get()
 
 
 def _beside(first: Val, second: Val) -> Val:

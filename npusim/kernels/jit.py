@@ -32,7 +32,7 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from npusim.kernels import cache, host
-from npusim.kernels.isa import current_isa
+from npusim.kernels.isa import Isa, current_isa
 from npusim.kernels.simd import Emitter
 from npusim.kernels.vector import F32, I32, I64, Val
 
@@ -61,6 +61,7 @@ class Kernel:
         self.name = function.__name__
         self._function, self._emits = function, emits
         self._address = 0
+        self.isa: Isa | None = None  # if it has just one form
         if "<locals>" not in function.__qualname__:  # A nested kernel is listed by its `variants`.
             _families.append(lambda: iter([self]))
 
@@ -149,6 +150,16 @@ def kernel(function: Callable[..., None]) -> Kernel:
     return Kernel(function, emits=False)
 
 
+def only_for(isa: Isa) -> Callable[[Kernel], Kernel]:
+    """Marks a kernel that other forms neither need nor can compile."""
+
+    def mark(made: Kernel) -> Kernel:
+        made.isa = isa
+        return made
+
+    return mark
+
+
 def variants(
     where: Callable[..., bool] | None = None, **choices: Sequence[Hashable]
 ) -> Callable[[Callable[P, Kernel]], Callable[P, Kernel]]:
@@ -180,8 +191,8 @@ def variants(
 
 
 def all_kernels() -> list[Kernel]:
-    """Every kernel and variant of the modules imported so far."""
-    return [made for family in _families for made in family()]
+    """Every kernel and variant that this host may run, of the modules imported so far."""
+    return [made for family in _families for made in family() if made.isa in (None, current_isa())]
 
 
 class _Callee:

@@ -123,7 +123,7 @@ class Record(NamedTuple):
         header = matrix + (apart * STRIP + strip * groups.headers)
         return Record(e, groups, bits, header, within, lines + (within & (e.lanes - 1)), lanes)
 
-    def beside(self, vectors: int, apart: Val) -> "Record":
+    def beside(self, vectors: Index, apart: Val) -> "Record":
         """The same group, that many vectors further on in the strip."""
         lines = (self.lines.cast(U8) + apart * vectors).cast(U32)
         return self._replace(column=self.column + vectors * self.e.lanes, lines=lines)

@@ -225,8 +225,14 @@ class Ptr:
         e = self.emitter
         return self._as_vector(lanes), e.const(1, I32).ir, (e.iota(lanes) < count.max(0).to(I32)).ir
 
+    def opaque(self) -> Ptr:
+        """The same memory, whose contents LLVM may no longer move into registers."""
+        builder = self.emitter.builder
+        builder.asm(ir.FunctionType(ir.VoidType(), [self.ir.type]), "", "r", [self.ir], True)
+        return self
+
     def touch(self) -> None:
-        """Load this element for no other purpose than to have its line in the cache."""
+        """Load this element, only to wait until its line is in the cache."""
         self.emitter.builder.load_atomic(self.ir, "monotonic", self.kind.bits // 8)
 
     def prefetch(self) -> None:

@@ -47,7 +47,7 @@ class IntegerProduct(NamedTuple):
         if self.in_bursts:
             assert isinstance(self.weights, Constant)
             panels = _burst_panels(plan, self.weights, places)
-            return Multiplier(bursts.multiply, panels, {"bias": self.bias}, bursts.HEIGHTS[0], row_bytes)
+            return Multiplier(bursts.burst_matmul, panels, {"bias": self.bias}, bursts.HEIGHTS[0], row_bytes)
         arguments = {"lines": lines, "places": lookup(plan, places), "bias": self.bias}
         kernel = integer_matmul(self.dot.signed)
         return Multiplier(kernel, pack(plan, self.weights), arguments, heights(self.dot)[0], row_bytes)

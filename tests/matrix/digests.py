@@ -31,6 +31,8 @@ def results():
                 f"matmul {rows} {left} {right}",
                 run("matmul", a[:rows, :], b, constant=(1,), transpose_b=True),
             )
+    small = rng.normal(0, 20, (329, 150)).clip(-128, 127).astype(np.int8)
+    yield "matmul with small weights", run("matmul", draw(rng, (13, 329), "u8"), small, constant=(1,))
     for dtype in ("f32", "i8"):
         yield f"matmul by rows {dtype}", run("matmul", draw(rng, (5, 77), dtype), draw(rng, (77, 83), dtype))
         x = draw(rng, (1, 21, 7, 9), dtype)

@@ -40,7 +40,8 @@ def test_floats_agree_with_the_reference(rng, case, dtype, constant):
 @settings(max_examples=80)
 @given(seeds, convolutions(), st.sampled_from(["i8", "u8"]), st.sampled_from(["i8", "u8"]), weights)
 def test_integers_are_exact_with_any_fill(rng, case, pixels, filters, constant):
-    operands = draw(rng, case[0], pixels), draw(rng, case[1], filters), draw(rng, (), pixels)
+    w = draw(rng, case[1], filters) >> int(rng.integers(4))  # Small weights have a kernel of their own.
+    operands = draw(rng, case[0], pixels), w, draw(rng, (), pixels)
     got = run("conv", *operands, constant=constant, **case[2])
     np.testing.assert_array_equal(got, reference("conv", *operands, **case[2]))
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from npusim.ir import F16, F32, Builder, Extent
+from npusim.ir import F16, F32, Builder, DType, Extent
 from npusim.ops.matmul import activation_format
 from npusim.quant import Format, Quantised, quantise
 from npusim.runtime import Executable
@@ -64,6 +64,27 @@ def test_integers_are_exact(rng, batch, m, k, n, dtypes, constant, transposed):
 def test_pairs_of_extreme_bytes_do_not_saturate(left, right, constant):
     got = run("matmul", np.full((5, 64), left), np.full((64, 3), right), constant=constant)
     assert (got == 64 * int(left) * int(right)).all()
+
+
+@settings(max_examples=60)
+@given(seeds, batches, depths, columns, st.sampled_from([0, 1, 8, 20, 38]), st.sampled_from(["i8", "u8"]))
+def test_small_weights_are_exact_on_the_activations_that_drive_their_sums_furthest(
+    rng, batch, k, n, spread, dtype
+):
+    b = rng.normal(0, spread, (*batch[1], k, n))
+    b[rng.random(b.shape) < 0.01] *= 100
+    b, (low, high) = b.clip(-128, 127).astype(np.int8), DType(dtype).range
+    signs = b.swapaxes(-1, -2)
+    a = np.where(np.concatenate([signs > 0, signs < 0], axis=-2), high, low).astype(DType(dtype).numpy)
+    np.testing.assert_array_equal(run("matmul", a, b, constant=(1,)), a.astype(np.int64) @ b.astype(np.int64))
+
+
+@pytest.mark.parametrize("weight", [1, -1, 64, -128, 127])
+def test_columns_after_small_ones_may_hold_any_weights(weight):
+    b = np.zeros((1030, 70), np.int8)
+    b[:, 40:] = weight
+    got = run("matmul", np.full((7, 1030), 255, np.uint8), b, constant=(1,))
+    np.testing.assert_array_equal(got, np.broadcast_to(255 * 1030 * b[0].astype(int), (7, 70)))
 
 
 @given(seeds, formats, rows, depths, columns, weights)
