@@ -10,9 +10,7 @@ from npusim.kernels.vector import F32, I32, I64, U64, Val
 
 def heights(dot: Dot) -> tuple[int, ...]:
     """The rows of the tiles. Unpacking weights takes registers that whole bytes leave to the sums."""
-    if dot.steps == 1 and dot.isa.registers > 16:
-        return 6, 4, 2, 1
-    return (5, 2, 1) if dot.narrow else (4, 2, 1)
+    return (6, 4, 2, 1) if dot.steps == 1 and dot.isa.registers > 16 else (4, 2, 1)
 
 
 @variants(signed=(True, False))

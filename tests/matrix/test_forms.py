@@ -51,7 +51,7 @@ def test_each_form_gives_the_bits_of_the_portable_one(form):
             AVX2,
             "ymm",
             {
-                "quantised_matmul(4, none, 32, run)": ("vpmaddubsw", 5 * 2 * 8),
+                "quantised_matmul(4, none, 32, run)": ("vpmaddubsw", 4 * 2 * 8),
                 "burst_matmul": ("vpmaddubsw", 6 * 2),
                 "float_matmul(f32, f32)": ("vfmadd231ps", 6 * 2),
             },
