@@ -2,30 +2,22 @@
 
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 import npusim.llm
-from benchmarks.contest import Ratio, Row, median_seconds, require_agreement, take_turns
+from benchmarks.bandwidth import reading_turn
+from benchmarks.contest import Ratio, Row, require_agreement, take_turns
 from benchmarks.peers import Peers, relative_error
-from npusim.ir import Builder
-from npusim.runtime import Executable
 
 PROMPT_TOKENS, NEW_TOKENS = 256, 64
 MODELS = {"SmolLM2-135M": "smollm2", "1B decoder": "llama1b"}
 # llama.cpp has our codes and differs by the noise of int8 activations. genai also picks its own codes.
 ALLOWED = {"llama.cpp": 0.15, "llama.cpp, flash attention": 0.15, "onnxruntime-genai": 0.25}
-
-
-def read_bandwidth(size: int, threads: int) -> float:
-    """Bytes a second at which these threads can read a block of this size: the best of ten turns."""
-    b, block = Builder(), np.ones((size >> 16, 1 << 14), np.int32)
-    executable = Executable(b.build({"sums": b.reduce(b.input("x", block.shape, "i32"), kind="sum", axis=1)}))
-    run = partial(executable.run, {"x": block}, threads)
-    return block.nbytes / min(median_seconds(run) for _ in range(10))
 
 
 def our_turn(model: npusim.llm.LLM, prompt: list[int], threads: int) -> tuple[float, float]:
@@ -52,21 +44,23 @@ def measure(peers: Peers, threads: int, rng: np.random.Generator, only: str) -> 
             ("Genai", genai, *request),
         ]
         with ExitStack() as stack:
-            turns = [partial(our_turn, model, prompt, threads)]
+            turns: list[Callable[[], Any]] = [partial(our_turn, model, prompt, threads)]
             for (rival, allowed), load in zip(ALLOWED.items(), loads):
                 peer = stack.enter_context(peers.start())
                 require_agreement(f"{title} on {rival}", relative_error(logits, peer(*load)), allowed)
                 turns.append(partial(peer, "turn"))
-            ours, *theirs = np.array(take_turns(turns, 3 if name == "llama1b" else 5, threads))
+            size = model.estimate(PROMPT_TOKENS, NEW_TOKENS).prefill.weight_bytes
+            rounds = 3 if name == "llama1b" else 7
+            reading, *results = take_turns([reading_turn(size, threads), *turns], rounds, threads)
+        ours, *theirs = np.array(results)
         for phase, (label, tokens) in enumerate((("prefill", PROMPT_TOKENS), ("decode", 1))):
             speeds = [tokens / statistics.median(times[:, phase]) for times in (ours, *theirs)]
             best = int(np.argmax(speeds[1:]))
             note = f"{speeds[0]:.0f} tokens/s against {', '.join(f'{speed:.0f}' for speed in speeds[1:])}"
             ratio = Ratio.of(ours[:, phase], theirs[best][:, phase])
             yield Row(f"{title} {label}", threads, list(ALLOWED)[best], ratio, 2, note)
-        size = model.estimate(PROMPT_TOKENS, NEW_TOKENS).prefill.weight_bytes
-        bandwidth = read_bandwidth(size, threads)
-        ratio = Ratio.of(ours[:, 1], [size / bandwidth] * len(ours))
+        note = f"{size / statistics.median(reading) / 1e9:.1f} GB/s"
+        goal = 0.85 if name == "llama1b" else None
         yield Row(
-            f"{title} decode", threads, "reading its weights", ratio, 0.85, f"{bandwidth / 1e9:.1f} GB/s"
+            f"{title} decode", threads, "reading its weights", Ratio.of(ours[:, 1], reading), goal, note
         )

@@ -70,7 +70,9 @@ class Tile(NamedTuple):
     def close_by(self, written: Val) -> Iterator["Tile"]:
         """A copy on the stack, where reaching it takes no registers. It is copied back afterwards."""
         stride = self.width * self.e.lanes
-        copy = self._replace(corner=self.e.stack(self.corner.kind, self.height * stride).opaque(), stride=stride)
+        copy = self._replace(
+            corner=self.e.stack(self.corner.kind, self.height * stride).opaque(), stride=stride
+        )
         copy.store(self.load(written))
         yield copy
         self.store(copy.load())
