@@ -19,18 +19,21 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from npusim.kernels.blocks import LINE, Product, Tile, open_block
+from npusim.kernels.blocks import LINE, Lookahead, Product, Tile, open_block
 from npusim.kernels.dots import Dot, byte_pairs, pair_sums
 from npusim.kernels.isa import AVX2
 from npusim.kernels.jit import emitted, only_for
 from npusim.kernels.panels import panel_vectors, panel_width, round_up
 from npusim.kernels.simd import Emitter, Ptr, Var
-from npusim.kernels.vector import I8, I16, I32, I64, U8, U32, Val
+from npusim.kernels.vector import I8, I16, I32, I64, U32, Val
 
 HEIGHTS = (6, 4, 2, 1)
 ENTRY_BYTES = 24
 
 _BUDGET = 0xFFFF // 255  # for the magnitudes of one lane's weights in a burst
+_LONGEST = 64  # lines
+_WINDOW = 32  # lines that are tried for the last place in a burst
+_FEW_ROWS = 48
 
 Bytes = npt.NDArray[Any]
 
@@ -45,7 +48,8 @@ def burst_matmul(e: Emitter, chunk: Val, scratch: Val, product: Product, bias: V
             for stack in block.stacks(strip, HEIGHTS, narrow=True, width=panel_vectors(e.isa)):
                 entry = block.panel(stack.column)
                 lines, script, end = ((entry + entry.cast(I64)[i]).cast(I32) for i in range(3))
-                ahead = e.var(end.address)
+                few = block.rows < _FEW_ROWS  # Then the next panel is prefetched line by line.
+                ahead = Lookahead(end, few.select(stack.passes, 1))
                 for tile, rows in block.tiles(stack):
                     sums = tile.load(block.resumed)
                     for v in range(tile.width):
@@ -53,34 +57,43 @@ def burst_matmul(e: Emitter, chunk: Val, scratch: Val, product: Product, bias: V
                         for row in sums:
                             row[v].set(row[v] - (totals * bias.to(I32) + starts))
                     tile.store(sums)
-                    _add_bursts(tile, rows, lines + 2 * width, script, end, ahead)
+                    for eager in e.either(few):
+                        _add_bursts(tile, rows, lines + 2 * width, script, end, ahead, eager)
 
 
-def _add_bursts(tile: Tile, rows: list[Ptr], lines: Ptr, script: Ptr, end: Ptr, ahead: Var) -> None:
+def _add_bursts(
+    tile: Tile, rows: list[Ptr], lines: Ptr, script: Ptr, end: Ptr, ahead: Lookahead, eager: bool
+) -> None:
     e = tile.e
     line, word = e.var(lines.address), e.var(script.address)
 
     def next_line() -> list[Val]:
         vectors = [(e.pointer(line, I32) + v * e.lanes).load(e.lanes) for v in range(tile.width)]
         line.set(line + 4 * panel_width(e.isa))
+        if eager:
+            ahead.advance(LINE)
         return vectors
+
+    def add_line(partial: list[list[Var]], at: Val) -> None:
+        place, weights = e.pointer(at, I32)[0], next_line()
+        for row, totals in zip(rows, partial):
+            x = (row + place).cast(I32)[0].splat(e.lanes)
+            for total, w in zip(totals, weights):
+                total.set((total + byte_pairs(x, w)).pinned())
 
     for _ in e.repeat(lambda: word < end.address):
         first = word + 4
         word.set(first + e.pointer(word, I32)[0].to(I64))
         starts = next_line()
         partial = [[e.var(start.bitcast(I16)) for start in starts] for _ in rows]
-        for at in e.range(first, word.get(), 4):
-            place, weights = e.pointer(at, I32)[0], next_line()
-            for row, totals in zip(rows, partial):
-                x = (row + place).cast(I32)[0].splat(e.lanes)
-                for total, w in zip(totals, weights):
-                    total.set((total + byte_pairs(x, w)).pinned())
+        add_line(partial, first)  # Outside the loop, it needs no copies of the starts.
+        for at in e.range(first + 4, word.get(), 4):
+            add_line(partial, at)
         for r, totals in enumerate(partial):
             for v, total in enumerate(totals):
                 tile.cell(r, v).store(tile.cell(r, v).load(e.lanes) + pair_sums(total))
-        e.pointer(ahead, U8).prefetch()
-        ahead.set(ahead + LINE)
+        if not eager:
+            ahead.advance(LINE)
 
 
 def cut(panels: Bytes, places: npt.NDArray[np.int32]) -> list[tuple[Bytes, Bytes]]:
@@ -92,7 +105,7 @@ def cut(panels: Bytes, places: npt.NDArray[np.int32]) -> list[tuple[Bytes, Bytes
     made = []
     for panel in panels:
         cut_panel.run(
-            1, (LINE + 4) * 2 * len(places), panel=panel.ctypes.data, count=len(places), **addresses
+            1, (LINE + 12) * 2 * len(places) + 8, panel=panel.ctypes.data, count=len(places), **addresses
         )
         made.append((lines[: sizes[0]].copy(), script[: sizes[1]].copy()))
     return made
@@ -127,11 +140,13 @@ def cut_panel(
     """Writes the `lines` and the `script` of a plain panel of `count` lines, and their `sizes` in bytes."""
     width, source, queue = panel_width(e.isa), e.pointer(panel, U32), e.pointer(scratch, U32)
     queued_places = (queue + count * (2 * width)).cast(I32)
+    ends, target = (queued_places + count * 2).cast(I64), e.pointer(lines, U32)
     length = _split_pairs(source + width, e.pointer(places, I32), count, queue, queued_places)
-    target = e.pointer(lines, U32)
-    written, added = _write_bursts(queue, queued_places, length, target + 2 * width, e.pointer(script, I32))
+    bursts = _fill_bursts(queue, queued_places, length, ends)
+    added = _write_bursts(queue, queued_places, ends, bursts, target + 2 * width, e.pointer(script, I32))
     target.store(source.load(width))
     (target + width).store(added.bitcast(U32))
+    written = length + bursts
     e.pointer(sizes, I64)[0], e.pointer(sizes, I64)[1] = (written + 2) * (4 * width), written * 4
 
 
@@ -153,42 +168,48 @@ def _split_pairs(source: Ptr, places: Ptr, count: Val, queue: Ptr, queued_places
     return length.get()
 
 
-def _write_bursts(queue: Ptr, places: Ptr, count: Val, target: Ptr, words: Ptr) -> tuple[Val, Val]:
-    """Gives the number of lines, which is also that of the script's words, and the sum of the starts."""
+def _fill_bursts(queue: Ptr, places: Ptr, count: Val, ends: Ptr) -> Val:
+    """Reorders the queue into full bursts. Writes 0 and then their `ends`, and gives their number."""
+    e = queue.emitter
+    width, bursts, taken = panel_width(e.isa), e.var(0), e.var(0)
+    ends[0] = 0
+    for _ in e.repeat(lambda: taken < count):
+        spent, index = e.var(e.const(0, I16, 2 * width)), e.var(taken.get())
+        for _ in e.repeat(lambda: (index < count.min(taken + _WINDOW)) & (taken - ends[bursts] < _LONGEST)):
+            here, there = queue + taken * width, queue + index * width
+            line, place = there.load(width), places[index]
+            total = spent + _pairwise(abs(line.bitcast(I8).to(I16)))
+            with e.when(total.reduce(Val.max) <= _BUDGET):
+                there.store(here.load(width))
+                here.store(line)
+                places[index], places[taken] = places[taken], place
+                spent.set(total)
+                taken.set(taken + 1)
+            index.set(index + 1)
+        bursts.set(bursts + 1)
+        ends[bursts] = taken
+    return bursts.get()
+
+
+def _write_bursts(queue: Ptr, places: Ptr, ends: Ptr, bursts: Val, target: Ptr, script: Ptr) -> Val:
+    """Writes them in order of length, so that the processor can guess where each ends. Gives their starts' sum."""
     e = queue.emitter
     width = panel_width(e.isa)
-    zero = e.const(0, I16, 2 * width)
-    head, at, spent, negative, added = (
-        e.var(0),
-        e.var(1),
-        e.var(zero),
-        e.var(zero),
-        e.var(e.const(0, I32, width)),
-    )
-
-    def close() -> None:
-        start = negative * 255 - 0x8000
-        (target + head * width).store(start.bitcast(U32))
-        words[head] = ((at - head - 1) * 4).to(I32)
-        added.set(added + _pairwise(start.to(I32)))
-
-    for index in e.range(count):
-        line = (queue + index * width).load(width)
-        weights = line.bitcast(I8).to(I16)
-        size = _pairwise(abs(weights))
-        with e.when((spent + size).reduce(Val.max) > _BUDGET):
-            close()
-            head.set(at)
-            at.set(at + 1)
-            spent.set(0)
-            negative.set(0)
-        (target + at * width).store(line)
-        words[at] = places[index]
-        at.set(at + 1)
-        spent.set(spent + size)
-        negative.set(negative - _pairwise(weights.min(0)))
-    close()
-    return at.get(), added.get()
+    at, added = e.var(0), e.var(e.const(0, I32, width))  # A burst has a word of script for each line.
+    for length in e.range(1, _LONGEST + 1):
+        for burst in e.range(bursts):
+            with e.when((ends[burst + 1] - ends[burst]).eq(length)):
+                start = e.var(e.const(-0x8000, I16, 2 * width))
+                for i in e.range(length):
+                    line = (queue + (ends[burst] + i) * width).load(width)
+                    (target + (at + 1 + i) * width).store(line)
+                    script[at + 1 + i] = places[ends[burst] + i]
+                    start.set(start - _pairwise(line.bitcast(I8).to(I16).min(0)) * 255)
+                (target + at * width).store(start.bitcast(U32))
+                script[at] = (length * 4).to(I32)
+                added.set(added + _pairwise(start.to(I32)))
+                at.set(at + 1 + length)
+    return added.get()
 
 
 def _beside(first: Val, second: Val) -> Val:
