@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from npusim.kernels import scalars
 from npusim.kernels.chains import CHAINS, dtype_of
+from npusim.kernels.copying import Stream, copy_block
 from npusim.kernels.jit import Kernel, emitted, variants
 from npusim.kernels.nest import vectors
 from npusim.kernels.scalars import OPERATIONS, STORAGE, narrow, widen
 from npusim.kernels.simd import Emitter, Ptr
-from npusim.kernels.transpose import transpose
 from npusim.kernels.vector import I64, KINDS, U8, Kind, Val
 
 FRAME_HEADER_WORDS = 2
@@ -23,22 +23,8 @@ _COMPARISONS = ("eq", "lt", "le")
 _BINARY = {"add", "sub", "mul", "div", "rem", "pow", "max", "min", "and", "or", "xor", *_COMPARISONS}
 _LONG = {"rem", "pow", "sin", "cos"}  # Too long, or too wide, to gain from unrolling.
 _RARE = {*_LONG, "log", "floor", "ceil", "round", "square", "cube"}  # Halves are cast to f32 for these.
-
-
-class Stream(NamedTuple):
-    """A block of one tensor. `step` is the element's size, or 0 where a row repeats one element."""
-
-    address: Val
-    stride: Val  # Bytes from row to row.
-    step: Val  # Bytes from column to column. Only `copy` takes any other value.
-
-    @staticmethod
-    def at(frame: Ptr, place: Val) -> "Stream":
-        words = frame + (FRAME_HEADER_WORDS + place * 3)
-        return Stream(words[0], words[1], words[2])
-
-    def row(self, e: Emitter, row: Val, kind: Kind, column: Val | int = 0) -> Ptr:
-        return e.pointer(self.address + row * self.stride + self.step * column, kind)
+_BYTES = ("i8", "u8")
+_ON_BYTES = {"add", "sub", "mul", "max", "min", "neg", "abs", *_COMPARISONS}  # These need no wider type.
 
 
 class Places(NamedTuple):
@@ -47,6 +33,11 @@ class Places(NamedTuple):
     second: Val
     third: Val
     fourth: Val
+
+
+def _stream(frame: Ptr, place: Val) -> Stream:
+    words = frame + (FRAME_HEADER_WORDS + place * 3)
+    return Stream(words[0], words[1], words[2])
 
 
 def _map(
@@ -60,7 +51,14 @@ def _map(
     """Stores `compute` of the operands' vectors. `kinds` lists the result's, then theirs."""
     words, width = e.pointer(frame, I64), unroll * e.lanes
     rows, columns = words[0], words[1]
-    result, *operands = (Stream.at(words, place) for place in places[: len(kinds)])
+    result, *operands = (_stream(words, place) for place in places[: len(kinds)])
+    # Part of a vector is slow to store, so a ragged end is a whole vector that overlaps the one before.
+    overlaps = (columns > e.lanes) & (columns & e.lanes - 1).ne(0)
+
+    def computed(sources: list[Val], start: Val, lanes: int, count: Val | None = None) -> Val:
+        starts = (e.pointer(at + start * x.step, kind) for at, x, kind in zip(sources, operands, kinds[1:]))
+        return compute(*(pointer.load(lanes, count) for pointer in starts))
+
     for row in e.range(rows):
         sources = []
         for stream, kind in zip(operands, kinds[1:]):
@@ -69,24 +67,31 @@ def _map(
                 copies = e.stack(kind, width)
                 copies.store(e.pointer(address, kind).load().splat(width))
                 address.set(copies.address)
-            sources.append((address.get(), stream.step, kind))
-        target = result.row(e, row, kinds[0])
-        for start, lanes, count in vectors(e, columns, width, e.lanes):
-            loaded = (e.pointer(at + start * step, kind).load(lanes, count) for at, step, kind in sources)
-            (target + start).store(compute(*loaded), count)
+            sources.append(address.get())
+        target, last = result.row(e, row, kinds[0]), e.var(e.const(0, kinds[0], e.lanes))
+        with e.when(overlaps):  # It comes first, since the result may overwrite an operand.
+            last.set(computed(sources, columns - e.lanes, e.lanes))
+        for start, lanes, count in vectors(e, overlaps.select(columns & -e.lanes, columns), width, e.lanes):
+            (target + start).store(computed(sources, start, lanes, count), count)
+        with e.when(overlaps):
+            (target + (columns - e.lanes)).store(last)
 
 
 def has_arithmetic(kind: str, dtype: str) -> bool:
+    if dtype in _BYTES:
+        return kind in _ON_BYTES
     return kind in OPERATIONS.get(dtype, ()) and not (kind in _RARE and dtype in ("f16", "bf16"))
 
 
-@variants(has_arithmetic, kind=(*scalars.ON_FLOATS, *scalars.ON_BOOLS), dtype=tuple(OPERATIONS))
+@variants(has_arithmetic, kind=(*scalars.ON_FLOATS, *scalars.ON_BOOLS), dtype=(*OPERATIONS, *_BYTES))
 def arithmetic(kind: str, dtype: str) -> Kernel:
     gives = "bool" if kind in _COMPARISONS else dtype
 
     @emitted
     def instruction(e: Emitter, frame: Val, scratch: Val, places: Places) -> None:
         def compute(*operands: Val) -> Val:
+            if dtype in _BYTES:
+                return narrow(scalars.ON_INTEGERS[kind](e, *operands), gives)
             return narrow(OPERATIONS[dtype][kind](e, *(widen(x, dtype) for x in operands)), gives)
 
         kinds = [STORAGE[gives]] + [STORAGE[dtype]] * (2 if kind in _BINARY else 1)
@@ -138,25 +143,6 @@ def copy(size: int) -> Kernel:
     @emitted
     def instruction(e: Emitter, frame: Val, scratch: Val, places: Places) -> None:
         words = e.pointer(frame, I64)
-        target, source = Stream.at(words, places.result), Stream.at(words, places.first)
-        for plain in e.either(target.step.eq(size) & (source.step.eq(size) | source.step.eq(0))):
-            if plain:
-                _map(e, frame, places, [kind, kind], lambda x: x)
-            else:
-                _copy_strided(e, target, source, words[0], words[1], kind)
+        copy_block(e, _stream(words, places.result), _stream(words, places.first), words[0], words[1], kind)
 
     return instruction
-
-
-def _copy_strided(e: Emitter, target: Stream, source: Stream, rows: Val, columns: Val, kind: Kind) -> None:
-    side, size = 4 if kind.bits == 64 else 8, kind.bits // 8
-    tiled_rows = (source.stride.eq(size) & target.step.eq(size)).select(rows & -side, 0)
-    tiled_columns = columns & -side
-    for column in e.range(0, tiled_columns, side):
-        for row in e.range(0, tiled_rows, side):
-            tile = [source.row(e, row, kind, column + i).load(side) for i in range(side)]
-            for i, line in enumerate(transpose(tile)):
-                target.row(e, row + i, kind, column).store(line)
-    for row in e.range(rows):
-        for column in e.range((row < tiled_rows).select(tiled_columns, 0), columns):
-            target.row(e, row, kind, column).store(source.row(e, row, kind, column).load())

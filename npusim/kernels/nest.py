@@ -1,10 +1,12 @@
 """Loops over any number of strided axes."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 from npusim.kernels.simd import Emitter, Index
 from npusim.kernels.vector import I64, Val
+
+T = TypeVar("T")
 
 
 class Nest(NamedTuple):
@@ -57,3 +59,19 @@ def vectors(
         yield start, lanes, None
     for start in e.range(whole, length, tail or lanes):
         yield start, tail or lanes, length - start
+
+
+def covering(e: Emitter, length: Val, size: int) -> Iterator[Val]:
+    """The starts of whole pieces that cover `length`, which is at least `size`. The last two may overlap."""
+    for start in e.range(0, length, size):
+        yield start.min(length - size)
+
+
+def first_that_holds(e: Emitter, options: Sequence[tuple[Val, T]], otherwise: T) -> Iterator[T]:
+    """A chain of branches: the Python body runs once for each option, which follows its condition."""
+    if not options:
+        yield otherwise
+        return
+    (condition, option), *others = options
+    for holds in e.either(condition):
+        yield from [option] if holds else first_that_holds(e, others, otherwise)

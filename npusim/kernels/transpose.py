@@ -1,5 +1,6 @@
-"""Transposes a square of vectors in registers."""
+"""Transposes in registers."""
 
+from npusim.kernels.simd import Ptr
 from npusim.kernels.vector import Val
 
 
@@ -16,6 +17,30 @@ def transpose(rows: list[Val]) -> list[Val]:
         low = [i - width + lanes if i & width else i for i in range(lanes)]
         rows = _exchange(rows, width, low, [i + width for i in low])
     return rows
+
+
+def load_transposed(starts: list[Ptr], count: int) -> list[Val]:
+    """`count` vectors, where lane j of vector i is `starts[j][i]`.
+
+    The loads lay squares side by side, so no shuffle crosses 16 bytes if `count` elements fit in them.
+    """
+    lanes, half = len(starts), count // 2
+    rows = [joined([start.load(count) for start in starts[i::count]]) for i in range(count)]
+    low = [lane - lane % count + lane % count // 2 + lane % 2 * lanes for lane in range(lanes)]
+    for _ in range(half.bit_length()):
+        rows = [
+            rows[i // 2].shuffle((lane + i % 2 * half for lane in low), rows[i // 2 + half])
+            for i in range(count)
+        ]
+    return rows
+
+
+def joined(vectors: list[Val]) -> Val:
+    """The lanes of all these vectors, whose number is a power of two."""
+    if len(vectors) == 1:
+        return vectors[0]
+    low, high = joined(vectors[: len(vectors) // 2]), joined(vectors[len(vectors) // 2 :])
+    return low.shuffle(range(2 * low.lanes), high)
 
 
 def _interleave(lanes: int, width: int, first: int) -> list[int]:

@@ -14,6 +14,7 @@ from npusim.runtime.words import Table, Word, product
 _BLOCK = 1024  # Elements. A few registers and operands of this size fit the first-level cache.
 _TILE = 32  # The columns of a block that is read transposed.
 _FEW_COLUMNS = 8  # Below this, strided loops along another axis beat partial vectors.
+_FEW_ELEMENTS = 48  # A block of fewer takes longer to set up than to run.
 
 
 class Region:
@@ -64,17 +65,20 @@ class Region:
         if any(axis.capacity == 0 for axis in axes):
             return
         *rows, columns = merged(axes) or [self._unit_axis()]
+        if rows and columns.capacity * rows[-1].capacity < _FEW_ELEMENTS:
+            rows.append(rows.pop(max(range(len(rows)), key=lambda place: rows[place].capacity)))
         if rows and columns.capacity < _FEW_COLUMNS <= rows[-1].capacity:
             rows[-1], columns = columns, rows[-1]
+        block = width = self._block()
         transposed = self._transposed_axis(rows, columns)
         if transposed is not None:
             rows.append(rows.pop(transposed))
-        width = _BLOCK if transposed is None or rows[-1].capacity < _FEW_COLUMNS else _TILE
-        height = _BLOCK // width
-        breadth = min(columns.capacity, CHUNK_ELEMENTS // height)
+            width = max(_TILE, block // rows[-1].capacity & -_TILE)
+        height = block // width if transposed is None else min(block // width, rows[-1].capacity)
+        breadth = min(columns.capacity, CHUNK_ELEMENTS // height // width * width)
         across = Share(columns.size, breadth)
         down = Share(product(axis.size for axis in rows), CHUNK_ELEMENTS // breadth // height * height)
-        table = self._encode(steps, rows, columns, width)
+        table = self._encode(steps, rows, columns, block, width)
         steps.call(regions.elementwise, down.chunks * across.chunks, region=table, rows=down, columns=across)
 
     def epilogue(self, steps: Steps, order: Sequence[int], split: int) -> Word:
@@ -82,7 +86,13 @@ class Region:
         axes = [axis._replace(size=axis.capacity) for axis in self._axes(order)]
         *unmerged, columns = merged(axes[split:]) or [self._unit_axis()]
         assert not unmerged or not all(axis.capacity for axis in axes)
-        return self._encode(steps, merged(axes[:split]), columns, _BLOCK)
+        return self._encode(steps, merged(axes[:split]), columns, _BLOCK, _BLOCK)
+
+    def _block(self) -> int:
+        """The elements in a block. A lone copy needs no registers, so its blocks may be longer."""
+        lone = len(self._program) == 1 and self._program[0].kind == "copy"
+        widest = max(node.itemsize for node in (*self._tensors, *self._program))
+        return CHUNK_ELEMENTS if lone else _BLOCK * max(1, 4 // widest)
 
     def _axes(self, order: Sequence[int]) -> list[Axis]:
         axes = axes_of(list(self._tensors.values()))
@@ -96,11 +106,13 @@ class Region:
         for index, node in enumerate(self._tensors):
             if columns.strides[index] not in (0, node.itemsize):
                 for place, axis in enumerate(rows):
-                    if axis.strides[index] == node.itemsize:
+                    # A few short rows are better read one at a time, in blocks along a longer axis.
+                    worthwhile = axis.capacity > 4 or columns.capacity > 4 * _TILE
+                    if axis.strides[index] == node.itemsize and worthwhile:
                         return place
         return None
 
-    def _encode(self, steps: Steps, rows: list[Axis], columns: Axis, width: int) -> Table:
+    def _encode(self, steps: Steps, rows: list[Axis], columns: Axis, block: int, width: int) -> Table:
         rows = rows[::-1] or [self._unit_axis()]
         tensors = [
             word
@@ -114,14 +126,14 @@ class Region:
         registers = []
         for itemsize in encoder.registers:
             registers += [frame, itemsize]
-            frame += _BLOCK * itemsize + 192  # The gap keeps registers from sharing cache sets.
+            frame += block * itemsize + 192  # The gap keeps registers from sharing cache sets.
         steps.frame_bytes = max(steps.frame_bytes, frame)
         region = (
             *(len(rows), Table(axis.size for axis in rows)),
             *(len(self._tensors), Table(tensors)),
             *(len(encoder.registers), Table(registers)),
             *(len(code) // regions.INSTRUCTION_WORDS, Table(code)),
-            *(_BLOCK, width, frame),
+            *(block, width, frame),
         )
         return Table([regions.run_region.address, *regions.run_region.words({"region": region})])
 
