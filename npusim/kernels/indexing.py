@@ -5,12 +5,13 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from npusim.kernels.driver import DETAIL, FAULT
-from npusim.kernels.instructions import FRAME_HEADER_WORDS
 from npusim.kernels.jit import Kernel, emitted, variants
-from npusim.kernels.nest import Nest, Share
-from npusim.kernels.regions import call, set_stream
-from npusim.kernels.simd import Emitter
-from npusim.kernels.vector import I64, KINDS, MASK, U8, U64, Val
+from npusim.kernels.nest import Nest, Share, covering, first_that_holds
+from npusim.kernels.scalars import OPERATIONS
+from npusim.kernels.simd import Emitter, Ptr
+from npusim.kernels.vector import F32, I32, I64, KINDS, MASK, U8, U32, U64, Val
+
+_MOST_WINDOWS = 3  # With more, loading each lane by itself is as quick.
 
 
 class Bounds(NamedTuple):
@@ -23,11 +24,13 @@ class Bounds(NamedTuple):
     def from_front(self, e: Emitter, index: Val) -> Val:
         """An index that is outside stops the run after this step, and counts as 0 until then."""
         index = index.to(I64)
-        checked = e.var(index + (index >> 63 & self.size))
-        with e.when(checked.bitcast(U64) >= self.size.bitcast(U64)):
-            report = e.pointer(self.status, I64)
-            report[DETAIL], report[FAULT] = index, self.fault
-            checked.set(0)
+        checked, size = e.var(index), self.size.bitcast(U64)
+        with e.when(index.bitcast(U64) >= size):
+            checked.set(index + (index >> 63 & self.size))
+            with e.when(checked.bitcast(U64) >= size):
+                report = e.pointer(self.status, I64)
+                report[DETAIL], report[FAULT] = index, self.fault
+                checked.set(0)
         return checked.get()
 
 
@@ -64,27 +67,80 @@ def gather(dtype: str) -> Kernel:
     return kernel
 
 
-@emitted
-def scatter(
-    e: Emitter,
-    chunk: Val,
-    scratch: Val,
-    out: Val,
-    indices: Val,
-    rows: Val,
-    count: Val,
-    columns: Share,
-    size: Val,
-    instruction: Val,
-) -> None:
-    """Runs a region's instruction on each of `rows` (place 1) and the row of `out` that it names (place 0).
+@variants(size=(1, 2, 4))
+def gather_columns(size: int) -> Kernel:
+    """Takes the same checked indices from every row of `length`. The nest walks the table and the result.
+
+    Indices that lie close together, as in resizing and padding, are looked up within loaded vectors.
+    """
+    kind = KINDS[f"u{8 * size}"]
+
+    @emitted
+    def kernel(
+        e: Emitter, chunk: Val, scratch: Val, nest: Nest, rows: Share, length: Val, indices: Val, count: Val
+    ) -> None:
+        lanes = e.lanes
+
+        def nearby(row: Ptr, wanted: Val, low: Val, windows: int) -> Val:
+            offsets, found = (wanted - low).to(I32), e.const(0, F32, lanes)
+            for first in range(0, windows * lanes, lanes):
+                window = (row + low + first).load(lanes, length - low - first).to(U32).bitcast(F32)
+                found = (
+                    (offsets >= first).select(window.lookup(offsets), found)
+                    if first
+                    else window.lookup(offsets)
+                )
+            return found.bitcast(U32).to(kind)
+
+        def scattered(row: Ptr, wanted: Val) -> Val:
+            found = e.const(0, kind, lanes)
+            for lane in range(lanes):
+                found = found.with_lane(lane, row[wanted.lane(lane)])
+            return found
+
+        for column in covering(e, count, lanes):
+            chosen = e.pointer(indices, I64) + column
+            wanted = chosen.load(lanes, count, fill=chosen[0])
+            low, high = wanted.reduce(Val.min), wanted.reduce(Val.max)
+            options = [(high - low < n * lanes, n) for n in range(1, _MOST_WINDOWS + 1)]
+            for windows in first_that_holds(e, options, 0):
+                start = low.min(length - windows * lanes).max(0)
+                for table, out in nest.walk(e, 2, *rows.of(chunk)):
+                    row = e.pointer(table, kind)
+                    found = nearby(row, wanted, start, windows) if windows else scattered(row, wanted)
+                    (e.pointer(out, kind) + column).store(found, count)
+
+    return kernel
+
+
+@variants(
+    lambda mode, dtype: dtype != "f32" if mode == "set" else dtype in OPERATIONS,
+    mode=("set", "add", "mul", "max", "min"),
+    dtype=("i8", "i16", "i32", "i64", "f32"),
+)
+def scatter(mode: str, dtype: str) -> Kernel:
+    """Writes each of `rows` to the row of `out` that it names, or combines the two.
 
     Chunks are cut by column, since rows with one index must be taken in order.
     """
-    frame, words = e.stack(I64, FRAME_HEADER_WORDS + 6), e.pointer(instruction, I64)
-    left, right = columns.of(chunk)
-    frame[0], frame[1] = 1, right - left
-    for row in e.range(count):
-        set_stream(frame, 0, out + (e.pointer(indices, I64)[row] * columns.total + left) * size, 0, size)
-        set_stream(frame, 1, rows + (row * columns.total + left) * size, 0, size)
-        call(e, words[0], instruction + 8, frame.address, scratch)
+    kind = KINDS[dtype]
+
+    @emitted
+    def kernel(
+        e: Emitter, chunk: Val, scratch: Val, out: Val, indices: Val, rows: Val, count: Val, columns: Share
+    ) -> None:
+        left, right = columns.of(chunk)
+        whole = left + (right - left & -e.lanes)
+
+        def put(target: Ptr, source: Ptr, lanes: int) -> None:
+            new = source.load(lanes)
+            target.store(new if mode == "set" else OPERATIONS[dtype][mode](e, target.load(lanes), new))
+
+        for row in e.range(count):
+            target = e.pointer(out, kind) + e.pointer(indices, I64)[row] * columns.total
+            source = e.pointer(rows, kind) + row * columns.total
+            for first, end, lanes in ((left, whole, e.lanes), (whole, right, 1)):
+                for column in e.range(first, end, lanes):
+                    put(target + column, source + column, lanes)
+
+    return kernel

@@ -62,9 +62,10 @@ def vectors(
 
 
 def covering(e: Emitter, length: Val, size: int) -> Iterator[Val]:
-    """The starts of whole pieces that cover `length`, which is at least `size`. The last two may overlap."""
+    """The starts of whole pieces that cover `length`, unless it is shorter than one. The last two may overlap."""
+    last = (length - size).max(0)
     for start in e.range(0, length, size):
-        yield start.min(length - size)
+        yield start.min(last)
 
 
 def first_that_holds(e: Emitter, options: Sequence[tuple[Val, T]], otherwise: T) -> Iterator[T]:

@@ -232,13 +232,14 @@ class Val:
         return Val(self.code, self.code.builder.shuffle_vector(first, second, order), self.kind)
 
     def lookup(self, indices: Val) -> Val:
-        """The lanes of this table of sixteen floats that the lowest four bits of `indices` name."""
-        if self.code.isa == VNNI:
-            name = "llvm.x86.avx512.permvar.sf.512"
+        """The lanes of this register of floats that `indices` name, modulo the number of lanes."""
+        isa = self.code.isa
+        if isa.native and self.lanes == isa.lanes:
+            name = "llvm.x86.avx512.permvar.sf.512" if isa == VNNI else "llvm.x86.avx2.permps"
             return Val(self.code, self.code.call(name, self.ir.type, self.ir, indices.ir), F32)
         found = self
         for index in range(self.lanes):
-            found = found.with_lane(index, self.lane(indices.lane(index) & 15))
+            found = found.with_lane(index, self.lane(indices.lane(index) & self.lanes - 1))
         return found
 
     def halves(self) -> tuple[Val, Val]:

@@ -1,16 +1,18 @@
 """Concatenation, gather, scatter and cache updates."""
 
+from collections.abc import Sequence
 from math import prod
 
 from npusim.ir import F32, I32, I64, DType, Op, Shape, Value
-from npusim.kernels import indexing, instructions
+from npusim.kernels import indexing
 from npusim.runtime.lower_quantised import gather_quantised
-from npusim.runtime.plan import Plan, lowers
-from npusim.runtime.steps import Share, nest, nest_of, share
+from npusim.runtime.plan import Plan, lowers, memory_order
+from npusim.runtime.steps import CHUNK_ELEMENTS, Share, nest, nest_of, share
 from npusim.runtime.views import View, axes_of, merged
 from npusim.runtime.words import Word
 
 _SCATTER_COLUMNS = 1024
+_MANY_ROWS = 8  # So many repay a look at how near together their indices lie.
 
 
 def computed_in(dtype: DType) -> DType:
@@ -50,22 +52,45 @@ def gather(plan: Plan, op: Op) -> None:
         operands = table, _check_indices(plan, op, axis)
         gather_quantised(plan, Op(op.kind, operands, op.results, op.attrs, op.name, op.sources))
         return
-    strides = plan.view(table).strides
-    before, after = strides[:axis], strides[axis + 1 :]
+    x = plan.view(table)
+    # An image with its channels last stays that way, so that whole pixels are copied.
+    keeps_layout = indices.rank == 1 and not x.has_dense_rows and all(x.strides)
+    order = memory_order(x) if keeps_layout else list(range(op.result.rank))
+    out, rows = plan.output(op.result, order), prod(x.without(axis).shape)
+    along_rows = indices.rank == 1 and order[-1] == axis and x.strides[axis] == 1 and x.shape[axis]
+    if along_rows and x.itemsize <= 4 and rows >= _MANY_ROWS:
+        _gather_columns(plan, op, x.transpose(order), out.transpose(order))
+        return
+    before, after = x.strides[:axis], x.strides[axis + 1 :]
     in_indices = (*[0] * axis, *plan.view(indices).strides, *[0] * len(after))
-    _gather(plan, op, (*before, *[0] * indices.rank, *after), in_indices)
+    _gather(plan, op, out, order, (*before, *[0] * indices.rank, *after), in_indices)
+
+
+def _gather_columns(plan: Plan, op: Op, x: View, out: View) -> None:
+    indices = plan.view(_check_indices(plan, op, op.attrs["axis"]))
+    loops, total = nest([view.without(len(x.shape) - 1) for view in (x, out)])
+    rows = Share(total, max(_MANY_ROWS, CHUNK_ELEMENTS // max(1, out.shape[-1])))
+    plan.call(
+        indexing.gather_columns(x.itemsize),
+        rows.chunks,
+        nest=loops,
+        rows=rows,
+        length=x.sizes[-1],
+        indices=indices.address,
+        count=indices.sizes[0],
+    )
 
 
 @lowers("gather_elements")
 def gather_elements(plan: Plan, op: Op) -> None:
     x, indices = map(plan.view, op.operands)
     in_table = tuple(0 if axis == op.attrs["axis"] else stride for axis, stride in enumerate(x.strides))
-    _gather(plan, op, in_table, indices.strides)
+    _gather(plan, op, plan.output(op.result), range(op.result.rank), in_table, indices.strides)
 
 
-def _gather(plan: Plan, op: Op, in_table: Shape, in_indices: Shape) -> None:
+def _gather(plan: Plan, op: Op, out: View, order: Sequence[int], in_table: Shape, in_indices: Shape) -> None:
     """Takes the strides that each axis of the result has in the table and in the indices."""
-    (x, indices), out, axis = map(plan.view, op.operands), plan.output(op.result), op.attrs["axis"]
+    (x, indices), axis = map(plan.view, op.operands), op.attrs["axis"]
     if 0 in x.shape or 0 in out.shape:  # Nothing is read, but an index may still be wrong.
         _check_indices(plan, op, axis)
         return
@@ -74,7 +99,7 @@ def _gather(plan: Plan, op: Op, in_table: Shape, in_indices: Shape) -> None:
         out._replace(address=indices.address, dtype=indices.dtype, strides=in_indices),
         out,
     ]
-    axes = merged(axes_of(views))
+    axes = merged(axes_of([view.transpose(order) for view in views]))
     run = axes.pop() if axes and axes[-1].strides == (x.itemsize, 0, x.itemsize) else None
     loops, total = nest_of(axes, [view.address for view in views])
     each = share(total, run.capacity + 4 if run else 2)
@@ -105,21 +130,15 @@ def scatter(plan: Plan, op: Op) -> None:
     indices, mode = plan.view(_check_indices(plan, op, 0)), op.attrs["mode"]
     (result,) = _writable(plan, op)
     out = result if mode == "set" else plan.arranged(result, computed_in(result.dtype))
-    if mode == "set":
-        instruction = [instructions.copy(out.itemsize).address, 0, 1, 0, 0, 0]
-    else:
-        instruction = [instructions.arithmetic(mode, out.dtype.value).address, 0, 0, 1, 0, 0]
     columns = Share(prod(out.shape[1:]), _SCATTER_COLUMNS)
     plan.call(
-        indexing.scatter,
+        indexing.scatter(mode, f"i{8 * out.itemsize}" if mode == "set" else out.dtype.value),
         columns.chunks,
         out=out.address,
         indices=indices.address,
         rows=plan.dense(op.operands[2], out.dtype).address,
         count=indices.sizes[0],
         columns=columns,
-        size=out.itemsize,
-        instruction=plan.table(instruction),
     )
     if out.dtype is not result.dtype:
         plan.copy(out, result)
