@@ -45,13 +45,18 @@ class _Copy(NamedTuple):
 
     def along_rows(self, lanes: int, step: int) -> None:
         """The source's columns lie `step` elements apart."""
-        e, lowest = self.e, min(0, step * (lanes - 1))
+        e, wanted = self.e, [lane * step for lane in range(lanes)]
+        # The last vector ends with the last element that is wanted, so nothing after it is read.
+        firsts = [min(first, max(wanted) + 1 - lanes) for first in range(min(wanted), max(wanted) + 1, lanes)]
+        held = [first + lane for first in firsts for lane in range(lanes)]
         for row in e.range(self.rows):
             source, target = self.source.row(e, row, self.kind), self.target.row(e, row, self.kind)
             for column in covering(e, self.columns, lanes):
-                span = (source + (column * step + lowest)).load(abs(step) * (lanes - 1) + 1)
-                picks = (lane * step - lowest for lane in range(lanes))
-                (target + column).store(span.shuffle(picks) if span.lanes > 1 else span.splat(lanes))
+                if step:
+                    loaded = [(source + (column * step + first)).load(lanes) for first in firsts]
+                    (target + column).store(joined(loaded).shuffle(map(held.index, wanted)))
+                else:
+                    (target + column).store(source.load().splat(lanes))
 
     def in_tiles(self, height: int, width: int) -> None:
         """The source is contiguous down its columns."""
@@ -66,7 +71,7 @@ class _Copy(NamedTuple):
         """As `in_tiles`, for a target of just `width` columns and no gaps."""
         e = self.e
         for row in covering(e, self.rows, height):
-            columns = [self.source.row(e, row, self.kind, min(i, width - 1)).load(height) for i in range(4)]
+            columns = [self.source.row(e, row, self.kind, i).load(height) for i in range(width)]
             picks = (column * height + i for i in range(height) for column in range(width))
             self.target.row(e, row, self.kind).store(joined(columns).shuffle(picks))
 

@@ -36,10 +36,11 @@ def load_transposed(starts: list[Ptr], count: int) -> list[Val]:
 
 
 def joined(vectors: list[Val]) -> Val:
-    """The lanes of all these vectors, whose number is a power of two."""
+    """The lanes of all these vectors. The last is repeated until their number is a power of two."""
     if len(vectors) == 1:
         return vectors[0]
-    low, high = joined(vectors[: len(vectors) // 2]), joined(vectors[len(vectors) // 2 :])
+    half = 1 << (len(vectors) - 1).bit_length() - 1
+    low, high = joined(vectors[:half]), joined([*vectors, *vectors[-1:] * half][half : 2 * half])
     return low.shuffle(range(2 * low.lanes), high)
 
 

@@ -1,10 +1,10 @@
 """Convolution as a matrix product whose rows are windows of the input, found through two tables.
 
 No window is ever copied. The input is padded once with its channels last, and the result is left that
-way too, so a chain of convolutions transposes only at its ends.
+way too, so a chain of convolutions transposes only at its ends. Groups with too few filters to fill the
+lanes run over planes instead.
 """
 
-from collections.abc import Iterable
 from math import prod
 
 import numpy as np
@@ -16,8 +16,9 @@ from npusim.ops.rules import split_start
 from npusim.runtime.integers import IntegerProduct, copy_biased
 from npusim.runtime.panels import Constant, Matrices, Variable, pack
 from npusim.runtime.plan import Plan, lowers
+from npusim.runtime.planes import Patch, slide_over_planes
 from npusim.runtime.products import Multiplier, Rows, float_multiplier, lookup, multiply
-from npusim.runtime.views import Axis, View, dense_strides, host_bytes, merged
+from npusim.runtime.views import Axis, View, dense_strides, host_bytes, merged, offsets
 
 _SLACK = 256  # Bytes after the padded input, since kernels read channels in whole vectors.
 
@@ -26,7 +27,13 @@ _SLACK = 256  # Bytes after the padded input, since kernels read channels in who
 def conv(plan: Plan, op: Op) -> None:
     x, w = op.operands[:2]
     groups, (filters, channels, *_) = op.attrs["groups"], w.type.capacity
-    if channels == 1 and groups > 1:
+    by_channel = channels == 1 and groups > 1
+    plain = not op.attrs["resume"] and op.attrs["acc"] is F32
+    breadth = filters if by_channel else filters // groups
+    if plain and (patch := Patch.of(op, plan.view(x), w.shape[2:], channels, breadth)):
+        _over_planes(plan, op, patch)
+        return
+    if by_channel:
         (pixels, multiplier), groups = _depthwise(plan, op), 1
     else:
         pixels, multiplier = (_floats if x.type.is_float else _integers)(plan, op)
@@ -38,9 +45,19 @@ def conv(plan: Plan, op: Op) -> None:
     )
 
 
+def _over_planes(plan: Plan, op: Op, patch: Patch) -> None:
+    _, w, *fill = op.operands
+    with plan.wide_output(op.result) as out:
+        zero = _zero(plan, out.dtype)
+        border = plan.dense(fill[0], out.dtype) if fill else zero
+        slide_over_planes(
+            plan, op, patch, w.shape[2:], out, border.address, zero.address, plan.dense(w, out.dtype)
+        )
+
+
 def _floats(plan: Plan, op: Op) -> tuple[View, Multiplier]:
     w, pixels = op.operands[1], _padded(plan, op, F32)
-    places = _offsets(w.shape[1:], (pixels.strides[1], *_tap_strides(op, pixels)))
+    places = offsets(w.shape[1:], (pixels.strides[1], *_tap_strides(op, pixels)))
     filters = _filters(plan, w, op.attrs["groups"], w.dtype)
     return pixels, float_multiplier(plan, op, filters, len(places), places)
 
@@ -49,14 +66,14 @@ def _integers(plan: Plan, op: Op) -> tuple[View, Multiplier]:
     x, w = op.operands[:2]
     product = IntegerProduct.of(x.dtype, _filters(plan, w, op.attrs["groups"], w.dtype))
     pixels = _padded(plan, op, product.dtype, product.bias)
-    places = _offsets((*w.shape[2:], -(-w.shape[1] // 4)), (*_tap_strides(op, pixels), 4))
+    places = offsets((*w.shape[2:], -(-w.shape[1] // 4)), (*_tap_strides(op, pixels), 4))
     return pixels, product.multiplier(plan, len(places), places)
 
 
 def _depthwise(plan: Plan, op: Op) -> tuple[View, Multiplier]:
     w, real = op.operands[1], op.result.type.is_float
     pixels = _padded(plan, op, F32 if real else I16, repeats=w.shape[0] // op.attrs["groups"])
-    taps = _offsets(w.shape[2:], _tap_strides(op, pixels))
+    taps = offsets(w.shape[2:], _tap_strides(op, pixels))
     return pixels, Multiplier(
         depthwise(op.attrs["acc"].value if real else "i32"),
         pack(plan, _filters(plan, w, 1, F32 if real else I32)),
@@ -64,14 +81,6 @@ def _depthwise(plan: Plan, op: Op) -> tuple[View, Multiplier]:
         height=2,
         row_bytes=4 * w.shape[0],
     )
-
-
-def _offsets(shape: Iterable[int], strides: Iterable[int]) -> Array:
-    """The offset of each index of `shape`, in row-major order."""
-    offsets = np.zeros(1, np.int64)
-    for size, stride in zip(shape, strides, strict=True):
-        offsets = np.add.outer(offsets, np.arange(size) * stride).ravel()
-    return offsets
 
 
 def _tap_strides(op: Op, pixels: View) -> list[int]:
@@ -85,7 +94,7 @@ def _windows(plan: Plan, op: Op, pixels: View) -> Rows:
     rows = Rows(pixels.address, images * prod(positions), pixels.sizes[0] * prod(positions), 0)
     if len(axes) == 1:
         return rows._replace(stride=axes[0].strides[0])
-    table = _offsets((axis.capacity for axis in axes), (axis.strides[0] for axis in axes))
+    table = offsets((axis.capacity for axis in axes), (axis.strides[0] for axis in axes))
     return rows._replace(table=lookup(plan, table))
 
 

@@ -3,20 +3,16 @@
 from collections.abc import Sequence
 from math import prod
 
-from npusim.ir import F32, I32, I64, DType, Op, Shape, Value
+from npusim.ir import I64, Op, Shape, Value
 from npusim.kernels import indexing
 from npusim.runtime.lower_quantised import gather_quantised
-from npusim.runtime.plan import Plan, lowers, memory_order
+from npusim.runtime.plan import Plan, computed_in, lowers, memory_order
 from npusim.runtime.steps import CHUNK_ELEMENTS, Share, nest, nest_of, share
 from npusim.runtime.views import View, axes_of, merged
 from npusim.runtime.words import Word
 
 _SCATTER_COLUMNS = 1024
 _MANY_ROWS = 8  # So many repay a look at how near together their indices lie.
-
-
-def computed_in(dtype: DType) -> DType:
-    return F32 if dtype.is_float else I64 if dtype is I64 else I32
 
 
 @lowers("concat")

@@ -1,33 +1,20 @@
 """Reductions, running sums, sorting and pooling. Their kernels take f32, i32 or i64; other dtypes are cast."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from math import prod
 
 import numpy as np
 
-from npusim.ir import F16, F32, DType, Op, Value
+from npusim.ir import F16, F32, I64, DType, Op, Value
 from npusim.kernels import pooling, reductions, sorting
 from npusim.ops.reductions import identity
-from npusim.runtime.lower_movement import computed_in
-from npusim.runtime.plan import Plan, lowers
+from npusim.runtime.plan import Plan, computed_in, lowers
+from npusim.runtime.planes import Patch, slide_over_planes, slides
 from npusim.runtime.steps import CHUNK_ELEMENTS, Share, nest, nest_of, share
 from npusim.runtime.views import Axis, View, axes_of, merged
 from npusim.runtime.words import Word, ceil_div, maximum, minimum
 
 _COLUMNS = 128  # A whole number of the widest step of `reduce_columns`.
 _WIDEST = 2048  # Its running values stay in the first-level cache.
-
-
-@contextmanager
-def _wide_output(plan: Plan, value: Value, order: list[int] | None = None) -> Iterator[View]:
-    """Where a kernel writes a value, transposed by `order`, in the dtype that it is computed in."""
-    out, wide = plan.output(value, order).transpose(order or range(value.rank)), computed_in(value.dtype)
-    if wide is value.dtype:
-        yield out
-    else:
-        yield (staged := plan.temporary(out, wide))
-        plan.copy(staged, out)
 
 
 def _identities(plan: Plan, kind: str, dtype: DType, count: int) -> Word:
@@ -40,7 +27,7 @@ def reduce(plan: Plan, op: Op) -> None:
     wide = computed_in(source.dtype)
     acc = "f16" if wide is F32 and op.attrs["acc"] is F16 else wide.value
     x, start = plan.rows(source, wide), plan.dense(op.operands[1], wide) if op.attrs["resume"] else None
-    with _wide_output(plan, op.result) as out:
+    with plan.wide_output(op.result) as out:
         if axis < source.rank - 1:
             _down_columns(plan, kind, acc, source.dtype, x, start, out, axis, running=False)
             return
@@ -57,7 +44,7 @@ def reduce(plan: Plan, op: Op) -> None:
 def cumsum(plan: Plan, op: Op) -> None:
     wide = computed_in(op.result.dtype)
     x = plan.rows(op.operands[0], wide)
-    with _wide_output(plan, op.result) as out:
+    with plan.wide_output(op.result) as out:
         _down_columns(plan, "sum", wide.value, wide, x, None, out, op.attrs["axis"], running=True)
 
 
@@ -102,7 +89,7 @@ def sort(plan: Plan, op: Op) -> None:
     x = plan.arranged(plan.view(op.operands[0]).transpose(order), computed_in(values.dtype))
     length, keep = x.shape[-1], max(1, *(_entries_read(plan, result, axis) for result in op.results))
     room = min(length, 2 * keep)
-    with _wide_output(plan, values, order) as out:
+    with plan.wide_output(values, order) as out:
         views = [x, out, plan.output(indices, order).transpose(order)]
         loops, total = nest([view.without(values.rank - 1) for view in views])
         rows = share(total, 8 * length)
@@ -130,21 +117,22 @@ def _entries_read(plan: Plan, value: Value, axis: int) -> int:
 @lowers("pool")
 def pool(plan: Plan, op: Op) -> None:
     source, attrs = op.operands[0], op.attrs
-    order, count = [0, *range(2, source.rank), 1], source.rank - 2
+    initial, window = _identities(plan, attrs["kind"], source.dtype, 1), attrs["window"]
+    if source.dtype is not I64 and (patch := Patch.of(op, plan.view(source), window, 1, source.shape[1])):
+        with plan.wide_output(op.result) as out:
+            slide_over_planes(plan, op, patch, window, out, initial, initial, None)
+        return
+    order = [0, *range(2, source.rank), 1]
     x = plan.arranged(plan.view(source).transpose(order), computed_in(source.dtype))
-    with _wide_output(plan, op.result, order) as out:
-        settings = attrs["window"], attrs["strides"], attrs["pads"][:count], attrs["dilations"]
-        slides = list(
-            zip(x.shape[1:], (stride * x.itemsize for stride in x.strides[1:]), out.shape[1:], *settings)
-        )
-        depth, height, width = [(1, x.strides[0] * x.itemsize, 1, 1, 1, 0, 1)] * (3 - count) + slides
-        lines = share(x.sizes[0] * prod(out.shape[1:-2]), prod(out.shape[-2:]) * prod(attrs["window"]) // 2)
+    with plan.wide_output(op.result, order) as out:
+        depth, height, width = slides(op, x.transpose(np.argsort(order)), window)
+        lines = share(x.sizes[0] * prod(out.shape[1:-2]), prod(out.shape[-2:]) * prod(window) // 2)
         plan.call(
             pooling.pool(attrs["kind"], x.dtype.value),
             lines.chunks,
             x=x.address,
             out=out.address,
-            initial=_identities(plan, attrs["kind"], source.dtype, 1),
+            initial=initial,
             lines=lines,
             channels=x.shape[-1],
             depth=depth,

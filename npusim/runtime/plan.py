@@ -1,12 +1,13 @@
 """What a lowering works with: where each value lies, and ways to add the steps that make new ones."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from npusim.ir import F32, I32, Array, DType, Extent, Graph, Op, Recipe, Shape, TensorType, Value
+from npusim.ir import F32, I32, I64, Array, DType, Extent, Graph, Op, Recipe, Shape, TensorType, Value
 from npusim.quant import Quantised
 from npusim.runtime.nodes import Node
 from npusim.runtime.region import Region
@@ -140,6 +141,16 @@ class Plan(Steps):
         """Memory without gaps for a result: row-major, or with its axes nested as in `order`."""
         return self.output_parts(value, order)[0]
 
+    @contextmanager
+    def wide_output(self, value: Value, order: Sequence[int] | None = None) -> Iterator[View]:
+        """Where a kernel writes a value, transposed by `order`, in the dtype that it is computed in."""
+        out, wide = self.output(value, order).transpose(order or range(value.rank)), computed_in(value.dtype)
+        if wide is value.dtype:
+            yield out
+        else:
+            yield (staged := self.temporary(out, wide))
+            self.copy(staged, out)
+
     def copy(self, source: View, target: View) -> None:
         """Copies the valid entries, and casts them if the dtypes differ."""
         region = Region()
@@ -219,6 +230,10 @@ class Plan(Steps):
         start = sum(part.shape[axis] for part in operands[: operands.index(value)])
         self.joined.add(value)
         return whole.part(axis, start, self.at(0, value.type))
+
+
+def computed_in(dtype: DType) -> DType:
+    return F32 if dtype.is_float else I64 if dtype is I64 else I32
 
 
 def memory_order(view: View) -> list[int]:

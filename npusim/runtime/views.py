@@ -4,7 +4,9 @@ from collections.abc import Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
-from npusim.ir import U8, DType, Shape, TensorType
+import numpy as np
+
+from npusim.ir import U8, Array, DType, Shape, TensorType
 from npusim.runtime.words import Word
 
 
@@ -101,6 +103,14 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
         strides[axis] = stride
         stride *= shape[axis]
     return tuple(strides)
+
+
+def offsets(shape: Iterable[int], strides: Iterable[int]) -> Array:
+    """The offset of each index of `shape`, in row-major order."""
+    result = np.zeros(1, np.int64)
+    for size, stride in zip(shape, strides, strict=True):
+        result = np.add.outer(result, np.arange(size) * stride).ravel()
+    return result
 
 
 def stored_types(type: TensorType) -> list[TensorType]:
