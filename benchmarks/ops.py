@@ -1,4 +1,4 @@
-"""Each op other than the products, alone in a model, on a small and a large drawn shape."""
+"""Each op, but for the products that have a suite, alone in a model, on a small and a large drawn shape."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -83,6 +83,46 @@ def cases(rng: np.random.Generator, large: bool) -> Iterator[Case]:
     yield "GlobalAveragePool", "GlobalAveragePool", [image], [], {}
     for mode in ("nearest", "linear"):
         yield f"Resize, {mode}", "Resize", [image], [None, np.array([1, 1, 2, 2], np.float32)], {"mode": mode}
+    yield from corners(rng, x, image)
+
+
+def corners(rng: np.random.Generator, x: Array, image: Array) -> Iterator[Case]:
+    """Short rows, few channels, narrow types and thin products, which leave vector lanes empty most easily."""
+    (rows, columns), channels, side = x.shape, image.shape[1], 4 * image.shape[2]
+    narrow = rng.standard_normal((x.size // 8, rng.integers(3, 12)), np.float32)
+    photo = rng.standard_normal((1, 3, side, side), np.float32)
+    codes, weights = rng.integers(0, 256, x.shape, np.uint8), rng.integers(-64, 64, x.shape, np.int8)
+    padded = {"pads": (1, 1, 1, 1)}
+
+    yield "ReduceMax of short rows", "ReduceMax", [narrow], [[1]], {}
+    yield from ((f"{op} of short rows", op, [narrow], [], {"axis": 1}) for op in ("Softmax", "ArgMax"))
+    yield "Concat of short rows", "Concat", [narrow, narrow], [], {"axis": 1}
+    yield "Tile of short rows", "Tile", [narrow], [[1, 4]], {}
+    yield "ArgMax of a few columns", "ArgMax", [narrow], [], {"axis": 0}
+    yield "CumSum, reversed", "CumSum", [x], [0], {"reverse": 1, "exclusive": 1}
+    yield "TopK of a tenth", "TopK", [x], [[columns // 10 + 1]], {}
+    places = rng.integers(0, columns, x.shape)
+    yield "ScatterElements", "ScatterElements", [x, places, x], [], {"axis": 1, "reduction": "add"}
+    yield "Add of bytes", "Add", [codes, codes], [], {}
+    yield "Clip of bytes", "Clip", [codes], [np.uint8(9), np.uint8(200)], {}
+    yield "Transpose of bytes", "Transpose", [codes], [], {}
+    yield "Pow of int64 by 2", "Pow", [places], [2], {}
+    yield "Transpose to planes", "Transpose", [image], [], {"perm": (0, 3, 1, 2)}
+    yield "SpaceToDepth", "SpaceToDepth", [photo], [], {"blocksize": 2}
+    yield "Pad by reflection", "Pad", [image], [[0, 0, 2, 2, 0, 0, 2, 2]], {"mode": "reflect"}
+    yield "Resize, linear, down", "Resize", [image], [None, np.float32([1, 1, 0.6, 0.6])], {"mode": "linear"}
+    yield "MaxPool of 3 channels", "MaxPool", [photo], [], {"kernel_shape": (3, 3), **padded}
+    for name, pixels, each in (
+        ("4 channels a group", image[:, : channels // 4 * 4], 4),
+        ("3 planes", photo, 1),
+    ):
+        filters = rng.standard_normal((pixels.shape[1], each, 3, 3), np.float32)
+        yield f"Conv of {name}", "Conv", [pixels], [filters], {"group": len(filters) // each, **padded}
+    filters = rng.standard_normal((channels, 32, 3, 3), np.float32)
+    yield "ConvTranspose", "ConvTranspose", [image], [filters], {"strides": (2, 2), **padded}
+    for op, left, right in (("MatMul", x, x), ("MatMulInteger", codes, weights)):
+        yield f"{op} by a vector", op, [left, right[:1].reshape(columns, 1)], [], {}
+        yield f"{op} of a vector", op, [left[:, :1].reshape(1, rows).copy(), right], [], {}
 
 
 def make_model(

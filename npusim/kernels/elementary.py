@@ -35,7 +35,7 @@ _ERF = (
 
 def exp(x: Val) -> Val:
     """Also takes f64, and is then good to 1e-12 within the range of f32."""
-    shifted, rest = _split_exponent(_clamp(x, -104.0, 89.0), bias=2)
+    shifted, rest = _split_exponent(_clamp(x, -104.0, 89.0), bias=2, ln2=(_LN2_HIGH, _LN2_LOW))
     # Two factors, since neither 2**128 nor a subnormal can be made by shifting an exponent into place.
     half = shifted >> 1 << _mantissa_bits(x)
     other = (shifted << _mantissa_bits(x)) - half
@@ -68,8 +68,8 @@ def tanh(x: Val) -> Val:
     decay, below_one = _decay(x.like(10).min(abs(x)) * -2)
     # Near 1 the result is 1 less a small term, and so is nearly always the closest float.
     near_one = decay < 1 / 3
-    size = near_one.select(decay * -2, below_one) / (below_one + 2) + near_one.select(x.like(1), 0)
-    return size.intrinsic("copysign", x)
+    quotient = near_one.select(decay, below_one) / (below_one + 2)
+    return near_one.select(quotient.fma(-2, 1), quotient).intrinsic("copysign", x)
 
 
 def sin(e: Emitter, x: Val) -> Val:
@@ -132,18 +132,20 @@ def _small_expm1(x: Val) -> Val:
     return (x * x).fma(_polynomial(x, series), x)
 
 
-def _split_exponent(x: Val, bias: int) -> tuple[Val, Val]:
+def _split_exponent(x: Val, bias: int, ln2: Sequence[float]) -> tuple[Val, Val]:
     """Writes `x` as `n log(2) + rest`. Gives bits that end in `n` plus `bias` exponent biases, and `rest`."""
     # Adding a number whose last place is 1 rounds to an integer.
     rounder = 1.5 * 2 ** _mantissa_bits(x) + bias * (127 if x.kind == F32 else 1023)
     shifted = x.fma(1 / math.log(2), rounder)
     n = shifted - rounder
-    return shifted.bitcast(_integer(x)), n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
+    for part in ln2:
+        x = n.fma(-part, x)
+    return shifted.bitcast(_integer(x)), x
 
 
 def _decay(x: Val) -> tuple[Val, Val]:
     """`exp(x)`, and `exp(x) - 1` without cancellation, for `x` from -80 to 0."""
-    shifted, rest = _split_exponent(x, bias=1)
+    shifted, rest = _split_exponent(x, bias=1, ln2=[math.log(2)])  # Its error grows only as `exp(x)` fades.
     scale, small = (shifted << 23).bitcast(F32), _small_expm1(rest)
     return small.fma(scale, scale), small.fma(scale, scale - 1)
 

@@ -10,12 +10,13 @@ from typing import NamedTuple
 from npusim.kernels.blocks import row_ranges
 from npusim.kernels.instructions import FRAME_HEADER_WORDS
 from npusim.kernels.jit import Kernel, emitted, variants
+from npusim.kernels.matvec import add_product
 from npusim.kernels.nest import Nest, Share, covering
 from npusim.kernels.pooling import Slide
 from npusim.kernels.reductions import COMBINE
 from npusim.kernels.regions import call, set_stream
 from npusim.kernels.simd import Emitter, Index, Ptr
-from npusim.kernels.vector import F32, I32, I64, KINDS, Val
+from npusim.kernels.vector import I32, I64, KINDS, Val
 
 WIDEST_TILE = 8
 _TILES = {4: 3, 3: 3, 2: 4, 1: WIDEST_TILE}  # The vectors of positions that so many filters take at once.
@@ -77,7 +78,7 @@ def slide_over_planes(kind: str, dtype: str) -> Kernel:
     def step(total: Val, x: Val, weight: Val | None) -> Val:
         if weight is None:
             return COMBINE[kind](total, x)
-        return (weight.fma(x, total) if element == F32 else total + x * weight).pinned()
+        return add_product(total, x, weight).pinned()
 
     def fold(
         e: Emitter, staged: Ptr, weights: Ptr, out: Ptr, filters: Filters, spots: Ptr, count: Val, lanes: Val

@@ -6,10 +6,10 @@ from npusim.kernels.elementary import lane_bits
 from npusim.kernels.jit import Kernel, emitted, variants
 from npusim.kernels.nest import Nest, Share, vectors
 from npusim.kernels.simd import Emitter, Ptr
-from npusim.kernels.vector import F32, I32, I64, KINDS, MASK, Val
+from npusim.kernels.vector import F32, I32, I64, KINDS, Kind, Val
 
 ENTRY_BYTES = 16  # A key and an index, both i64.
-_FEW = 16  # Up to this many entries are kept in order all along, and more are sorted in batches.
+_RUN = 256  # Up to this many entries, comparing all pairs in vectors is quicker than merging.
 
 
 def _key(x: Val) -> Val:
@@ -32,17 +32,24 @@ def _candidates(e: Emitter, x: Ptr, length: Val, flip: Val, worst: Val) -> Itera
                 yield first + lane, keys.lane(lane)
 
 
-def _insert_last(e: Emitter, entries: Ptr, count: Val) -> None:
-    """Moves the last entry into its place among the others, which are in order."""
-    key, index = e.var(entries[count * 2 - 2]), e.var(entries[count * 2 - 1])
-    later = e.var(e.const(0, MASK))
-    for place in e.range(count - 1):
-        later.set(later | (key < entries[place * 2]))
-        for word, carried in enumerate((key, index)):
-            held = entries[place * 2 + word]
-            entries[place * 2 + word] = later.select(carried, held)
-            carried.set(later.select(held, carried))
-    entries[count * 2 - 2], entries[count * 2 - 1] = key.get(), index.get()
+def _place_by_rank(e: Emitter, source: Ptr, target: Ptr, count: Val, kind: Kind) -> None:
+    """Sorts one run: an entry's place is the number of entries that belong before it. Keys fit in `kind`."""
+    lanes = 2 * e.lanes
+    keys, ranks = e.stack(kind, _RUN), e.stack(kind, _RUN)
+    for i in e.range(count):
+        keys[i] = source[i * 2].to(kind)
+    for first in e.range(0, count, lanes):
+        own, end = (keys + first).load(lanes), (first + lanes).min(count)
+        rank, places = e.var(own.like(0)), e.iota(lanes, kind) + first.to(kind)
+        for i in e.range(first):
+            rank.set(rank + (own >= keys[i]).to(kind))
+        for i in e.range(first, end):
+            rank.set(rank + ((own > keys[i]) | own.eq(keys[i]) & (places > i.to(kind))).to(kind))
+        for i in e.range(end, count):
+            rank.set(rank + (own > keys[i]).to(kind))
+        (ranks + first).store(rank)
+    for i in e.range(count):
+        (target + ranks[i].to(I64) * 2).store((source + i * 2).load(2))
 
 
 def _merge(e: Emitter, source: Ptr, target: Ptr, begin: Val, middle: Val, end: Val) -> None:
@@ -54,10 +61,14 @@ def _merge(e: Emitter, source: Ptr, target: Ptr, begin: Val, middle: Val, end: V
         right.set(right + (~from_left).to(I64))
 
 
-def _sort(e: Emitter, entries: Ptr, spare: Ptr, count: Val) -> None:
-    """Merges ever longer runs, there and back, so that they end in `entries`."""
-    width = e.var(1)
-    for _ in e.range((65 - _leading_zeros(count - 1)) // 2):
+def _sort(e: Emitter, entries: Ptr, spare: Ptr, count: Val, kind: Kind) -> None:
+    """Sorts runs, and merges ever longer ones, there and back, so that they end in `entries`."""
+    for i in e.range(count):
+        (spare + i * 2).store((entries + i * 2).load(2))
+    for first in e.range(0, count, _RUN):
+        _place_by_rank(e, spare + first * 2, entries + first * 2, (count - first).min(_RUN), kind)
+    width = e.var(_RUN)
+    for _ in e.range((65 - _leading_zeros((count - 1) // _RUN)) // 2):
         for source, target in ((entries, spare), (spare, entries)):
             for begin in e.range(0, count, width * 2):
                 _merge(e, source, target, begin, (begin + width).min(count), (begin + width * 2).min(count))
@@ -90,19 +101,14 @@ def sort(dtype: str) -> Kernel:
         for source, values, indices in nest.walk(e, 3, *rows.of(chunk)):
             x, count = e.pointer(source, KINDS[dtype]), e.var(0)
             worst = e.var(e.const((1 << whole.bits - 1) - 1, whole))
-            for few in e.either(keep <= _FEW):
-                for i, key in _candidates(e, x, length, flip.to(whole), worst):
-                    entries[count * 2], entries[count * 2 + 1] = key.to(I64), i
-                    count.set(count + 1)
-                    if few:
-                        _insert_last(e, entries, count.get())
-                    with e.when(count > keep if few else count.eq(room) & (i + 1 < length)):
-                        if not few:
-                            _sort(e, entries, spare, count.get())
-                        count.set(keep)
-                        worst.set(entries[keep * 2 - 2].to(whole))
-                if not few:
-                    _sort(e, entries, spare, count.get())
+            for i, key in _candidates(e, x, length, flip.to(whole), worst):
+                entries[count * 2], entries[count * 2 + 1] = key.to(I64), i
+                count.set(count + 1)
+                with e.when(count.eq(room) & (i + 1 < length)):
+                    _sort(e, entries, spare, count.get(), whole)
+                    count.set(keep)
+                    worst.set(entries[keep * 2 - 2].to(whole))
+            _sort(e, entries, spare, count.get(), whole)
             for i in e.range(count.min(keep)):
                 e.pointer(indices, I64)[i] = entries[i * 2 + 1]
                 e.pointer(values, x.kind)[i] = x[entries[i * 2 + 1]]

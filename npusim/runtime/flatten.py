@@ -7,6 +7,7 @@ from npusim.ir import Data, Extent, Graph, Op, Recipe, Value, decomposition, def
 from npusim.ops.views import slice_box
 from npusim.runtime import lower_norms
 from npusim.runtime.plan import LOWERINGS
+from npusim.runtime.shortcuts import shortcut
 from npusim.runtime.weights import Computed
 
 # Their results would be far larger than their operands, so they are never stored as constants.
@@ -50,16 +51,20 @@ class _Flattener:
         if key not in self._seen:
             new = Op(op.kind, operands, (), op.attrs, outer.name, outer.sources)
             new.results = self._seen[key] = tuple(Value(old.type, old.name, new) for old in op.results)
-            if self._evaluate and self._is_constant(new):
+            if self._evaluate and self._is_constant(new, padding := _padding(new)):
+                for filler in padding:
+                    self._constant_ops.setdefault(filler, len(self._constant_ops))
                 self._constant_ops[new] = len(self._constant_ops)
             else:
-                new.operands = tuple(map(self.settled, operands))
+                if quicker := shortcut(new):
+                    new.kind, new.operands, new.attrs = quicker
+                new.operands = tuple(map(self.settled, new.operands))
                 self.ops.append(new)
         return self._seen[key]
 
-    def _is_constant(self, op: Op) -> bool:
+    def _is_constant(self, op: Op, padding: list[Op]) -> bool:
         return (
-            all(x.recipe or x.producer in self._constant_ops for x in op.operands)
+            all(x.recipe or x.producer in self._constant_ops or x.producer in padding for x in op.operands)
             and op.kind not in (*_EXPANDING, "extent")
             and not any(_has_extent(value) for value in (*op.operands, *op.results))
         )
@@ -82,6 +87,15 @@ class _Flattener:
         assert self._evaluate
         graph = Graph({}, tuple(sorted(found, key=self._constant_ops.__getitem__)), {"value": value})
         return Computed(value.type, partial(self._evaluate, graph))
+
+
+def _padding(op: Op) -> list[Op]:
+    """The broadcasts of constants that a concatenation takes, if they are at most half of it."""
+    makers = [x.producer for x in op.operands if x.producer and op.kind == "concat"]
+    fillers = [maker for maker in makers if maker.kind == "broadcast" and maker.operands[0].recipe]
+    return (
+        fillers if 2 * sum(filler.result.type.size for filler in fillers) <= op.results[0].type.size else []
+    )
 
 
 def _has_extent(value: Value) -> bool:

@@ -48,7 +48,7 @@ def conv(plan: Plan, op: Op) -> None:
 def _over_planes(plan: Plan, op: Op, patch: Patch) -> None:
     _, w, *fill = op.operands
     with plan.wide_output(op.result) as out:
-        zero = _zero(plan, out.dtype)
+        zero = plan.scalar(0, out.dtype)
         border = plan.dense(fill[0], out.dtype) if fill else zero
         slide_over_planes(
             plan, op, patch, w.shape[2:], out, border.address, zero.address, plan.dense(w, out.dtype)
@@ -114,26 +114,16 @@ def _padded(plan: Plan, op: Op, dtype: DType, bias: int = 0, repeats: int = 1) -
     inside = padded = View(plan.buffer(host_bytes(room, dtype) + _SLACK), dtype, shape, strides, sizes)
 
     fill, _ = split_start(op.operands[2:], op.attrs["resume"])
-    border = plan.view(fill) if fill else _zero(plan, x.dtype)
+    border = plan.view(fill) if fill else plan.scalar(0, x.dtype)
     for axis, (before, after) in enumerate(zip(pads, pads[count:]), 2):
         for start, size in ((0, before), (before + x.shape[axis], after)):
-            strip = _cropped(inside, axis, start, size)
+            strip = inside.cropped(axis, start, size)
             copy_biased(plan, border.broadcast(strip.shape, strip.sizes), strip, bias)
-        inside = _cropped(inside, axis, before, x.shape[axis])
+        inside = inside.cropped(axis, before, x.shape[axis])
     for copy in range(repeats):
         target = inside.part(1, copy, x)
         copy_biased(plan, x, target._replace(strides=(strides[0], strides[1] * repeats, *strides[2:])), bias)
     return padded
-
-
-def _zero(plan: Plan, dtype: DType) -> View:
-    return View(plan.literal(np.zeros((), dtype.numpy)), dtype, (), (), ())
-
-
-def _cropped(view: View, axis: int, start: int, size: int) -> View:
-    shape = (*view.shape[:axis], size, *view.shape[axis + 1 :])
-    sizes = (*view.sizes[:axis], size, *view.sizes[axis + 1 :])
-    return view.part(axis, start, view._replace(shape=shape, sizes=sizes))
 
 
 def _filters(plan: Plan, w: Value, groups: int, dtype: DType) -> Matrices:
@@ -160,6 +150,6 @@ def _filters(plan: Plan, w: Value, groups: int, dtype: DType) -> Matrices:
     source = plan.view(w).transpose(order)
     rows = plan.at(plan.buffer(type.nbytes), TensorType((filters, *row), dtype))
     if rows.shape != source.shape:
-        plan.copy(_zero(plan, dtype).broadcast(rows.shape, rows.sizes), rows)
+        plan.copy(plan.scalar(0, dtype).broadcast(rows.shape, rows.sizes), rows)
     plan.copy(source, rows.part(0, 0, source))
     return Variable(type, (plan.at(rows.address, type),))

@@ -1,21 +1,26 @@
 """Matrix products of every kind of operand."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from npusim.ir import F32, U8, Op
+from npusim.ir import F32, I16, I32, U8, DType, Op
 from npusim.kernels import matmul_integer, matmul_staged
 from npusim.kernels.isa import current_isa
+from npusim.kernels.jit import Kernel
+from npusim.kernels.matvec import matvec
 from npusim.kernels.panels import panel_width
 from npusim.runtime.integers import IntegerProduct, copy_biased
 from npusim.runtime.lower_quantised import packed_rows, weight_layout
 from npusim.runtime.panels import Matrices, Panels, Variable, columns_first, matrices_of, pack, readable
-from npusim.runtime.plan import Plan, lowers
+from npusim.runtime.plan import Plan, computed_in, lowers
 from npusim.runtime.products import Multiplier, Rows, float_multiplier, multiply
 from npusim.runtime.views import Axis, View, axes_of, dense_strides, host_bytes, merged
 from npusim.runtime.words import ceil_div
 
 _FEW_ROWS = 24  # Packing a matrix costs as much as multiplying several rows by it.
-_FEW_COLUMNS = 2
+_VECTORS = {F32: 2, I32: 4}  # So few rows are multiplied one at a time.
+_LEAST_DOT = 32  # Integer vectors put k in the lanes, so it must fill them.
 
 
 @lowers("matmul")
@@ -23,16 +28,18 @@ def matmul(plan: Plan, op: Op) -> None:
     (a, b), order = op.operands[:2], list(range(op.result.rank))
     if b.type.quantised:
         left, multiplier = (_quantised if a.type.quantised else _weight_only)(plan, op)
-    elif not a.type.is_float:
-        left, multiplier = _integers(plan, op)
-    elif op.result.shape[-1] <= _FEW_COLUMNS < op.result.shape[-2] // 8:
-        # Columns lie in the lanes, and would leave most of them empty. The transposed product fills them.
-        order[-2:] = order[:-3:-1]
-        left = plan.arranged(plan.view(b).transpose(columns_first(b.rank, op.attrs["transpose_b"])), F32)
-        multiplier = _floats(plan, op, left, matrices_of(plan, a, transposed=True))
     else:
-        left = plan.rows(a, F32)
-        multiplier = _floats(plan, op, left, matrices_of(plan, b, op.attrs["transpose_b"]))
+        *_, height, width = op.result.shape
+        if width <= _VECTORS[computed_in(a.dtype)] < height // 8 and (
+            a.type.is_float or a.shape[-1] >= _LEAST_DOT
+        ):
+            # Columns lie in the lanes, and would leave most of them empty. The transposed product fills them.
+            order[-2:] = order[:-3:-1]
+            left = plan.view(b).transpose(columns_first(b.rank, op.attrs["transpose_b"]))
+            matrices = matrices_of(plan, a, transposed=True)
+        else:
+            left, matrices = plan.view(a), matrices_of(plan, b, op.attrs["transpose_b"])
+        left, multiplier = _plain(plan, op, left, matrices)
 
     result = plan.at(0, op.result.type).transpose(order)
     shape, sizes = result.shape[:-1], result.sizes[:-1]
@@ -50,32 +57,44 @@ def matmul(plan: Plan, op: Op) -> None:
     multiply(plan, op, multiplier, batch, rows, result.sizes[-1], int(a.shape[-1]), order)
 
 
-def _floats(plan: Plan, op: Op, left: View, right: Matrices) -> Multiplier:
-    depth = left.shape[-1]
-    few_rows = op.result.type.size * depth <= _FEW_ROWS * right.type.size
-    if not (isinstance(right, Variable) and few_rows and op.attrs["acc"] is F32):
-        return float_multiplier(plan, op, right, left.sizes[-1], np.arange(depth))
-    (view,), isa = readable(plan, right.parts), current_isa()
+def _plain(plan: Plan, op: Op, left: View, right: Matrices) -> tuple[View, Multiplier]:
+    depth, wide = left.shape[-1], computed_in(left.dtype)
+    rows = op.result.type.size * depth / max(1, right.type.size)  # that meet each matrix
+    if isinstance(right, Variable) and op.attrs["acc"] is F32:
+        if rows <= _VECTORS[wide] and not op.attrs["resume"]:
+            return _rows(plan, left, F32 if wide is F32 else I16), _unpacked(plan, matvec, right, scratch=0)
+        if rows <= _FEW_ROWS and wide is F32:
+            scratch = matmul_staged.staging_bytes(current_isa().lanes)
+            return _rows(plan, left, F32), _unpacked(plan, matmul_staged.unpacked_matmul, right, scratch)
+    if wide is F32:
+        return _rows(plan, left, F32), float_multiplier(plan, op, right, left.sizes[-1], np.arange(depth))
+    product = IntegerProduct.of(left.dtype, right)
+    # Kernels read four values at a time, so a ragged row needs some memory after it.
+    left = _rows(plan, left, product.dtype, product.bias, ragged=depth % 4 != 0)
+    return left, product.multiplier(plan, ceil_div(left.sizes[-1], 4), np.arange(0, depth, 4))
+
+
+def _rows(plan: Plan, view: View, dtype: DType, bias: int = 0, ragged: bool = False) -> View:
+    """The left operand as a kernel reads it. Products of one operand share the copy."""
+    if view.dtype is dtype and view.has_dense_rows and not ragged:
+        return view
+    if (key := ("rows", view, dtype, bias)) not in plan.memo:
+        address = plan.buffer(host_bytes(view.shape, dtype) + 8)
+        plan.memo[key] = View(address, dtype, view.shape, dense_strides(view.shape), view.sizes)
+        copy_biased(plan, view, plan.memo[key], bias)
+    rows: View = plan.memo[key]
+    return rows
+
+
+def _unpacked(plan: Plan, kernel: Callable[[str], Kernel], right: Variable, scratch: int) -> Multiplier:
+    (view,) = readable(plan, right.parts)
     starts = view.transpose(range(right.type.rank - 2))
     return Multiplier(
-        matmul_staged.unpacked_matmul(view.dtype.value),
-        Panels(starts, panel_width(isa) * view.strides[-2] * view.itemsize),
+        kernel(view.dtype.value),
+        Panels(starts, panel_width(current_isa()) * view.strides[-2] * view.itemsize),
         {"plain": (view.sizes[-1], *view.strides[-2:])},
-        scratch=matmul_staged.staging_bytes(isa.lanes),
+        scratch=scratch,
     )
-
-
-def _integers(plan: Plan, op: Op) -> tuple[View, Multiplier]:
-    a, b = op.operands[:2]
-    view, product = plan.view(a), IntegerProduct.of(a.dtype, matrices_of(plan, b, op.attrs["transpose_b"]))
-    # Kernels read four values at a time, so a ragged row needs some memory after it.
-    if not (view.dtype is product.dtype and view.has_dense_rows and view.shape[-1] % 4 == 0):
-        if (key := ("bytes", a, product.dtype)) not in plan.memo:
-            address = plan.buffer(host_bytes(view.shape, product.dtype) + 8)
-            plan.memo[key] = View(address, product.dtype, view.shape, dense_strides(view.shape), view.sizes)
-            copy_biased(plan, view, plan.memo[key], product.bias)
-        view = plan.memo[key]
-    return view, product.multiplier(plan, ceil_div(view.sizes[-1], 4), np.arange(0, view.shape[-1], 4))
 
 
 def _weight_only(plan: Plan, op: Op) -> tuple[View, Multiplier]:

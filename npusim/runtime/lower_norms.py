@@ -7,10 +7,11 @@ ordinary elementwise ops, which fuse into their neighbours and the epilogue.
 from math import prod
 from typing import Any
 
-from npusim.ir import F32, U8, Builder, Extent, Graph, Op, Value
+from npusim.ir import F32, U8, Builder, Extent, Graph, Op, Value, decomposition
 from npusim.kernels import norms
 from npusim.kernels.jit import Kernel
 from npusim.ops.idioms import reshaped
+from npusim.runtime.lower_reductions import by_columns, has_short_rows
 from npusim.runtime.plan import Plan, lowers
 from npusim.runtime.steps import CHUNK_ELEMENTS, nest, share
 from npusim.runtime.views import dense_strides
@@ -19,7 +20,7 @@ KINDS = ("softmax", "log_softmax", "layer_norm", "rms_norm")
 
 
 def host_form(op: Op) -> Graph | None:
-    """A graph that gives the bits of one of `KINDS` through its kernel, if there is one."""
+    """A graph that gives the bits of one of `KINDS` more quickly than its decomposition, if there is one."""
     source, attrs = op.operands[0], op.attrs
     axes = sorted(attrs["axes"]) if "axes" in attrs else [attrs["axis"]]
     if not (source.rank and axes and source.type.size) or attrs["acc"] is not F32:
@@ -31,13 +32,26 @@ def host_form(op: Op) -> Graph | None:
     x, *parameters = (
         b.input(f"in{index}", value.shape, value.dtype) for index, value in enumerate(op.operands)
     )
+    if len(axes) == 1 and has_short_rows(source.shape):
+        (y,) = b.inline(decomposition(op), [_host_op(b, "host_by_columns", x, op), *parameters])
+        return b.build({"out": y})
     x = b.convert(x, F32) if len(axes) == 1 else reshaped(b, b.convert(x, F32), (*rows, prod(columns)))
-    b.ops.append(kernel_op := Op(f"host_{op.kind}", (x,), (), attrs, op.name, op.sources))
-    kernel_op.results = (Value(x.type, op.name, kernel_op),)
-    y = reshaped(b, kernel_op.result, source.shape)
+    y = reshaped(b, _host_op(b, f"host_{op.kind}", x, op), source.shape)
     for kind, parameter in zip(("mul", "add"), parameters):
         y = b.op(kind, y, b.convert(parameter, F32))
     return b.build({"out": b.convert(y, source.dtype)})
+
+
+def _host_op(b: Builder, kind: str, x: Value, like: Op) -> Value:
+    b.ops.append(op := Op(kind, (x,), (), like.attrs, like.name, like.sources))
+    op.results = (Value(x.type, like.name, op),)
+    return op.result
+
+
+@lowers("host_by_columns")
+def lay_by_columns(plan: Plan, op: Op) -> None:
+    """Elementwise ops keep the layout of their operands, so all of a decomposition then runs across rows."""
+    plan.bind(op.result, by_columns(plan, plan.view(op.operands[0])))
 
 
 @lowers("host_softmax", "host_log_softmax")

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from npusim.ir import F32, I32, I64, Array, DType, Extent, Graph, Op, Recipe, Shape, TensorType, Value
+from npusim.ir import F32, I16, I32, I64, Array, DType, Extent, Graph, Op, Recipe, Shape, TensorType, Value
+from npusim.ir.rewrite import number
 from npusim.quant import Quantised
 from npusim.runtime.nodes import Node
 from npusim.runtime.region import Region
@@ -22,6 +23,7 @@ LOWERINGS: dict[str, Callable[["Plan", Op], None]] = {}
 _LITERAL_BYTES = 64  # A constant of up to this size is kept among the arguments.
 # Parts are made in place only within these limits, which keep planning linear.
 _MOST_NESTED, _MOST_PARTS = 4, 8
+_WORDS = {2: I16, 4: I32, 8: I64}
 _POWERS = {2.0: "square", 3.0: "cube"}
 
 
@@ -96,6 +98,9 @@ class Plan(Steps):
         self.copy(view, result)
         return result
 
+    def scalar(self, value: float, dtype: DType) -> View:
+        return View(self.literal(np.array(value, dtype.numpy)), dtype, (), (), ())
+
     def weight(self, value: Value, key: Hashable, make: Callable[[], Array]) -> Word:
         """The address of a constant in the layout that `key` names. `make` runs once, before the first run."""
         assert value.recipe is not None
@@ -153,6 +158,7 @@ class Plan(Steps):
 
     def copy(self, source: View, target: View) -> None:
         """Copies the valid entries, and casts them if the dtypes differ."""
+        source, target = _in_wider_elements(source, target)
         region = Region()
         region.store(region.load(source), target)
         region.run(self, memory_order(target))
@@ -204,6 +210,8 @@ class Plan(Steps):
             kind, operands, type = op.kind, op.operands, op.result.type
             if kind == "pow" and type.is_float and (special := _POWERS.get(_number(operands[1]))):
                 kind, operands = special, operands[:1]
+            elif kind == "pow" and number(operands[1]) == 2:
+                kind, operands = "mul", operands[:1] * 2
             for operand in operands:
                 if operand not in nodes:
                     view = self.view(operand).broadcast(type.capacity, self.sizes(type.shape))
@@ -241,10 +249,33 @@ def memory_order(view: View) -> list[int]:
     return sorted(range(len(view.shape)), key=lambda axis: -abs(view.strides[axis]))
 
 
+def _in_wider_elements(source: View, target: View) -> tuple[View, View]:
+    """The same copy. A last axis of a few bytes that is contiguous on both sides becomes one element."""
+    count = source.sizes[-1] if source.shape and source.dtype is target.dtype else 0
+    if not isinstance(count, int) or count < 2 or not (dtype := _WORDS.get(count * source.itemsize)):
+        return source, target
+    if any(
+        view.strides[-1] != 1 or any(stride % count for stride in view.strides[:-1])
+        for view in (source, target)
+    ):
+        return source, target
+    source, target = (
+        View(
+            view.address,
+            dtype,
+            view.shape[:-1],
+            tuple(n // count for n in view.strides[:-1]),
+            view.sizes[:-1],
+        )
+        for view in (source, target)
+    )
+    return source, target
+
+
 def _number(value: Value) -> float:
     """The value of a float constant with one element, and otherwise NaN."""
-    data = value.small() if value.type.size == 1 and value.type.is_float else None
-    return float("nan") if data is None else float(data.item())
+    found = number(value) if value.type.is_float else None
+    return float("nan") if found is None else float(found)
 
 
 def _stored_array(recipe: Recipe, part: int) -> Array:

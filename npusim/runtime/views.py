@@ -52,6 +52,11 @@ class View(NamedTuple):
         address = self.address + start * (self.strides[axis] * self.itemsize)
         return View(address, self.dtype, like.shape, self.strides, like.sizes)
 
+    def cropped(self, axis: int, start: int, size: int) -> "View":
+        shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
+        sizes = (*self.sizes[:axis], size, *self.sizes[axis + 1 :])
+        return self.part(axis, start, self._replace(shape=shape, sizes=sizes))
+
     def reshape(self, shape: Shape, sizes: tuple[Word, ...]) -> "View | None":
         """The same memory under a new shape, if strides can express it."""
         if self.is_dense:

@@ -35,6 +35,11 @@ def results():
     yield "matmul with small weights", run("matmul", draw(rng, (13, 329), "u8"), small, constant=(1,))
     for dtype in ("f32", "i8"):
         yield f"matmul by rows {dtype}", run("matmul", draw(rng, (5, 77), dtype), draw(rng, (77, 83), dtype))
+        for transposed in (False, True):
+            vector, matrix = draw(rng, (1, 77), dtype), draw(rng, (77, 77), dtype)
+            yield f"matvec {dtype} {transposed}", run("matmul", vector, matrix, transpose_b=transposed)
+        planes, filters = draw(rng, (1, 6, 7, 45), dtype), draw(rng, (10, 3, 3, 3), dtype)
+        yield f"conv over planes {dtype}", run("conv", planes, filters, groups=2, **window)
         x = draw(rng, (1, 21, 7, 9), dtype)
         yield f"conv {dtype}", run("conv", x, draw(rng, (70, 21, 3, 3), dtype), **window)
         yield f"depthwise {dtype}", run("conv", x, draw(rng, (21, 1, 3, 3), dtype), groups=21, **window)

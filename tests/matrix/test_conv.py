@@ -67,3 +67,21 @@ def test_narrow_filters_with_a_few_large_pairs_are_exact():
     x, w = np.full((1, 60, 9), 255, np.uint8), draw(rng, (6, 30, 3), "i8") // 2
     w[4, 28:, 1] = 127
     np.testing.assert_array_equal(run("conv", x, w, constant=(1,), **attrs), reference("conv", x, w, **attrs))
+
+
+@settings(max_examples=40)
+@given(
+    seeds,
+    st.integers(1, 7),
+    st.integers(1, 3),
+    st.sampled_from([16, 45, 900]),
+    st.sampled_from(["f32", "u8"]),
+)
+def test_a_few_filters_on_wide_planes_get_the_bits_that_they_get_among_many(rng, few, step, width, dtype):
+    attrs = {"strides": (2, step), "pads": (2, 1, 0, 3), "dilations": (1, 2)}
+    x, w, fill = (
+        draw(rng, (2, 5, 23, width * step), dtype),
+        draw(rng, (40, 5, 3, 2), dtype),
+        draw(rng, (), dtype),
+    )
+    assert_same_bits(run("conv", x, w[:few], fill, **attrs), run("conv", x, w, fill, **attrs)[:, :few].copy())

@@ -215,3 +215,10 @@ def test_a_few_columns_get_the_bits_that_they_get_among_many(constant):
     a, b, start = draw(rng, (2, 90, 300)), draw(rng, (300, 40)), draw(rng, (2, 90, 40))
     few = run("matmul", a, b[:, :2], start[..., :2], constant=constant, resume=True)
     assert_same_bits(few, run("matmul", a, b, start, resume=True)[..., :2])
+
+
+@given(seeds, depths | st.just(512), columns, st.sampled_from(["f32", "f16", "i8", "u8"]), st.booleans())
+def test_a_vector_and_an_unpacked_matrix_give_the_bits_of_a_packed_one(rng, k, n, dtype, transposed):
+    a, b = draw(rng, (2, k), dtype), draw(rng, (n, k) if transposed else (k, n), dtype)
+    packed = run("matmul", a, b, constant=(1,), transpose_b=transposed)
+    assert_same_bits(run("matmul", a, b, transpose_b=transposed), packed)

@@ -1,3 +1,5 @@
+from itertools import product
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -127,3 +129,33 @@ def test_iota_and_extent(agrees):
     b = Builder()
     outputs = agrees(b.build({"y": b.sub(b.extent(of=PAST), b.iota(size=PAST))}), extents={"past": 3})
     assert outputs["y"].tolist() == [3, 2, 1]
+
+
+@pytest.mark.parametrize("dtype", [I8, F16, F32, I64])
+def test_copies_of_every_small_shape_and_step(agrees, dtype):
+    b, outputs, sizes = Builder(), [], (1, 2, 3, 4, 7, 8, 17, 33, 150)
+    for rows, columns in product(sizes, sizes):
+        x = b.input(f"x{rows}_{columns}", (2, rows, columns), dtype)
+        outputs += [b.transpose(x, perm=perm) for perm in ((0, 2, 1), (1, 0, 2))]
+        outputs += [sliced(b, x, 2, 0, -(-columns // step), step) for step in (2, 3, 4, 5)]
+        outputs += [sliced(b, x, 2, columns - 1, columns, -1), b.concat(x, x, axis=2)]
+        outputs.append(b.broadcast(sliced(b, x, 2, 0, 1), shape=x.shape))
+    agrees(b.build({str(index): y for index, y in enumerate(outputs)}))
+
+
+@given(st.sampled_from([1, 5, 16, 37, 300]), st.sampled_from([1, 7, 8, 50]), st.integers(0, 60), DTYPES)
+def test_gather_of_nearby_columns(agrees, length, count, spread, dtype):
+    b, rng = Builder(), np.random.default_rng(spread)
+    indices = (np.arange(count) + rng.integers(0, spread + 1, count) - 3) % length - length * (spread % 2)
+    y = b.gather(b.input("x", (3, 9, length), dtype), b.input("i", (count,), I64), axis=2)
+    agrees(b.build({"y": y}), {"i": indices})
+
+
+def test_padding_a_constant_is_not_repeated_in_each_run(agrees):
+    b, zero = Builder(), np.zeros((), np.float32)
+    padded = b.concat(
+        b.constant(np.arange(90, dtype=np.float32)), b.broadcast(b.constant(zero), shape=(10,)), axis=0
+    )
+    graph = b.build({"y": b.add(b.input("x", (100,)), padded)})
+    agrees(graph, tolerance=1e-7)
+    assert len(Executable(graph).profile({"x": np.zeros(100, np.float32)})) == 1

@@ -117,7 +117,11 @@ def test_pool(agrees, count, channels, dtype, kind, data):
         return data.draw(st.tuples(*[st.integers(low, high)] * count * times))
 
     b = Builder()
-    x = b.input("x", (Extent(3, "n"), channels, *numbers(5, 9)), dtype)
+    x = b.input(
+        "x",
+        (Extent(3, "n"), channels, *numbers(5, 9)[1:], data.draw(st.sampled_from([5, 9, 40, 700]))),
+        dtype,
+    )
     y = b.pool(
         x,
         kind=kind,
@@ -129,9 +133,33 @@ def test_pool(agrees, count, channels, dtype, kind, data):
     agrees(b.build({"y": y}), extents={"n": 2}, tolerance=1e-6)
 
 
-@pytest.mark.parametrize("kept", [1, 5, 16, 17, 100, 1001])
+@pytest.mark.parametrize("kept", [1, 5, 16, 17, 100, 300, 1001])
 def test_top_k_of_long_rows_with_ties(agrees, kept):
     b, rng = Builder(), np.random.default_rng(0)
     rows = np.float32([np.arange(1001), -np.arange(1001), np.zeros(1001), *rng.integers(-90, 90, (5, 1001))])
     results = b.emit("sort", [b.input("x", rows.shape)], {"descending": True}).results
     agrees(b.build({x.name: sliced(b, x, 1, 0, kept) for x in results}), {"x": rows})
+
+
+@pytest.mark.parametrize("kind", ["sum", "prod", "max", "min"])
+def test_many_short_rows_get_the_bits_that_a_few_get(kind):
+    rng, b, outputs, inputs = np.random.default_rng(0), Builder(), {}, {}
+    for length in range(1, 17):
+        data = inputs[f"x{length}"] = rng.standard_normal((100, length), np.float32)
+        data[:10] = rng.choice([0.0, -0.0], (10, length))
+        x = b.input(f"x{length}", data.shape)
+        outputs[f"many{length}"] = b.reduce(x, kind=kind, axis=1)
+        outputs[f"few{length}"] = b.reduce(sliced(b, x, 0, 0, 30), kind=kind, axis=1)
+    results = list(Executable(b.build(outputs)).run(inputs).values())
+    for many, few in zip(results[::2], results[1::2]):
+        assert many[:30].tobytes() == few.tobytes()
+
+
+def test_a_pool_gives_the_same_bits_in_either_layout():
+    b, data = Builder(), np.random.default_rng(0).standard_normal((2, 40, 11, 37), np.float32)
+    planes, pixels = b.input("planes", data.shape), b.input("pixels", (2, 11, 37, 40))
+    place = {"window": (3, 3), "strides": (1, 2), "pads": (1, 2, 0, 1), "dilations": (2, 1)}
+    images = planes, b.transpose(pixels, perm=(0, 3, 1, 2))
+    graph = b.build({str(i): b.pool(x, kind="sum", **place) for i, x in enumerate(images)})
+    first, second = Executable(graph).run({"planes": data, "pixels": data.transpose(0, 2, 3, 1)}).values()
+    assert first.tobytes() == second.tobytes()

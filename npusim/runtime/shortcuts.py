@@ -1,0 +1,103 @@
+"""Groups of primitives that the host runs as one op. All are exact, so they change no bit."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from npusim.ir import I8, I32, U8, Op, Value
+from npusim.ir.rewrite import Match, Pattern, either, number, op
+
+
+class Shortcut(NamedTuple):
+    """An op that gives the same result. Its operands need not obey the type rule of its kind."""
+
+    kind: str
+    operands: tuple[Value, ...]
+    attrs: Mapping[str, Any]
+
+
+def _is_whole(reduction: Op) -> bool:
+    return not (reduction.attrs["raw"] or reduction.attrs["resume"])
+
+
+def _sum_of_bytes(m: Match) -> Shortcut | None:
+    """The zero points of integer products need these. The bytes are widened as they are read."""
+    return Shortcut("reduce", (m["x"],), m.root.attrs) if m["x"].dtype in (I8, U8) else None
+
+
+def _unsigned_product(m: Match) -> Shortcut | None:
+    """Unsigned activations were shifted to signed ones, and the weights' sums make up for just that."""
+    product, weights = m.op("product"), m["weights"]
+    by_columns = not product.attrs["transpose_b"] and m.op("sums").attrs["axis"] == weights.rank - 2
+    if (
+        by_columns
+        and m["x"].dtype is U8
+        and m["x"].shape == product.operands[0].shape
+        and m.root.result.type == m["product"].type
+    ):
+        return Shortcut("matmul", (m["x"], weights), product.attrs)
+    return None
+
+
+def _first_extreme(m: Match) -> Shortcut | None:
+    """ArgMax and ArgMin: the least index at which an element equals the extreme, or is NaN."""
+    x, axis, extreme = m["x"], m.root.attrs["axis"], m.op("extreme").attrs
+    if (
+        extreme["kind"] not in ("max", "min")
+        or extreme["axis"] != axis
+        or x.shape != m.root.operands[0].shape
+    ):
+        return None
+    length, places = x.shape[axis], m["places"]
+    if (
+        x.type.is_float != ("either" in m)
+        or x.shape != x.type.capacity
+        or not length
+        or number(m["none"]) != length
+    ):
+        return None
+    if (
+        places.dtype is not I32
+        or places.shape != (length, *[1] * (x.rank - 1 - axis))
+        or not _counts_up(places)
+    ):
+        return None
+    return Shortcut("host_first_extreme", (x,), {"kind": extreme["kind"], "axis": axis})
+
+
+def _exclusive_sum(m: Match) -> Shortcut | None:
+    """Leading zeros stay zeros, so they need not be joined on first."""
+    along = m.op("joined").attrs["axis"] == m.root.attrs["axis"]
+    return Shortcut("cumsum", (m["x"],), m.root.attrs) if along else None
+
+
+def _counts_up(value: Value) -> bool:
+    if maker := value.producer:
+        return maker.kind == "iota" or (maker.kind == "reshape" and _counts_up(maker.operands[0]))
+    return bool(value.recipe and np.array_equal(value.recipe.array().ravel(), np.arange(value.type.size)))
+
+
+_SHIFTED = op("cast", op("sub", op("cast", "x", to=I32), 128), to=I8)
+_SUMS = op("reduce", "weights", kind="sum").where(_is_whole).named("sums")  # after `_sum_of_bytes`
+_EQUAL = op("eq", "x", op("reduce", "x").where(_is_whole).named("extreme"))
+_FOUND = either(op("or", _EQUAL, op("not", op("eq", "x", "x"))).named("either"), _EQUAL)
+_SHORTCUTS: list[tuple[Pattern, Callable[[Match], Shortcut | None]]] = [
+    (op("reduce", op("cast", "x", to=I32), kind="sum"), _sum_of_bytes),
+    (
+        op("sub", op("matmul", _SHIFTED, "weights").named("product"), op("mul", -128, _SUMS)),
+        _unsigned_product,
+    ),
+    (op("reduce", op("select", _FOUND, "places", "none"), kind="min").where(_is_whole), _first_extreme),
+    (op("cumsum", op("concat", op("broadcast", 0), "x").named("joined")), _exclusive_sum),
+]
+_ROOTS = {kind for pattern, _ in _SHORTCUTS for kind in pattern.kinds or ()}
+
+
+def shortcut(root: Op) -> Shortcut | None:
+    """A quicker way to the result of an op. The ops that it skips still run if anything else reads them."""
+    for pattern, build in _SHORTCUTS if root.kind in _ROOTS else ():
+        for match in pattern.matches(root.result, Match(root, None, {}, ())):
+            if found := build(match):
+                return found
+    return None

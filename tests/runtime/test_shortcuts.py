@@ -1,0 +1,59 @@
+"""Groups of ops that the host runs as one, through the ONNX ops that make them."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import npusim
+from benchmarks.ops import make_model
+from npusim.ir import I32, Builder
+
+SHAPES = st.lists(st.sampled_from([1, 3, 5, 17, 40]), min_size=1, max_size=3) | st.just([2, 5000])
+
+
+def run(op, arrays, constants=(), **attributes):
+    """The output, and the names of the kernels that made it."""
+    inputs = {f"x{index}": array for index, array in enumerate(arrays)}
+    program = npusim.compile(npusim.load(make_model(op, inputs, constants, attributes)))
+    (output,) = program.run(inputs).outputs.values()
+    return output, " ".join(step[1] for step in program.executable.profile(inputs, runs=1))
+
+
+@given(SHAPES, st.sampled_from(["float32", "float16", "uint8", "int64"]), st.booleans(), st.data())
+def test_the_first_extreme_among_ties_and_nans(shape, dtype, greatest, data):
+    rng, axis = np.random.default_rng(0), data.draw(st.integers(0, len(shape) - 1))
+    x = rng.integers(-9, 9, shape).astype(dtype)
+    if "float" in dtype:
+        x = np.where(rng.random(shape) < 0.05, rng.choice([np.nan, np.inf, -np.inf, -0.0], shape), x).astype(
+            dtype
+        )
+    found, kernels = run("ArgMax" if greatest else "ArgMin", [x], axis=axis)
+    np.testing.assert_array_equal(found, (np.argmax if greatest else np.argmin)(x, axis, keepdims=True))
+    assert "first_extreme" in kernels or min(shape) == 1
+
+
+@pytest.mark.parametrize(("places", "none"), [([0, 1, 2], 3), ([2, 1, 0], 3), ([0, 1, 2], 1)])
+def test_a_search_that_only_looks_like_one_for_the_first_extreme(agrees, places, none):
+    b = Builder()
+    x = b.input("x", (50, 3), I32)
+    found = b.eq(x, b.reduce(x, kind="max", axis=1))
+    agrees(b.build({"y": b.reduce(b.select(found, b.constant(np.int32(places)), none), kind="min", axis=1)}))
+
+
+@given(SHAPES, st.sampled_from(["float16", "int32", "int64"]), st.booleans(), st.booleans(), st.data())
+def test_exclusive_and_reversed_running_sums(shape, dtype, exclusive, reverse, data):
+    x, axis = np.random.default_rng(0).integers(-3, 4, shape), data.draw(st.integers(0, len(shape) - 1))
+    sums = np.flip(np.flip(x, axis).cumsum(axis), axis) if reverse else x.cumsum(axis)
+    found, _ = run("CumSum", [x.astype(dtype)], [axis], exclusive=exclusive, reverse=reverse)
+    np.testing.assert_array_equal(found, sums - x * exclusive)
+
+
+@pytest.mark.parametrize("rows", [1, 30])
+@pytest.mark.parametrize("zero", [0, 77])
+def test_unsigned_activations_and_weights_that_are_inputs(rows, zero):
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(0, 256, (rows, 75), np.uint8), rng.integers(-128, 128, (75, 91), np.int8)
+    found, kernels = run("MatMulInteger", [a, b], [np.uint8(zero)])
+    np.testing.assert_array_equal(found, (a.astype(np.int64) - zero) @ b)
+    assert ("reduce_columns(sum, i8)" in kernels) == (zero != 0)
