@@ -60,16 +60,22 @@ def log(x: Val) -> Val:
 
 def erf(x: Val) -> Val:
     size = x.like(4).min(abs(x))
-    _, below_one = _decay(-size.fma(_polynomial(size, _ERF), size))
-    return below_one.intrinsic("copysign", x)
+    scale, small = _decay(-size.fma(_polynomial(size, _ERF), size))
+    return small.fma(scale, scale - 1).intrinsic("copysign", x)
 
 
 def tanh(x: Val) -> Val:
-    decay, below_one = _decay(x.like(10).min(abs(x)) * -2)
-    # Near 1 the result is 1 less a small term, and so is nearly always the closest float.
-    near_one = decay < 1 / 3
-    quotient = near_one.select(decay, below_one) / (below_one + 2)
-    return near_one.select(quotient.fma(-2, 1), quotient).intrinsic("copysign", x)
+    """With `d = exp(-2x)`, this is `(1 - d) / (1 + d)`.
+
+    Above a half it is `1 - 2d / (1 + d)` instead, which near 1 is nearly always the closest float.
+    """
+    low = x.like(-10).max((x.bitcast(I32) | -(1 << 31)).bitcast(F32))
+    scale, small = _decay(low + low)
+    # 1 if the result is below a half. Bits are compared and masked, which leaves the float units to the rest.
+    far = (low.bitcast(I32) < x.like(-math.atanh(0.5)).bitcast(I32)).select(x.like(1), 0)
+    above = small.fma(scale, scale - far)
+    size = (above / (above + (far + 1))).fma(far - 2, 1 - far)
+    return (size.bitcast(I32) | x.bitcast(I32) & -(1 << 31)).bitcast(F32)
 
 
 def sin(e: Emitter, x: Val) -> Val:
@@ -144,10 +150,9 @@ def _split_exponent(x: Val, bias: int, ln2: Sequence[float]) -> tuple[Val, Val]:
 
 
 def _decay(x: Val) -> tuple[Val, Val]:
-    """`exp(x)`, and `exp(x) - 1` without cancellation, for `x` from -80 to 0."""
+    """`exp(x)` as `scale * (1 + small)`, so that 1 can be taken from it exactly. For `x` from -80 to 0."""
     shifted, rest = _split_exponent(x, bias=1, ln2=[math.log(2)])  # Its error grows only as `exp(x)` fades.
-    scale, small = (shifted << 23).bitcast(F32), _small_expm1(rest)
-    return small.fma(scale, scale), small.fma(scale, scale - 1)
+    return (shifted << 23).bitcast(F32), _small_expm1(rest)
 
 
 def _sine(e: Emitter, single: Val, phase: float) -> Val:

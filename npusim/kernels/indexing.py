@@ -1,5 +1,7 @@
-"""Gather and scatter, and the check that makes their indices safe."""
+"""Gather, scatter and the blend of two gathers, and the check that makes their indices safe."""
 
+from collections.abc import Callable
+from functools import reduce
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -9,7 +11,7 @@ from npusim.kernels.jit import Kernel, emitted, variants
 from npusim.kernels.nest import Nest, Share, covering, first_that_holds
 from npusim.kernels.scalars import OPERATIONS
 from npusim.kernels.simd import Emitter, Ptr
-from npusim.kernels.vector import F32, I32, I64, KINDS, MASK, U8, U32, U64, Val
+from npusim.kernels.vector import F32, I32, I64, KINDS, MASK, U8, U32, U64, Kind, Val
 
 _MOST_WINDOWS = 3  # With more, loading each lane by itself is as quick.
 
@@ -67,50 +69,95 @@ def gather(dtype: str) -> Kernel:
     return kernel
 
 
-@variants(size=(1, 2, 4))
-def gather_columns(size: int) -> Kernel:
-    """Takes the same checked indices from every row of `length`. The nest walks the table and the result.
+class Columns(NamedTuple):
+    """Rows of `length` that each give `taken` results. The nest walks the table and the result."""
+
+    nest: Nest
+    rows: Share
+    length: Val
+    taken: Val
+
+
+def _take_columns(
+    e: Emitter, chunk: Val, columns: Columns, kind: Kind, tables: list[Val], combine: Callable[..., Val]
+) -> None:
+    """Stores `combine` of a vector's first column and what each table of checked indices names there.
 
     Indices that lie close together, as in resizing and padding, are looked up within loaded vectors.
     """
-    kind = KINDS[f"u{8 * size}"]
+    (nest, rows, length, count), lanes = columns, e.lanes
+
+    def nearby(row: Ptr, wanted: Val, low: Val, windows: int) -> Val:
+        offsets, found = (wanted - low).to(I32), e.const(0, F32, lanes)
+        for first in range(0, windows * lanes, lanes):
+            window = (row + low + first).load(lanes, length - low - first).to(U32).bitcast(F32)
+            looked_up = window.lookup(offsets)
+            found = (offsets >= first).select(looked_up, found) if first else looked_up
+        return found.bitcast(U32).to(kind)
+
+    def scattered(row: Ptr, wanted: Val) -> Val:
+        found = e.const(0, kind, lanes)
+        for lane in range(lanes):
+            found = found.with_lane(lane, row[wanted.lane(lane)])
+        return found
+
+    for column in covering(e, count, lanes):
+        starts = [e.pointer(table, I64) + column for table in tables]
+        taps = [start.load(lanes, count, fill=start[0]) for start in starts]
+        low, high = (reduce(extreme, taps).reduce(extreme) for extreme in (Val.min, Val.max))
+        options = [(high - low < n * lanes, n) for n in range(1, _MOST_WINDOWS + 1)]
+        for windows in first_that_holds(e, options, 0):
+            first = low.min(length - windows * lanes).max(0)
+            for table, out in nest.walk(e, 2, *rows.of(chunk)):
+                row = e.pointer(table, kind)
+                found = (nearby(row, tap, first, windows) if windows else scattered(row, tap) for tap in taps)
+                (e.pointer(out, kind) + column).store(combine(column, *found), count)
+
+
+@variants(size=(1, 2, 4))
+def gather_columns(size: int) -> Kernel:
+    """Takes the same indices from every row."""
 
     @emitted
-    def kernel(
-        e: Emitter, chunk: Val, scratch: Val, nest: Nest, rows: Share, length: Val, indices: Val, count: Val
-    ) -> None:
-        lanes = e.lanes
-
-        def nearby(row: Ptr, wanted: Val, low: Val, windows: int) -> Val:
-            offsets, found = (wanted - low).to(I32), e.const(0, F32, lanes)
-            for first in range(0, windows * lanes, lanes):
-                window = (row + low + first).load(lanes, length - low - first).to(U32).bitcast(F32)
-                found = (
-                    (offsets >= first).select(window.lookup(offsets), found)
-                    if first
-                    else window.lookup(offsets)
-                )
-            return found.bitcast(U32).to(kind)
-
-        def scattered(row: Ptr, wanted: Val) -> Val:
-            found = e.const(0, kind, lanes)
-            for lane in range(lanes):
-                found = found.with_lane(lane, row[wanted.lane(lane)])
-            return found
-
-        for column in covering(e, count, lanes):
-            chosen = e.pointer(indices, I64) + column
-            wanted = chosen.load(lanes, count, fill=chosen[0])
-            low, high = wanted.reduce(Val.min), wanted.reduce(Val.max)
-            options = [(high - low < n * lanes, n) for n in range(1, _MOST_WINDOWS + 1)]
-            for windows in first_that_holds(e, options, 0):
-                start = low.min(length - windows * lanes).max(0)
-                for table, out in nest.walk(e, 2, *rows.of(chunk)):
-                    row = e.pointer(table, kind)
-                    found = nearby(row, wanted, start, windows) if windows else scattered(row, wanted)
-                    (e.pointer(out, kind) + column).store(found, count)
+    def kernel(e: Emitter, chunk: Val, scratch: Val, columns: Columns, indices: Val) -> None:
+        _take_columns(e, chunk, columns, KINDS[f"u{8 * size}"], [indices], lambda _, found: found)
 
     return kernel
+
+
+class Tap(NamedTuple):
+    """For each result along an axis: the checked index of an f32 entry, and its weight."""
+
+    indices: Val
+    weights: Val
+
+
+@emitted
+def blend_columns(e: Emitter, chunk: Val, scratch: Val, columns: Columns, first: Tap, second: Tap) -> None:
+    def blend(column: Val, x: Val, y: Val) -> Val:
+        a, b = (
+            (e.pointer(tap.weights, F32) + column).load(e.lanes, columns.taken) for tap in (first, second)
+        )
+        return (x.bitcast(F32) * a + y.bitcast(F32) * b).bitcast(U32)
+
+    _take_columns(e, chunk, columns, U32, [first.indices, second.indices], blend)
+
+
+@emitted
+def blend_rows(
+    e: Emitter, chunk: Val, scratch: Val, nest: Nest, rows: Share, length: Val, first: Tap, second: Tap
+) -> None:
+    """The nest walks the table, the place along the axis, and the result. Rows are dense, and `length` long."""
+    for table, place, out in nest.walk(e, 3, *rows.of(chunk)):
+        x, y = (
+            e.pointer(table, F32) + e.pointer(tap.indices, I64)[place] * length for tap in (first, second)
+        )
+        a, b = (e.pointer(tap.weights, F32)[place] for tap in (first, second))
+        for whole in e.either(length >= e.lanes):
+            count = None if whole else length
+            for i in covering(e, length, e.lanes):
+                blended = (x + i).load(e.lanes, count) * a + (y + i).load(e.lanes, count) * b
+                (e.pointer(out, F32) + i).store(blended, count)
 
 
 @variants(

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
-from npusim.ir import Data, Extent, Graph, Op, Recipe, Value, decomposition, definition
+from npusim.ir import Data, Graph, Op, Recipe, Value, decomposition, definition
 from npusim.ops.views import slice_box
 from npusim.runtime import lower_norms
 from npusim.runtime.plan import LOWERINGS
-from npusim.runtime.shortcuts import shortcut
+from npusim.runtime.shortcuts import has_extent, shortcut
 from npusim.runtime.weights import Computed
 
 # Their results would be far larger than their operands, so they are never stored as constants.
@@ -66,7 +66,7 @@ class _Flattener:
         return (
             all(x.recipe or x.producer in self._constant_ops or x.producer in padding for x in op.operands)
             and op.kind not in (*_EXPANDING, "extent")
-            and not any(_has_extent(value) for value in (*op.operands, *op.results))
+            and not any(has_extent(value) for value in (*op.operands, *op.results))
         )
 
     def settled(self, value: Value) -> Value:
@@ -98,13 +98,9 @@ def _padding(op: Op) -> list[Op]:
     )
 
 
-def _has_extent(value: Value) -> bool:
-    return any(isinstance(size, Extent) for size in value.shape)
-
-
 def _viewed(op: Op, recipe: Recipe) -> Recipe | None:
     """A view of a constant, as a constant."""
-    if _has_extent(op.operands[0]) or _has_extent(op.results[0]):
+    if has_extent(op.operands[0]) or has_extent(op.results[0]):
         return None
     if op.kind == "reshape":
         return recipe.reshape(op.result.shape)

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from math import prod
+from typing import Any
 
 from npusim.ir import I64, Op, Shape, Value
 from npusim.kernels import indexing
+from npusim.kernels.jit import Kernel
 from npusim.runtime.lower_quantised import gather_quantised
 from npusim.runtime.plan import Plan, computed_in, lowers, memory_order
 from npusim.runtime.steps import CHUNK_ELEMENTS, Share, nest, nest_of, share
-from npusim.runtime.views import View, axes_of, merged
+from npusim.runtime.views import Axis, View, axes_of, merged
 from npusim.runtime.words import Word
 
 _SCATTER_COLUMNS = 1024
@@ -31,9 +33,9 @@ def _bounds(plan: Plan, op: Op, axis: int) -> tuple[Word, Word, Word]:
     return plan.size(size), plan.status, plan.fault(repr(op), f"is outside an axis of {size!r} entries")
 
 
-def _check_indices(plan: Plan, op: Op, axis: int) -> Value:
+def _check_indices(plan: Plan, op: Op, axis: int, operand: int = 1) -> Value:
     """The op's indices as dense i64, counted from the front. One out of range stops the run."""
-    given = op.operands[1]
+    given = op.operands[operand]
     checked = Value(given.type.with_element(I64), given.name)
     loops, total = nest([plan.view(given), plan.output(checked)])
     each, kernel = share(total, 2), indexing.check_indices(given.dtype.value)
@@ -49,31 +51,60 @@ def gather(plan: Plan, op: Op) -> None:
         gather_quantised(plan, Op(op.kind, operands, op.results, op.attrs, op.name, op.sources))
         return
     x = plan.view(table)
-    # An image with its channels last stays that way, so that whole pixels are copied.
-    keeps_layout = indices.rank == 1 and not x.has_dense_rows and all(x.strides)
-    order = memory_order(x) if keeps_layout else list(range(op.result.rank))
+    order = _layout(x) if indices.rank == 1 else list(range(op.result.rank))
     out, rows = plan.output(op.result, order), prod(x.without(axis).shape)
     along_rows = indices.rank == 1 and order[-1] == axis and x.strides[axis] == 1 and x.shape[axis]
     if along_rows and x.itemsize <= 4 and rows >= _MANY_ROWS:
-        _gather_columns(plan, op, x.transpose(order), out.transpose(order))
+        checked = plan.view(_check_indices(plan, op, axis)).address
+        _over_columns(
+            plan,
+            indexing.gather_columns(x.itemsize),
+            x.transpose(order),
+            out.transpose(order),
+            indices=checked,
+        )
         return
     before, after = x.strides[:axis], x.strides[axis + 1 :]
     in_indices = (*[0] * axis, *plan.view(indices).strides, *[0] * len(after))
     _gather(plan, op, out, order, (*before, *[0] * indices.rank, *after), in_indices)
 
 
-def _gather_columns(plan: Plan, op: Op, x: View, out: View) -> None:
-    indices = plan.view(_check_indices(plan, op, op.attrs["axis"]))
+def _layout(x: View) -> list[int]:
+    """The order of a result's axes. An image with its channels last stays so, and whole pixels are moved."""
+    return memory_order(x) if not x.has_dense_rows and all(x.strides) else list(range(len(x.shape)))
+
+
+def _over_columns(plan: Plan, kernel: Kernel, x: View, out: View, **arguments: Any) -> None:
     loops, total = nest([view.without(len(x.shape) - 1) for view in (x, out)])
     rows = Share(total, max(_MANY_ROWS, CHUNK_ELEMENTS // max(1, out.shape[-1])))
+    plan.call(kernel, rows.chunks, columns=(loops, rows, x.sizes[-1], out.sizes[-1]), **arguments)
+
+
+@lowers("host_blend")
+def blend(plan: Plan, op: Op) -> None:
+    """The operands are the table, then the indices and the weights of each of two taps."""
+    order, axis = _layout(plan.view(op.operands[0])), op.attrs["axis"]
+    x, out = (
+        plan.arranged(plan.view(op.operands[0]).transpose(order)),
+        plan.output(op.result, order).transpose(order),
+    )
+    first, second = (
+        (plan.view(_check_indices(plan, op, axis, at)).address, plan.dense(op.operands[at + 1]).address)
+        for at in (1, 3)
+    )
+    axis = order.index(axis)
+    if axis == len(order) - 1:
+        _over_columns(plan, indexing.blend_columns, x, out, first=first, second=second)
+        return
+    tables, count, length = prod(x.shape[:axis]), out.shape[axis], prod(x.shape[axis + 1 :])
+    axes = [
+        Axis(tables, tables, (4 * length * x.shape[axis], 0, 4 * length * count)),
+        Axis(count, count, (0, 1, 4 * length)),
+    ]
+    loops, total = nest_of(axes, [x.address, 0, out.address])
+    rows = share(total, length + 8)
     plan.call(
-        indexing.gather_columns(x.itemsize),
-        rows.chunks,
-        nest=loops,
-        rows=rows,
-        length=x.sizes[-1],
-        indices=indices.address,
-        count=indices.sizes[0],
+        indexing.blend_rows, rows.chunks, nest=loops, rows=rows, length=length, first=first, second=second
     )
 
 

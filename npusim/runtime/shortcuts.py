@@ -1,11 +1,11 @@
-"""Groups of primitives that the host runs as one op. All are exact, so they change no bit."""
+"""Groups of primitives that the host runs as one op. None changes a bit."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from npusim.ir import I8, I32, U8, Op, Value
+from npusim.ir import F32, I8, I32, U8, Extent, Op, Shape, Value
 from npusim.ir.rewrite import Match, Pattern, either, number, op
 
 
@@ -15,6 +15,10 @@ class Shortcut(NamedTuple):
     kind: str
     operands: tuple[Value, ...]
     attrs: Mapping[str, Any]
+
+
+def has_extent(value: Value) -> bool:
+    return any(isinstance(size, Extent) for size in value.shape)
 
 
 def _is_whole(reduction: Op) -> bool:
@@ -50,18 +54,9 @@ def _first_extreme(m: Match) -> Shortcut | None:
     ):
         return None
     length, places = x.shape[axis], m["places"]
-    if (
-        x.type.is_float != ("either" in m)
-        or x.shape != x.type.capacity
-        or not length
-        or number(m["none"]) != length
-    ):
+    if x.type.is_float != ("either" in m) or has_extent(x) or not length or number(m["none"]) != length:
         return None
-    if (
-        places.dtype is not I32
-        or places.shape != (length, *[1] * (x.rank - 1 - axis))
-        or not _counts_up(places)
-    ):
+    if places.dtype is not I32 or not _lies_along(places, x.shape, axis) or not _counts_up(places):
         return None
     return Shortcut("host_first_extreme", (x,), {"kind": extreme["kind"], "axis": axis})
 
@@ -70,6 +65,28 @@ def _exclusive_sum(m: Match) -> Shortcut | None:
     """Leading zeros stay zeros, so they need not be joined on first."""
     along = m.op("joined").attrs["axis"] == m.root.attrs["axis"]
     return Shortcut("cumsum", (m["x"],), m.root.attrs) if along else None
+
+
+def _blend(m: Match) -> Shortcut | None:
+    """Linear Resize along one axis: two gathers of one table, each weighed along that axis, and their sum."""
+    x, axis, type = m["x"], m.op("taken1").attrs["axis"], m.root.result.type
+    if (
+        x.type.element is not F32
+        or not x.type.size
+        or has_extent(x)
+        or has_extent(m.root.result)
+        or type.rank != x.rank
+    ):
+        return None
+    for tap in "12":
+        fits = m.op(f"taken{tap}").attrs["axis"] == axis and m[f"taken{tap}"].type == type
+        if not fits or not _lies_along(m[f"weights{tap}"], type.shape, axis):
+            return None
+    return Shortcut("host_blend", (x, m["at1"], m["weights1"], m["at2"], m["weights2"]), {"axis": axis})
+
+
+def _lies_along(vector: Value, shape: Shape, axis: int) -> bool:
+    return vector.shape == (shape[axis], *[1] * (len(shape) - 1 - axis))
 
 
 def _counts_up(value: Value) -> bool:
@@ -82,6 +99,7 @@ _SHIFTED = op("cast", op("sub", op("cast", "x", to=I32), 128), to=I8)
 _SUMS = op("reduce", "weights", kind="sum").where(_is_whole).named("sums")  # after `_sum_of_bytes`
 _EQUAL = op("eq", "x", op("reduce", "x").where(_is_whole).named("extreme"))
 _FOUND = either(op("or", _EQUAL, op("not", op("eq", "x", "x"))).named("either"), _EQUAL)
+_TAPS = [op("mul", op("gather", "x", f"at{n}").named(f"taken{n}"), f"weights{n}") for n in "12"]
 _SHORTCUTS: list[tuple[Pattern, Callable[[Match], Shortcut | None]]] = [
     (op("reduce", op("cast", "x", to=I32), kind="sum"), _sum_of_bytes),
     (
@@ -90,6 +108,7 @@ _SHORTCUTS: list[tuple[Pattern, Callable[[Match], Shortcut | None]]] = [
     ),
     (op("reduce", op("select", _FOUND, "places", "none"), kind="min").where(_is_whole), _first_extreme),
     (op("cumsum", op("concat", op("broadcast", 0), "x").named("joined")), _exclusive_sum),
+    (op("add", *_TAPS), _blend),
 ]
 _ROOTS = {kind for pattern, _ in _SHORTCUTS for kind in pattern.kinds or ()}
 

@@ -1,4 +1,4 @@
-"""Groups of ops that the host runs as one, through the ONNX ops that make them."""
+"""Groups of ops that the host runs as one."""
 
 import numpy as np
 import pytest
@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import npusim
 from benchmarks.ops import make_model
 from npusim.ir import I32, Builder
+from npusim.runtime import Executable
 
 SHAPES = st.lists(st.sampled_from([1, 3, 5, 17, 40]), min_size=1, max_size=3) | st.just([2, 5000])
 
@@ -57,3 +58,17 @@ def test_unsigned_activations_and_weights_that_are_inputs(rows, zero):
     found, kernels = run("MatMulInteger", [a, b], [np.uint8(zero)])
     np.testing.assert_array_equal(found, (a.astype(np.int64) - zero) @ b)
     assert ("reduce_columns(sum, i8)" in kernels) == (zero != 0)
+
+
+@given(SHAPES, st.sampled_from([1, 7, 8, 50]), st.integers(0, 40), st.booleans(), st.data())
+def test_a_blend_of_two_gathers_has_the_bits_of_its_steps(shape, count, spread, transposed, data):
+    b, rng, axis = Builder(), np.random.default_rng(0), data.draw(st.integers(0, len(shape) - 1))
+    values, x = rng.standard_normal(shape, np.float32), b.input("x", shape[::-1] if transposed else shape)
+    x = b.transpose(x, perm=range(x.rank)[::-1]) if transposed else x
+    places = (np.arange(count) + rng.integers(0, spread + 1, (2, count))) % shape[axis]
+    weights = rng.standard_normal((2, count, *[1] * (len(shape) - 1 - axis)), np.float32)
+    taps = [b.mul(b.gather(x, b.constant(i), axis=axis), b.constant(w)) for i, w in zip(places, weights)]
+    executable, inputs = Executable(b.build({"y": b.add(*taps)})), {"x": values.T if transposed else values}
+    first, second = (values.take(i, axis) * w for i, w in zip(places, weights))
+    assert executable.run(inputs)["y"].tobytes() == (first + second).tobytes()
+    assert any("blend" in step[1] for step in executable.profile(inputs, runs=1))
