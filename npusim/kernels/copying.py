@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from npusim.kernels.nest import covering, first_that_holds
+from npusim.kernels.nest import covering, first_that_holds, vectors
 from npusim.kernels.simd import Emitter, Index, Ptr
 from npusim.kernels.transpose import joined, load_transposed
 from npusim.kernels.vector import Kind, Val
@@ -78,8 +78,9 @@ class _Copy(NamedTuple):
     def one_by_one(self) -> None:
         e, kind, target, source, rows, columns = self.turned(self.rows > self.columns * 4)
         for row in e.range(rows):
-            for column in e.range(columns):
-                target.row(e, row, kind, column).store(source.row(e, row, kind, column).load())
+            for first, count, _ in vectors(e, columns, 4, 1):
+                for column in (first + i for i in range(count)):
+                    target.row(e, row, kind, column).store(source.row(e, row, kind, column).load())
 
 
 def copy_block(e: Emitter, target: Stream, source: Stream, rows: Val, columns: Val, kind: Kind) -> None:

@@ -1,7 +1,7 @@
 """Our own elementary functions of f32 vectors, built from IEEE operations so that every host agrees.
 
 `WORST_ULPS` bounds their errors, in units of the last place of the true result. `python -m benchmarks.accuracy`
-measures exp 1.02, log 0.95, erf 2.33, tanh 2.34, sin and cos 0.51, and pow 0.50, over every input of a size
+measures exp 1.02, log 0.95, erf 2.33, tanh 1.95, sin and cos 0.51, and pow 0.50, over every input of a size
 from 2**-12 to 128 and every 127th of the others. Infinities, NaN and signed zeros behave as in C.
 """
 
@@ -67,14 +67,13 @@ def erf(x: Val) -> Val:
 def tanh(x: Val) -> Val:
     """With `d = exp(-2x)`, this is `(1 - d) / (1 + d)`.
 
-    Above a half it is `1 - 2d / (1 + d)` instead, which near 1 is nearly always the closest float.
+    From about 0.7 it is `1 - 2d / (1 + d)` instead, which near 1 is nearly always the closest float.
     """
     low = x.like(-10).max((x.bitcast(I32) | -(1 << 31)).bitcast(F32))
     scale, small = _decay(low + low)
-    # 1 if the result is below a half. Bits are compared and masked, which leaves the float units to the rest.
-    far = (low.bitcast(I32) < x.like(-math.atanh(0.5)).bitcast(I32)).select(x.like(1), 0)
-    above = small.fma(scale, scale - far)
-    size = (above / (above + (far + 1))).fma(far - 2, 1 - far)
+    # Bits are compared and masked, which leaves the float units to the rest.
+    near = (scale.bitcast(I32) < x.like(0.25).bitcast(I32)).select(x.like(1), 0)
+    size = (small.fma(scale, scale + (near - 1)) / small.fma(scale, scale + 1)).fma(-1 - near, near)
     return (size.bitcast(I32) | x.bitcast(I32) & -(1 << 31)).bitcast(F32)
 
 

@@ -15,7 +15,7 @@ from npusim.runtime.steps import CHUNK_ELEMENTS, Share, nest_of
 from npusim.runtime.views import Axis, View, merged, offsets
 from npusim.runtime.words import Word
 
-_STAGE = 4096  # Elements. A stage of this size and its phases stay in the first-level cache.
+_STAGE = 2048  # Elements. A stage of this size and its phases stay in the first-level cache.
 _LARGEST_STAGE = 1 << 17
 _LEAST_COLUMNS = 128
 
