@@ -1,7 +1,7 @@
 """Pooling and convolution with the positions along a row in the lanes, for when channels cannot fill them.
 
 A chunk is one patch of the results of some groups. The input under it is staged in scratch memory: padded,
-and split by its column modulo the step, so that each tap of a vector of positions is one plain load.
+and split into phases by its column modulo the step, so that each tap of a vector of positions is one plain load.
 Every result meets its taps in the order of the other kernels, so it has their bits.
 """
 
@@ -33,15 +33,13 @@ class Source(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """The scratch holds the padded planes, then their phases, each in `size` elements, and then a table."""
+    """The scratch holds a set of padded planes for each phase, and after `size` elements a table."""
 
     rows: Val  # Of one plane.
-    pitch: Val  # A multiple of the step.
+    pitch: Val
     size: Val
     fill: Val  # The address of what padding holds.
-    # Region instructions, each with its places: one widens the input, and one copies 32-bit elements.
-    load: Val
-    copy: Val
+    copy: Val  # The region instruction that copies 32-bit elements, and its places.
 
 
 class Filters(NamedTuple):
@@ -124,49 +122,44 @@ def slide_over_planes(kind: str, dtype: str) -> Kernel:
         level = chunk // (across * down) % depth.positions
         first_row, rows_before, row_count, row_pads = _seen(height, top, bottom)
         first_column, columns_before, column_count, column_pads = _seen(width, left, right)
-        padded, plane = e.pointer(scratch, element), stage.rows * stage.pitch
-        phases, phase = (
-            padded + width.step.eq(1).select(0, stage.size),
-            channels * depth.window * plane // width.step,
-        )
+        staged, plane = e.pointer(scratch, element), stage.rows * stage.pitch
         with e.when(row_pads | column_pads | _seen(depth, level, level + 1)[3]):
             _run(e, stage.copy, e.index(1), stage.size, (scratch, 0, 4), (stage.fill, 0, 0))
 
         # For each vector of positions: where it lies in the stage, and in the result.
-        spots, count = (padded + stage.size * 2).cast(I32), e.var(0)
+        spots, count = (staged + stage.size).cast(I32), e.var(0)
         for row in e.range(bottom - top):
             for column in covering(e, right - left, e.lanes):
-                spots[count * 2] = (row * height.step * (stage.pitch // width.step) + column).to(I32)
+                spots[count * 2] = (row * height.step * stage.pitch + column).to(I32)
                 spots[count * 2 + 1] = (row * width.positions + column).to(I32)
                 count.set(count + 1)
         for extra in range(WIDEST_TILE - 1):  # The last tile repeats the last vector.
             (spots + (count + extra) * 2).store((spots + (count - 1) * 2).load(2))
 
+        def stage_plane(source: Val, number: Val) -> None:
+            for phase in e.range(width.step):
+                first, end = (
+                    (edge - phase).ceil_div(width.step)
+                    for edge in (columns_before, columns_before + column_count)
+                )
+                target = staged + (
+                    (phase * channels * depth.window + number) * plane + rows_before * stage.pitch + first
+                )
+                start = source + (first * width.step + phase - columns_before) * 4
+                with e.when(first < end):
+                    streams = (target.address, stage.pitch * 4, 4), (start, height.stride, width.step * 4)
+                    _run(e, stage.copy, row_count, end - first, *streams)
+
         for x, weights, out in nest.walk(e, 3, *groups.of(chunk // (across * down * depth.positions))):
-            corner = x + first_row * height.stride + first_column * width.stride
+            corner = x + first_row * height.stride + first_column * 4
             for tap in e.range(depth.window):
                 layer = level * depth.step - depth.pad + tap * depth.dilation
                 inside = (layer >= 0) & (layer < depth.size) & (row_count > 0) & (column_count > 0)
                 for channel in e.range(inside.select(channels, 0)):
-                    target = padded + (
-                        (channel * depth.window + tap) * plane + rows_before * stage.pitch + columns_before
+                    stage_plane(
+                        corner + channel * channel_stride + layer * depth.stride, channel * depth.window + tap
                     )
-                    given = (
-                        corner + channel * channel_stride + layer * depth.stride,
-                        height.stride,
-                        width.stride,
-                    )
-                    _run(e, stage.load, row_count, column_count, (target.address, stage.pitch * 4, 4), given)
-            with e.when(width.step > 1):
-                _run(
-                    e,
-                    stage.copy,
-                    width.step,
-                    phase,
-                    (phases.address, phase * 4, 4),
-                    (scratch, 4, width.step * 4),
-                )
             patch = e.pointer(out, element) + ((level * height.positions + top) * width.positions + left)
-            fold(e, phases, e.pointer(weights, element), patch, filters, spots, count.get(), right - left)
+            fold(e, staged, e.pointer(weights, element), patch, filters, spots, count.get(), right - left)
 
     return kernel

@@ -15,7 +15,7 @@ from npusim.runtime.steps import CHUNK_ELEMENTS, Share, nest_of
 from npusim.runtime.views import Axis, View, merged, offsets
 from npusim.runtime.words import Word
 
-_STAGE = 2048  # Elements. A stage of this size and its phases stay in the first-level cache.
+_STAGE = 4096  # Elements. A stage of this size stays in the first-level cache.
 _LARGEST_STAGE = 1 << 17
 _LEAST_COLUMNS = 128
 
@@ -86,7 +86,11 @@ def slide_over_planes(
     weights: View | None,
 ) -> None:
     """Adds the step: a convolution with dense `weights`, or else a pool. All is in the dtype of `out`."""
-    x, (channels, _, rows, pitch), lanes = plan.rows(op.operands[0]), patch.stage, current_isa().lanes
+    x, (channels, _, rows, pitch), lanes = (
+        plan.rows(op.operands[0], out.dtype),
+        patch.stage,
+        current_isa().lanes,
+    )
     depth, height, width = slides(op, x, window)
     groups, staged = x.shape[1] // channels, prod(patch.stage)
     filters, size = out.shape[1] // groups, round_up(staged + lanes, 16)
@@ -104,24 +108,16 @@ def slide_over_planes(
     each = Share(total, max(1, 2 * CHUNK_ELEMENTS // (staged * filters)))
     down, across = Share(height.positions, patch.rows), Share(width.positions, patch.columns)
 
-    copy = instructions.copy(4)
-    load = copy if x.dtype is out.dtype else instructions.cast(x.dtype.value, out.dtype.value)
     spots = patch.rows * -(-patch.columns // lanes) + planes.WIDEST_TILE
     plan.call(
         planes.slide_over_planes("conv" if weights else op.attrs["kind"], out.dtype.value),
         each.chunks * depth.positions * down.chunks * across.chunks,
-        scratch=8 * (size + spots),
+        scratch=4 * size + 8 * spots,
         nest=loops,
         groups=each,
         rows=down,
         columns=across,
-        source=(channels, x.strides[1] * x.itemsize, depth, height, width._replace(stride=x.itemsize)),
-        stage=(
-            rows,
-            pitch,
-            size,
-            fill,
-            *(plan.table([kernel.address, 0, 1, 0, 0, 0]) for kernel in (load, copy)),
-        ),
+        source=(channels, x.strides[1] * x.itemsize, depth, height, width),
+        stage=(rows, pitch // width.step, size, fill, plan.table([instructions.copy(4).address, 0, 1])),
         filters=(filters, len(places), lookup(plan, places.astype(np.int32)), initial, out.strides[1]),
     )
