@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from npusim.kernels.blocks import LINE, Tile, row_ranges, tile_width
-from npusim.kernels.elementary import exp, tanh
+from npusim.kernels.elementary import exp, tanh, weight
 from npusim.kernels.jit import Float, Kernel, emitted, variants
 from npusim.kernels.matmul_float import add_products
-from npusim.kernels.nest import Nest
+from npusim.kernels.nest import Nest, vectors
 from npusim.kernels.panels import STRIP, each_group, round_up
 from npusim.kernels.regions import finish
 from npusim.kernels.simd import Emitter, Index, Ptr, Var
@@ -290,13 +290,14 @@ class _Chunk:
             self.peaks[row] = peak
         for row, token, _ in self._each_row():
             scores, level = self.scores + (row * self.scores_stride - first), self.peaks[row].max(_LOWEST)
-            total, done = e.var(e.const(0, F32, LANES)), e.var(first)
-            for key in e.range(first, job.sight.end(token).min(end), LANES):
-                weights = exp((scores + key).load(LANES) - level)
-                (scores + key).store(weights)
-                total.set(total + weights)
-                done.set(key + LANES)
-            for key in e.range(done.get(), end, LANES):
+            total = e.var(e.const(0, F32, LANES))
+            length = (job.sight.end(token).min(end) - first).max(0) + (LANES - 1) & -LANES
+            for at, lanes, _ in vectors(e, length, 2 * LANES, LANES):
+                weights = weight((scores + (first + at)).load(lanes) - level)
+                (scores + (first + at)).store(weights)
+                for part in range(0, lanes, LANES):
+                    total.set(total + weights.shuffle(range(part, part + LANES)))
+            for key in e.range(first + length, end, LANES):
                 (scores + key).store(e.const(0, F32, LANES))
             self.totals[row] = self.totals[row] + total.reduce(operator.add)
 
@@ -304,7 +305,15 @@ class _Chunk:
         """Scales and masks one row in place, and gives its maximum. A NaN gets through by way of the sum."""
         e, job = self.e, self.job
         peak = e.var(e.const(-math.inf, F32, LANES))
-        for key in e.range(first, high, LANES):
+        # Most keys need neither a cap nor an edge.
+        plain = first + ((low <= first) & job.softcap.eq(0)).select((high - first).max(0) & -2 * LANES, 0)
+        for masked in e.either(job.masked.ne(0)):
+            for key in e.range(first, plain, 2 * LANES):
+                scaled = (scores + key).load(2 * LANES) * job.scale
+                scaled = scaled + (mask + key).load(2 * LANES) if masked else scaled
+                (scores + key).store(scaled)
+                peak.set(Val.max(*scaled.halves()).max(peak))
+        for key in e.range(plain, high, LANES):
             logits = e.var((scores + key).load(LANES) * job.scale)
             with e.when(job.softcap > 0):
                 logits.set(tanh(logits / job.softcap) * job.softcap)
@@ -323,8 +332,8 @@ class _Chunk:
         for _, done, length in each_group(e, end - first, e.index(_KEYS)):
             base = first + done
             with e.when(~in_place):
-                for at, ragged in values.vectors(stride):
-                    for key in e.range(length):
+                for key in e.range(length):
+                    for at, ragged in values.vectors(stride):
                         (self.staged + (key * stride + at)).store(values.load(base + key, at, ragged))
             lines = e.pointer(in_place.select(values.row(base).address, self.staged.address), F32)
             step = in_place.select(values.cache.stride >> 2, stride)

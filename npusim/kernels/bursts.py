@@ -173,8 +173,10 @@ def _fill_bursts(queue: Ptr, places: Ptr, count: Val, ends: Ptr) -> Val:
     e = queue.emitter
     width, bursts, taken = panel_width(e.isa), e.var(0), e.var(0)
     ends[0] = 0
+    spent, index = e.var(e.const(0, I16, 2 * width)), e.var(0)
     for _ in e.repeat(lambda: taken < count):
-        spent, index = e.var(e.const(0, I16, 2 * width)), e.var(taken.get())
+        spent.set(0)
+        index.set(taken)
         for _ in e.repeat(lambda: (index < count.min(taken + _WINDOW)) & (taken - ends[bursts] < _LONGEST)):
             here, there = queue + taken * width, queue + index * width
             line, place = there.load(width), places[index]

@@ -13,7 +13,9 @@ from npusim.kernels.simd import Emitter
 from npusim.kernels.vector import Val
 
 # An operand's letter gives its dtype. A dtype used as a function is a cast, and a number is an f32.
-_DTYPES = {**dict.fromkeys("abcd", "f32"), **dict.fromkeys("ij", "i32"), "u": "u8", "s": "i8"}
+_LETTERS = {"f32": "abcdefg", "i32": "ijk", "u8": "uv", "i8": "st"}
+_DTYPES = {letter: dtype for dtype, letters in _LETTERS.items() for letter in letters}
+_BYTES = (("u8", "u", "v"), ("i8", "s", "t"))
 _TEXTS = (
     f"a * 0.5 * (erf(a * {math.sqrt(0.5)}) + 1)",
     f"a * 0.5 * (tanh((a + a * a * a * 0.044715) * {math.sqrt(2 / math.pi)}) + 1)",
@@ -22,16 +24,30 @@ _TEXTS = (
     "1 / (exp(neg(a)) + 1)",
     "exp(a - b)",
     "select(lt(a, 0), a * b, a)",
+    "min(max(a * b + c, d), e)",
     "min(max(a, b), c)",
     "max(a + b + c, 0)",
     "max(a + b, 0)",
+    *(
+        f"{dtype}(round({steps}) + g)"
+        for dtype, x, y in _BYTES
+        for steps in (
+            "(f32(i - j) * a + b) / c",
+            "f32(i - j + k) * a",
+            f"((f32({x}) - a) * b + (f32({y}) - c) * d) / e",
+            f"((f32({x}) - a) * b + c) / d",
+            "a / b",
+            "a",
+        )
+    ),
+    "u8(i32(i8(round(a / b) + c)) + i)",
+    "f32(i - j) * a + b + c",
     "f32(i - j) * a + b",
     "f32(i - j) * a",
     "f32(i + j) * a",
     "f32(i) * a + b",
     "f32(i) * a",
     *(f"(f32({codes}) - a) * b{addend}" for codes in "us" for addend in (" + c", "")),
-    *(f"{dtype}(round({steps}) + c)" for dtype in ("u8", "i8") for steps in ("a / b", "a")),
     "i8(i32(u) - i)",
     "u8(i32(s) + i)",
     "i16(i32(u))",

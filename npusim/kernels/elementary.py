@@ -42,6 +42,13 @@ def exp(x: Val) -> Val:
     return _small_expm1(rest).fma(half.bitcast(x.kind), half.bitcast(x.kind)) * other.bitcast(x.kind)
 
 
+def weight(x: Val) -> Val:
+    """`exp(x)` for `x` up to 0, in fewer steps. It has the same bits, but is 0 below about -87.7."""
+    shifted, rest = _split_exponent(x.like(-88).max(x), bias=1, ln2=(_LN2_HIGH, _LN2_LOW))
+    scale = (shifted << 23).bitcast(F32)
+    return _small_expm1(rest).fma(scale, scale)
+
+
 def log(x: Val) -> Val:
     """Also takes f64 that came from f32, and is then good to 1e-15."""
     whole, shift = _integer(x), _mantissa_bits(x)

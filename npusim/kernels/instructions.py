@@ -33,6 +33,10 @@ class Places(NamedTuple):
     second: Val
     third: Val
     fourth: Val
+    fifth: Val
+    sixth: Val
+    seventh: Val
+    eighth: Val
 
 
 def _stream(frame: Ptr, place: Val) -> Stream:
@@ -65,7 +69,8 @@ def _map(
             address = e.var(stream.row(e, row, kind).address)
             with e.when(stream.step.eq(0)):  # Read a vector of copies over and over.
                 copies = e.stack(kind, width)
-                copies.store(e.pointer(address, kind).load().splat(width))
+                with e.when(row.eq(0) | stream.stride.ne(0)):
+                    copies.store(e.pointer(address, kind).load().splat(width))
                 address.set(copies.address)
             sources.append(address.get())
         target, last = result.row(e, row, kinds[0]), e.var(e.const(0, kinds[0], e.lanes))

@@ -31,7 +31,7 @@ def matvec(weights: str) -> Kernel:
             by_rows = plain.column_stride.eq(1) & (plain.depth_stride.ne(1) | int(kind in FLOATS))
             for along_rows in e.either(by_rows):
                 read = _add_rows if along_rows else _turn_columns if kind in FLOATS else _dot_columns
-                read(block, block.right.cast(kind), plain)
+                read(block, block.panel(e.index(0)).cast(kind), plain)
 
     return multiply
 

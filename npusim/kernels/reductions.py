@@ -19,6 +19,7 @@ COMBINE: dict[str, Combine] = {
     "max": scalars.maximum,
     "min": scalars.minimum,
 }
+EXTREMES = ("max", "min")  # Within a lane, these may be grouped in any way without changing a bit.
 BYTES = ("i8", "u8")  # These are read as they are, and accumulate in i32.
 _FORMS = ("f32", "f16", "i32", "i64", *BYTES)
 
@@ -49,8 +50,12 @@ def reduce_rows(kind: str, form: str) -> Kernel:
         for addresses in nest.walk(e, 3, *rows.of(chunk)):
             x, start, out = map(e.pointer, addresses, (given, element, element))
             total = e.var(start.load(LANES))
-            for i, lanes, count in vectors(e, length, LANES):
-                step = combine(total, (x + i).load(lanes, count).to(element))
+            ahead = length & -4 * LANES if kind in EXTREMES else e.index(0)
+            for i in e.range(0, ahead, 4 * LANES) if kind in EXTREMES else ():
+                a, b, c, d = ((x + (i + j * LANES)).load(LANES).to(element) for j in range(4))
+                total.set(combine(total, combine(combine(a, b), combine(c, d))))
+            for i, lanes, count in vectors(e, length - ahead, LANES):
+                step = combine(total, (x + (ahead + i)).load(lanes, count).to(element))
                 total.set(step if count is None else (e.iota(lanes, count.kind) < count).select(step, total))
             for unfolded in e.either(raw.ne(0)):
                 out.store(total if unfolded else folded(total, combine))

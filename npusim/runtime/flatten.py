@@ -7,7 +7,7 @@ from npusim.ir import Data, Graph, Op, Recipe, Value, decomposition, definition
 from npusim.ops.views import slice_box
 from npusim.runtime import lower_norms
 from npusim.runtime.plan import LOWERINGS
-from npusim.runtime.shortcuts import has_extent, shortcut
+from npusim.runtime.shortcuts import has_extent, shortcut, takes_unsigned, unsigned_form
 from npusim.runtime.weights import Computed
 
 # Their results would be far larger than their operands, so they are never stored as constants.
@@ -33,6 +33,7 @@ class _Flattener:
         self._seen: dict[Hashable, tuple[Value, ...]] = {}
         self._constant_ops: dict[Op | None, int] = {}  # With their places in order.
         self._constants: dict[Value, Value] = {}
+        self._twins: dict[Value, Value] = {}  # The unsigned forms of signed codes.
 
     def inline(self, graph: Graph, operands: Sequence[Value], outer: Op | None = None) -> list[Value]:
         values = dict(zip(graph.inputs.values(), operands))
@@ -47,9 +48,12 @@ class _Flattener:
             return self.inline(form or decomposition(op), operands, outer)
         if len(operands) == 1 and operands[0].recipe and (recipe := _viewed(op, operands[0].recipe)):
             return [Value(op.result.type, op.result.name, recipe=recipe)]
-        key = (op.kind, operands, *op.attrs.items())
+        attrs = op.attrs
+        if op.kind in ("matmul", "conv") and takes_unsigned(op, *operands[:2]):
+            operands, attrs = self._unsigned(op, operands, outer), {**attrs, "bias": 128}
+        key = (op.kind, operands, *attrs.items())
         if key not in self._seen:
-            new = Op(op.kind, operands, (), op.attrs, outer.name, outer.sources)
+            new = Op(op.kind, operands, (), attrs, outer.name, outer.sources)
             new.results = self._seen[key] = tuple(Value(old.type, old.name, new) for old in op.results)
             if self._evaluate and self._is_constant(new, padding := _padding(new)):
                 for filler in padding:
@@ -61,6 +65,16 @@ class _Flattener:
                 new.operands = tuple(map(self.settled, new.operands))
                 self.ops.append(new)
         return self._seen[key]
+
+    def _unsigned(self, product: Op, operands: tuple[Value, ...], outer: Op) -> tuple[Value, ...]:
+        """With the activations and any fill unsigned. As ops, that joins the region that makes them."""
+        changed = list(operands)
+        for place in (0, 2)[: len(operands) - 1 - product.attrs["resume"]]:
+            if (codes := operands[place]) not in self._twins:
+                form, source = unsigned_form(codes)
+                (self._twins[codes],) = self.inline(form, [source], outer)
+            changed[place] = self._twins[codes]
+        return tuple(changed)
 
     def _is_constant(self, op: Op, padding: list[Op]) -> bool:
         return (

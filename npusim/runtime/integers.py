@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npusim.ir import I8, I16, I32, U8, Array, DType
+from npusim.ir import I8, I16, I32, U8, Array, DType, Op
 from npusim.kernels import bursts
 from npusim.kernels.dots import Dot
 from npusim.kernels.isa import AVX2, current_isa
@@ -40,15 +40,15 @@ class IntegerProduct(NamedTuple):
         dtype = U8 if dot.signed else I8
         return IntegerProduct(dot, dtype, dtype.range[0] - activations.range[0], weights, in_bursts)
 
-    def multiplier(self, plan: Plan, lines: Word, places: Array) -> Multiplier:
+    def multiplier(self, plan: Plan, op: Op, lines: Word, places: Array) -> Multiplier:
         """`places` says where in a row each line's four values of k lie, in elements."""
-        places = places.astype(np.int32)
+        places, bias = places.astype(np.int32), self.bias + op.attrs.get("bias", 0)
         row_bytes = 4 * len(places) * self.dtype.numpy.itemsize
         if self.in_bursts:
             assert isinstance(self.weights, Constant)
             panels = _burst_panels(plan, self.weights, places)
-            return Multiplier(bursts.burst_matmul, panels, {"bias": self.bias}, bursts.HEIGHTS[0], row_bytes)
-        arguments = {"lines": lines, "places": lookup(plan, places), "bias": self.bias}
+            return Multiplier(bursts.burst_matmul, panels, {"bias": bias}, bursts.HEIGHTS[0], row_bytes)
+        arguments = {"lines": lines, "places": lookup(plan, places), "bias": bias}
         kernel = integer_matmul(self.dot.signed)
         return Multiplier(kernel, pack(plan, self.weights), arguments, heights(self.dot)[0], row_bytes)
 

@@ -67,7 +67,7 @@ def _integers(plan: Plan, op: Op) -> tuple[View, Multiplier]:
     product = IntegerProduct.of(x.dtype, _filters(plan, w, op.attrs["groups"], w.dtype))
     pixels = _padded(plan, op, product.dtype, product.bias)
     places = offsets((*w.shape[2:], -(-w.shape[1] // 4)), (*_tap_strides(op, pixels), 4))
-    return pixels, product.multiplier(plan, len(places), places)
+    return pixels, product.multiplier(plan, op, len(places), places)
 
 
 def _depthwise(plan: Plan, op: Op) -> tuple[View, Multiplier]:

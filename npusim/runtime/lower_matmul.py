@@ -71,7 +71,7 @@ def _plain(plan: Plan, op: Op, left: View, right: Matrices) -> tuple[View, Multi
     product = IntegerProduct.of(left.dtype, right)
     # Kernels read four values at a time, so a ragged row needs some memory after it.
     left = _rows(plan, left, product.dtype, product.bias, ragged=depth % 4 != 0)
-    return left, product.multiplier(plan, ceil_div(left.sizes[-1], 4), np.arange(0, depth, 4))
+    return left, product.multiplier(plan, op, ceil_div(left.sizes[-1], 4), np.arange(0, depth, 4))
 
 
 def _rows(plan: Plan, view: View, dtype: DType, bias: int = 0, ragged: bool = False) -> View:

@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from npusim.ir import F16, F32, I64, DType, Extent, Op, Shape, Value
+from npusim.ir import F16, F32, I64, DType, Extent, Op, Shape, TensorType, Value
 from npusim.kernels import extremes, pooling, reductions, sorting
 from npusim.ops.reductions import identity
 from npusim.runtime.plan import Plan, computed_in, lowers
@@ -17,6 +17,7 @@ from npusim.runtime.views import Axis, View, axes_of, merged
 from npusim.runtime.words import Word, ceil_div, maximum, minimum
 
 _MANY_ROWS = 64
+_MOST_PIECES = 16
 _LEAST_ROOM = 16  # Fewer entries are sorted no more quickly.
 _COLUMNS = 128  # A whole number of the widest step of `reduce_columns`.
 _WIDEST = 2048  # Its running values stay in the first-level cache.
@@ -42,13 +43,41 @@ def reduce(plan: Plan, op: Op) -> None:
         if axis < source.rank - 1:
             _down_columns(plan, kind, form, source.dtype, x, start, out, axis, running=False)
             return
-        if start is None:
-            lanes = _identities(plan, kind, source.dtype, reductions.LANES)
-            start = out._replace(address=lanes, strides=(0,) * source.rank)
-        loops, total = nest([view.without(axis) for view in (x, start, out)])
-        rows = share(total, x.shape[axis] // 2 + 16)
-        kernel = reductions.reduce_rows(kind, form)
-        plan.call(kernel, rows.chunks, nest=loops, rows=rows, length=x.sizes[axis], raw=int(op.attrs["raw"]))
+        if kind in reductions.EXTREMES and (pieces := _pieces(x)):
+            x = _extremes_of_pieces(plan, kind, form, source.dtype, x, pieces)
+            form = wide.value if form in reductions.BYTES else form
+        _along_rows(plan, kind, form, source.dtype, x, start, out, op.attrs["raw"])
+
+
+def _along_rows(
+    plan: Plan, kind: str, form: str, dtype: DType, x: View, start: View | None, out: View, raw: bool
+) -> None:
+    axis = len(x.shape) - 1
+    if start is None:
+        start = out._replace(
+            address=_identities(plan, kind, dtype, reductions.LANES), strides=(0,) * (axis + 1)
+        )
+    loops, total = nest([view.without(axis) for view in (x, start, out)])
+    rows, kernel = share(total, x.shape[axis] // 2 + 16), reductions.reduce_rows(kind, form)
+    plan.call(kernel, rows.chunks, nest=loops, rows=rows, length=x.sizes[axis], raw=int(raw))
+
+
+def _pieces(x: View) -> int:
+    """How many equal pieces of whole lanes a lone long row has, for threads to share. Otherwise 0."""
+    length = x.sizes[-1]
+    if prod(x.shape[:-1]) != 1 or not isinstance(length, int):
+        return 0
+    counts = range(min(_MOST_PIECES, length // CHUNK_ELEMENTS), 1, -1)
+    return next((count for count in counts if length % (count * reductions.LANES) == 0), 0)
+
+
+def _extremes_of_pieces(plan: Plan, kind: str, form: str, dtype: DType, x: View, count: int) -> View:
+    """A short row with the same extreme in each lane."""
+    wide, length, rows = computed_in(dtype), x.shape[-1] // count, x.shape[:-1]
+    lanes = plan.at(plan.buffer(8 * count * reductions.LANES), TensorType((count, reductions.LANES), wide))
+    pieces = View(x.address, x.dtype, (count, length), (length, 1), (count, length))
+    _along_rows(plan, kind, form, dtype, pieces, None, lanes, raw=True)
+    return plan.at(lanes.address, TensorType((*rows, count * reductions.LANES), wide))
 
 
 def has_short_rows(shape: Shape) -> bool:

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npusim.ir import F32, I8, I32, U8, Extent, Op, Shape, Value
+from npusim.ir import F32, I8, I32, U8, Builder, Extent, Graph, Op, Shape, Value
 from npusim.ir.rewrite import Match, Pattern, either, number, op
+
+_WIDE = 16  # columns: so many fill the lanes on any host
 
 
 class Shortcut(NamedTuple):
@@ -111,6 +113,26 @@ _SHORTCUTS: list[tuple[Pattern, Callable[[Match], Shortcut | None]]] = [
     (op("add", *_TAPS), _blend),
 ]
 _ROOTS = {kind for pattern, _ in _SHORTCUTS for kind in pattern.kinds or ()}
+
+
+def takes_unsigned(product: Op, left: Value, weights: Value) -> bool:
+    """Whether this is a wide product of signed bytes with constant ones, whose kernel wants 128 added to `left`."""
+    if (left.type.element, weights.type.element) != (I8, I8) or not weights.recipe:
+        return False
+    if product.kind == "matmul":
+        return product.result.shape[-1] >= _WIDE
+    return weights.shape[0] >= _WIDE * product.attrs["groups"] and weights.shape[1] > 1
+
+
+def unsigned_form(codes: Value) -> tuple[Graph, Value]:
+    """A graph that adds 128 to signed codes, and its operand. Most were unsigned before, and then it is empty."""
+    b, found = Builder(), None
+    if codes.producer:
+        found = next(iter(_SHIFTED.matches(codes, Match(codes.producer, None, {}, ()))), None)
+    if found and found["x"].type == codes.type.with_element(U8):
+        return b.build({"out": b.input("in", codes.shape, U8)}), found["x"]
+    shifted = b.add(b.cast(b.input("in", codes.shape, I8), to=I32), 128)
+    return b.build({"out": b.cast(shifted, to=U8)}), codes
 
 
 def shortcut(root: Op) -> Shortcut | None:

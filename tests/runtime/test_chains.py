@@ -12,7 +12,7 @@ def build(b, term, operands):
         return b.scalar(term.kind, dtype)
     if not term.terms:
         # Some operands repeat along the rows or the columns.
-        shape = [(7, 45), (45,), (7, 45), (7, 1)][len(operands) % 4]
+        shape = [(7, 45), (45,), (7, 45), (7, 1)][len(operands) % 4 if dtype.bits > 8 else 0]
         return operands.get(term.kind) or operands.setdefault(term.kind, b.input(term.kind, shape, dtype))
     values = [build(b, inner, operands) for inner in term.terms]
     return b.cast(*values, to=dtype) if term.kind == "cast" else b.op(term.kind, *values)

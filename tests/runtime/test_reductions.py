@@ -163,3 +163,18 @@ def test_a_pool_gives_the_same_bits_in_either_layout():
     graph = b.build({str(i): b.pool(x, kind="sum", **place) for i, x in enumerate(images)})
     first, second = Executable(graph).run({"planes": data, "pixels": data.transpose(0, 2, 3, 1)}).values()
     assert first.tobytes() == second.tobytes()
+
+
+@pytest.mark.parametrize("dtype", [F32, F16, U8, I64])
+@pytest.mark.parametrize("length", [3 * 8192, 50_000, 50_001])
+def test_the_extremes_of_one_long_row(agrees, draw, dtype, length):
+    b = Builder()
+    x = b.input("x", (1, length), dtype)
+    graph = b.build({kind: b.reduce(x, kind=kind, axis=1) for kind in ("max", "min")})
+    for place in (0, length // 2 + 5, length - 1):
+        data = draw(np.random.default_rng(0), x.shape, dtype).clip(1, 50)
+        data[0, place], data[0, -1 - place] = 60, 0
+        assert [int(y.item()) for y in agrees(graph, {"x": data}).values()] == [60, 0]
+        if dtype.is_float:
+            data[0, place] = np.nan
+            assert np.isnan(list(agrees(graph, {"x": data}).values())).all()
