@@ -66,6 +66,7 @@ class Workspace(NamedTuple):
     sums: Val
     peaks: Val
     totals: Val
+    factors: Val
     staged: Val
     scores: Val
     sums_stride: Val
@@ -80,7 +81,7 @@ def plan_workspace(rows: int, key_size: int, value_size: int, key_block: int) ->
     )  # odd in lines, for the cache's sake
     staged = _KEYS * max(round_up(key_size, LANES), sums_stride)
     ends = [0]
-    for size in (rows * key_size, rows * sums_stride, rows, rows, staged, rows * scores_stride):
+    for size in (rows * key_size, rows * sums_stride, rows, rows, rows, staged, rows * scores_stride):
         ends.append(ends[-1] + round_up(size, LANES))
     return (*ends[1:-1], sums_stride, scores_stride), 4 * ends[-1]
 
@@ -193,10 +194,10 @@ class _Chunk:
         self.tokens = job.chunk_tokens.min(job.tokens - first_token)
         self.rows = self.tokens * job.sharing
         self.queries = e.pointer(scratch, F32)
-        self.sums, self.peaks, self.totals, self.staged, self.scores = (
-            self.queries + offset for offset in job.workspace[:5]
+        self.sums, self.peaks, self.totals, self.factors, self.staged, self.scores = (
+            self.queries + offset for offset in job.workspace[:6]
         )
-        self.sums_stride, self.scores_stride = job.workspace[5:]
+        self.sums_stride, self.scores_stride = job.workspace[6:]
         self.reader = _Reader(keys, values, *self._seen(0, self.rows), wanted=self.rows <= _FEW_ROWS)
 
     def _each_row(self) -> Iterator[tuple[Val, Val, Val]]:
@@ -279,16 +280,12 @@ class _Chunk:
         for row, token, head in self._each_row():
             scores = self.scores + (row * self.scores_stride - first)
             seen = job.sight.first(token), job.sight.end(token).min(end)
-            peak = self._logits(scores, self._at(mask, job.mask, token, head), first, *seen)
-            peak = peak.max(self.peaks[row])
-            with e.when(self.totals[row].ne(0)):
-                decay = exp(self.peaks[row] - peak.max(_LOWEST))
-                self.totals[row] = self.totals[row] * decay
-                for at in e.range(0, self.sums_stride, e.lanes):
-                    sums = self.sums + (row * self.sums_stride + at)
-                    sums.store(sums.load(e.lanes) * decay)
-            self.peaks[row] = peak
+            self.factors[row] = self._logits(scores, self._at(mask, job.mask, token, head), first, *seen)
+        self._raise_peaks()
         for row, token, _ in self._each_row():
+            for at in e.range(0, self.sums_stride, 2 * e.lanes):
+                sums = self.sums + (row * self.sums_stride + at)
+                sums.store(sums.load(2 * e.lanes) * self.factors[row])
             scores, level = self.scores + (row * self.scores_stride - first), self.peaks[row].max(_LOWEST)
             total = e.var(e.const(0, F32, LANES))
             length = (job.sight.end(token).min(end) - first).max(0) + (LANES - 1) & -LANES
@@ -300,6 +297,17 @@ class _Chunk:
             for key in e.range(first + length, end, LANES):
                 (scores + key).store(e.const(0, F32, LANES))
             self.totals[row] = self.totals[row] + total.reduce(operator.add)
+
+    def _raise_peaks(self) -> None:
+        """Takes this block's peaks from `factors`, and leaves there what scales down the earlier sums."""
+        e = self.e
+        for row in e.range(0, self.rows, e.lanes):
+            places = [self.factors + row, self.peaks + row, self.totals + row]
+            found, earlier, totals = (place.load(e.lanes, self.rows - row) for place in places)
+            peaks = found.max(earlier)
+            decay = totals.ne(0).select(exp(earlier - peaks.max(_LOWEST)), 1)
+            for place, values in zip(places, (decay, peaks, totals * decay)):
+                place.store(values)
 
     def _logits(self, scores: Ptr, mask: Ptr, first: Val, low: Val, high: Val) -> Val:
         """Scales and masks one row in place, and gives its maximum. A NaN gets through by way of the sum."""

@@ -9,9 +9,11 @@ from npusim.runtime.panels import with_dense_rows
 from npusim.runtime.plan import Plan, lowers
 from npusim.runtime.steps import nest_of
 from npusim.runtime.views import Axis, View, merged
-from npusim.runtime.words import Word, ceil_div, maximum
+from npusim.runtime.words import Word, ceil_div, maximum, minimum
 
-_ROWS = 96  # of a chunk: enough to pay for transposing the keys
+_LEAST_ROWS = 96  # of a chunk: enough to pay for transposing the keys
+_SCORES = 33 << 10  # of a chunk that has more rows
+_CHUNKS = 24  # for each further thread
 _FAR = 1 << 40  # further than any key
 
 
@@ -36,10 +38,12 @@ def attend(plan: Plan, op: Op) -> None:
     key_heads = Axis(keys.shape[1], keys.sizes[1], (*head_strides, 0, sharing * op.result.shape[3]))
     loops, count = nest_of(merged([batches, key_heads]), [*(x.address for x in tensors), 0, 0])
 
-    most = max(1, min(tokens, _ROWS // max(1, sharing)))
-    pieces = ceil_div(valid_tokens, most)
-    chunk_tokens = ceil_div(valid_tokens, maximum(pieces, 1))
     key_block = max(1, min(attrs["key_block"] or _FAR, keys.shape[2]))
+    most_rows = max(_LEAST_ROWS, _SCORES // max(key_block, 128))
+    least, most = (max(1, min(tokens, rows // max(1, sharing))) for rows in (_LEAST_ROWS, most_rows))
+    wanted = ceil_div((plan.threads - 1) * _CHUNKS, maximum(count, 1))
+    pieces = maximum(ceil_div(valid_tokens, most), minimum(wanted, ceil_div(valid_tokens, least)))
+    chunk_tokens = ceil_div(valid_tokens, maximum(pieces, 1))
     workspace, scratch = plan_workspace(most * sharing, k.shape[3], v.shape[3], key_block)
     place = valid_keys - valid_tokens + attrs["shift"]
     sight = (
@@ -52,7 +56,7 @@ def attend(plan: Plan, op: Op) -> None:
         *((*sight, valid_keys), key_block, attrs["scale"], attrs["softcap"], int(attrs["raw"])),
         *(workspace, epilogue.address),
     )
-    plan.call(attention(cache or "f32"), count * pieces if heads else 0, scratch, job=job)
+    plan.call(attention(cache or "f32"), count * ceil_div(valid_tokens, maximum(chunk_tokens, 1)) if heads else 0, scratch, job=job)
 
 
 def _strides(view: View) -> tuple[int, int]:
