@@ -20,6 +20,14 @@ from npusim.kernels.vector import I32, I64, U8, Kind, Val
 LINE = 64  # bytes in a cache line
 
 
+class Matrix(NamedTuple):
+    """Memory with an element for each result. Strides are in bytes, and all is 0 if there is none."""
+
+    address: Val
+    row_stride: Val
+    column_stride: Val
+
+
 class Product(NamedTuple):
     """The arguments of every matrix kernel."""
 
@@ -34,6 +42,8 @@ class Product(NamedTuple):
     start: Val  # accumulators to resume from, or 0
     start_columns: Val
     epilogue: Val
+    stored: Matrix  # What the epilogue will write and read, which the tiles prefetch.
+    added: Matrix
 
 
 class Tile(NamedTuple):
@@ -82,14 +92,14 @@ class Lookahead:
     """Prefetches the weights that come next, evenly over the `passes` that are made over the present ones."""
 
     def __init__(self, start: Ptr, passes: Val) -> None:
-        self.e = start.emitter
+        self.e, self.passes = start.emitter, passes
         self._cursor, self._step = self.e.var(start.address), self.e.index(LINE).ceil_div(passes)
 
-    def advance(self, size: int) -> None:
-        """Keeps pace with `size` more bytes of the present weights."""
+    def advance(self, size: int, times: int = 1) -> None:
+        """Keeps pace with `size` more bytes of the present weights, that many `times`, if as many passes are made."""
         for _ in range(0, size, LINE):
             self.e.pointer(self._cursor, U8).prefetch()
-            self._cursor.set(self._cursor + self._step)
+            self._cursor.set(self._cursor + self._step * times)
 
 
 class Stack(NamedTuple):
@@ -128,6 +138,7 @@ class Block:
     columns: Val
     sums: Ptr
     spare: Ptr  # the scratch after the accumulators
+    corner: tuple[Val, Val]  # the block's first row and column, as the epilogue counts them
 
     @property
     def resumed(self) -> Val:
@@ -158,6 +169,8 @@ class Block:
         stride = self.product.block_columns
         for row in self.e.range(stack.first, stack.stop, stack.height):
             corner = self.sums + (row * stride + stack.column)
+            for matrix in (self.product.stored, self.product.added):
+                self._prefetch(matrix, row, stack)
             yield Tile(self.e, corner, stride, stack.height, stack.width), self._rows(row, stack.height)
 
     def sites(
@@ -180,6 +193,14 @@ class Block:
         apart = self.product.apart
         first = Record.first(self.right, apart, groups, bits, self.first_column + column, self.e.lanes)
         return [first.beside(v, apart) for v in range(width)]
+
+    def _prefetch(self, matrix: Matrix, row: Val, stack: Stack) -> None:
+        top, left = self.corner[0] + row, self.corner[1] + stack.column
+        first = self.e.pointer(matrix.address + top * matrix.row_stride + left * matrix.column_stride, U8)
+        with self.e.when(matrix.address.ne(0)):
+            for r in range(stack.height):
+                for column in range(0, stack.width * self.e.lanes, LINE // 4):
+                    (first + (matrix.row_stride * r + matrix.column_stride * column)).prefetch()
 
     def _after(self, column: Val, piece: tuple[Val, Val] | None) -> Ptr:
         if piece is None:
@@ -237,7 +258,8 @@ def open_block(e: Emitter, chunk: Val, scratch: Val, product: Product, kind: Kin
             for c in e.range(0, stride, e.lanes):
                 initial = (start + (r * product.start_columns + c)).load(e.lanes, count=columns - c)
                 (sums + (r * stride + c)).store(initial)
+        corner = top + row, edge + column
         matrices = e.pointer(left, U8), e.pointer(right, U8)
         spare = (sums + product.block_rows * stride).cast(U8)
-        yield Block(e, product, *matrices, row, rows, column, columns, sums.cast(kind), spare)
-        finish(e, product.epilogue, scratch, sums, stride * 4, top + row, rows, edge + column, columns)
+        yield Block(e, product, *matrices, row, rows, column, columns, sums.cast(kind), spare, corner)
+        finish(e, product.epilogue, scratch, sums, stride * 4, corner[0], rows, corner[1], columns)

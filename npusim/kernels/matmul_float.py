@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 
-from npusim.kernels.blocks import Product, open_block
+from npusim.kernels.blocks import Product, Site, open_block
 from npusim.kernels.jit import Kernel, emitted, variants
 from npusim.kernels.panels import panel_width
 from npusim.kernels.simd import Emitter, Index, Ptr, Var
 from npusim.kernels.vector import F32, I32, KINDS, Kind, Val
 
 HEIGHTS = (6, 4, 2, 1)
+_UNROLL = 4
 
 DEPTH_BLOCK = 256
 """The stretch of k over which a panel stays in the first-level cache."""
@@ -45,12 +46,21 @@ def float_matmul(weights: str, acc: str) -> Kernel:
             for first, length in depth_blocks(e, depth, (block.rows > 2).select(DEPTH_BLOCK, depth + 1)):
                 piece = first * line_bytes, (first + length) * line_bytes
                 for strip in block.strips():
-                    for tile, rows, _, vectors, ahead in block.sites(strip, HEIGHTS, piece, narrow=True):
-                        sums = tile.load(block.resumed | (first > 0))
-                        for k in e.range(first, first + length):
-                            place, line = e.pointer(places, I32)[k], load_line(e, vectors, kind, k)
-                            add_products(sums, (row.cast(F32)[place] for row in rows), line, KINDS[acc])
-                            ahead.advance(tile.width * e.lanes * kind.bits // 8)
-                        tile.store(sums)
+                    for site in block.sites(strip, HEIGHTS, piece, narrow=True):
+                        sums, stop = site.tile.load(block.resumed | (first > 0)), first + length
+                        middle = first
+                        if site.tile.height == HEIGHTS[0] and acc == "f32":  # Loads are what holds it back.
+                            middle += (site.ahead.passes >= _UNROLL).select(length & -_UNROLL, 0)
+                            add_run(site, sums, e.pointer(places, I32), first, middle, _UNROLL)
+                        add_run(site, sums, e.pointer(places, I32), middle, stop, 1)
+                        site.tile.store(sums)
+
+    def add_run(site: Site, sums: list[list[Var]], places: Ptr, first: Val, stop: Val, unroll: int) -> None:
+        e = places.emitter
+        for k in e.range(first, stop, unroll):
+            for i in range(unroll):
+                place, line = places[k + i], load_line(e, site.vectors, kind, k + i)
+                add_products(sums, (row.cast(F32)[place] for row in site.rows), line, KINDS[acc])
+            site.ahead.advance(site.tile.width * e.lanes * kind.bits // 8, unroll)
 
     return multiply

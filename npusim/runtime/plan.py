@@ -40,6 +40,7 @@ def lowers(*kinds: str) -> Callable[[Lowering], Lowering]:
 class Epilogue(NamedTuple):
     address: Word  # For `regions.finish`.
     direct: tuple[Word, int] | None  # If it would only store: where to, and the bytes from row to row.
+    matrices: list[tuple[Word, int, int]]  # See `Region.matrices`.
 
 
 class Plan(Steps):
@@ -194,11 +195,11 @@ class Plan(Steps):
         nodes = self._trace(region, followers, {value: region.cast(Node(raw), value.dtype)})
         for kept in self._needed_later(followers, value):
             region.store(nodes[kept], self.output(kept, order))
-        table = region.epilogue(self, order, split)
+        table, matrices = region.epilogue(self, order, split), region.matrices(order, split)
         if followers or value.dtype is not raw:
-            return Epilogue(table, None)
+            return Epilogue(table, None, matrices)
         stored = self.view(value).transpose(order)
-        return Epilogue(table, (stored.address, host_bytes(stored.shape[split:], raw)))
+        return Epilogue(table, (stored.address, host_bytes(stored.shape[split:], raw)), matrices)
 
     def _needed_later(self, ops: Sequence[Op], *others: Value) -> list[Value]:
         inside, users = set(ops), self.graph.users

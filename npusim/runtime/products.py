@@ -19,6 +19,7 @@ from npusim.runtime.words import Word, ceil_div, maximum, minimum
 _LEFT_BYTES = 192 << 10  # of a block's rows, which every panel reads again from the second-level cache
 _SUMS = 24 << 10  # accumulators in a block
 _MOST_ROWS = 144
+_SHALLOW = 256  # With no more terms in a sum, the time goes into waiting for the tensors of the epilogue.
 _CHUNKS = 12  # for each further thread, so that all finish at about the same time
 _LEAST_WORK = 48 << 10  # multiply-adds: a chunk with fewer is not worth a thread's while
 
@@ -63,9 +64,11 @@ def multiply(
     panels = multiplier.panels
     loops, matrices = nest_of(batch, [rows.address, panels.matrices.address, 0, 0])
     block_rows, block_columns = _block_shape(multiplier, matrices, rows, columns, depth, plan.threads)
+    prefetched = epilogue.matrices[::-1] if depth <= _SHALLOW else []
     product = (
         *(loops, rows.stride, rows.table, panels.apart, rows.valid, columns),
         *(block_rows, block_columns, start, int(op.result.shape[order[-1]]), epilogue.address),
+        *[*prefetched, (0, 0, 0), (0, 0, 0)][:2],
     )
     chunks = matrices * ceil_div(rows.valid, block_rows) * ceil_div(columns, block_columns)
     plan.call(

@@ -88,6 +88,15 @@ class Region:
         assert not unmerged or not all(axis.capacity for axis in axes)
         return self._encode(steps, merged(axes[:split]), columns, _BLOCK, _BLOCK)
 
+    def matrices(self, order: Sequence[int], split: int) -> list[tuple[Word, int, int]]:
+        """The tensors with an element for each row and column of an epilogue, as `kernels.blocks.Matrix`."""
+        axes = [axis._replace(size=axis.capacity) for axis in self._axes(order)]
+        rows, columns = merged(axes[:split]), merged(axes[split:])
+        if len(rows) != 1 or len(columns) != 1:
+            return []
+        strides = zip(self._tensors.values(), rows[0].strides, columns[0].strides)
+        return [(view.address, down, across) for view, down, across in strides if down and across]
+
     def _block(self) -> int:
         """The elements in a block. A lone copy needs no registers, so its blocks may be longer."""
         lone = len(self._program) == 1 and self._program[0].kind == "copy"
