@@ -11,8 +11,8 @@ from npusim.kernels.vector import F32, I32, KINDS, Kind, Val
 HEIGHTS = (6, 4, 2, 1)
 _UNROLL = 4
 
-DEPTH_BLOCK = 256
-"""The stretch of k over which a panel stays in the first-level cache."""
+DEPTH_BLOCK = 768
+"""The stretch of k over which a panel and a block's rows stay in the second-level cache."""
 
 
 def add_products(sums: list[list[Var]], left: Iterable[Val], right: list[Val], acc: Kind = F32) -> None:

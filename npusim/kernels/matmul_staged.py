@@ -8,7 +8,7 @@ from collections.abc import Callable
 from npusim.kernels.blocks import Block, Product, open_block, spread
 from npusim.kernels.dots import Dot
 from npusim.kernels.jit import Kernel, emitted, variants
-from npusim.kernels.matmul_float import DEPTH_BLOCK, HEIGHTS, add_products, depth_blocks, load_line
+from npusim.kernels.matmul_float import HEIGHTS, add_products, depth_blocks, load_line
 from npusim.kernels.packing import Plain, copy_panel
 from npusim.kernels.panels import (
     STRIP,
@@ -21,8 +21,9 @@ from npusim.kernels.panels import (
 from npusim.kernels.simd import Emitter, Index, Ptr
 from npusim.kernels.vector import F32, KINDS, U8, Kind, Val
 
+_DEPTH = 256  # of a staged piece, which stays in the first-level cache
 _SLACK = 8  # Decoding works in whole lines, which may stick out at either end of a depth block.
-_SPAN = DEPTH_BLOCK + 2 * _SLACK
+_SPAN = _DEPTH + 2 * _SLACK
 _STREAMS = 16  # rows of a row-major matrix that the hardware can prefetch side by side
 
 
@@ -43,7 +44,7 @@ def unpacked_matmul(weights: str) -> Kernel:
             def stage(column: Val, target: Ptr, first: Val, stop: Val) -> None:
                 copy_panel(block.panel(column).cast(kind), target, plain, block.columns - column, first, stop)
 
-            step = plain.column_stride.eq(1).select(_STREAMS, DEPTH_BLOCK)
+            step = plain.column_stride.eq(1).select(_STREAMS, _DEPTH)
             _multiply(block, plain.depth, step, stage, kind, F32)
 
     return multiply
@@ -64,7 +65,7 @@ def weight_only_matmul(bits: int, zero: str, acc: str) -> Kernel:
                 if in_registers:
                     _one_row(block, groups, dot, zero, KINDS[acc])
                 else:
-                    _multiply(block, groups.depth, DEPTH_BLOCK, stage, F32, KINDS[acc])
+                    _multiply(block, groups.depth, _DEPTH, stage, F32, KINDS[acc])
 
     return multiply
 

@@ -56,7 +56,12 @@ def attend(plan: Plan, op: Op) -> None:
         *((*sight, valid_keys), key_block, attrs["scale"], attrs["softcap"], int(attrs["raw"])),
         *(workspace, epilogue.address),
     )
-    plan.call(attention(cache or "f32"), count * ceil_div(valid_tokens, maximum(chunk_tokens, 1)) if heads else 0, scratch, job=job)
+    plan.call(
+        attention(cache or "f32"),
+        count * ceil_div(valid_tokens, maximum(chunk_tokens, 1)) if heads else 0,
+        scratch,
+        job=job,
+    )
 
 
 def _strides(view: View) -> tuple[int, int]:

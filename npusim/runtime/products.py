@@ -31,7 +31,7 @@ class Multiplier(NamedTuple):
     panels: Panels
     arguments: dict[str, Any]
     height: int = matmul_float.HEIGHTS[0]  # of its tallest tile
-    row_bytes: int = 4 * matmul_float.DEPTH_BLOCK  # how much of each row it goes over at a time
+    row_bytes: int = 1024  # how much of each row it goes over at a time
     scratch: int = 0
 
 
@@ -109,4 +109,5 @@ def float_multiplier(plan: Plan, op: Op, right: Matrices, depth: Word, places: A
         matmul_float.float_matmul(right.type.dtype.value, op.attrs["acc"].value),
         pack(plan, right),
         {"depth": depth, "places": lookup(plan, places.astype(np.int32))},
+        row_bytes=4 * min(len(places), matmul_float.DEPTH_BLOCK),
     )
