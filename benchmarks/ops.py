@@ -106,7 +106,9 @@ def corners(rng: np.random.Generator, x: Array, image: Array) -> Iterator[Case]:
     yield "Add of bytes", "Add", [codes, codes], [], {}
     yield "Clip of bytes", "Clip", [codes], [np.uint8(9), np.uint8(200)], {}
     yield "Transpose of bytes", "Transpose", [codes], [], {}
-    yield "Pow of int64 by 2", "Pow", [places], [2], {}
+    yield from ((f"Pow of int64 by {power}", "Pow", [places], [power], {}) for power in (2, 5))
+    yield "Div of int32", "Div", [places.astype(np.int32)], [np.int32(7)], {}
+    yield "Mod of floats", "Mod", [x], [np.float32(0.3)], {"fmod": 1}
     yield "Transpose to planes", "Transpose", [image], [], {"perm": (0, 3, 1, 2)}
     yield "SpaceToDepth", "SpaceToDepth", [photo], [], {"blocksize": 2}
     yield "Pad by reflection", "Pad", [image], [[0, 0, 2, 2, 0, 0, 2, 2]], {"mode": "reflect"}

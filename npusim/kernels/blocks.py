@@ -183,7 +183,10 @@ class Block:
         e = self.e
         for stack in self.stacks(strip, heights, narrow):
             following = stack.column + tile_width(e.isa, stack.height) * e.lanes
-            ahead = Lookahead(self._after(following, piece), stack.passes)
+            # The tallest tiles fetch the next panel. The others would be slowed by asking for it again.
+            leads = stack.first.eq(0)
+            start = leads.select(self._after(following, piece).address, self.sums.address)
+            ahead = Lookahead(e.pointer(start, U8), leads.select(stack.passes, LINE))
             vectors = spread(e, self.panel(stack.column), self.product.apart, stack.width)
             for tile, rows in self.tiles(stack):
                 yield Site(tile, rows, stack.column, vectors, ahead)

@@ -32,7 +32,7 @@ ENTRY_BYTES = 24
 
 _BUDGET = 0xFFFF // 255  # for the magnitudes of one lane's weights in a burst
 _LONGEST = 64  # lines
-_WINDOW = 32  # lines that are tried for the last place in a burst
+_WINDOW = 64  # lines that are tried for the last place in a burst
 _FEW_ROWS = 48
 
 Bytes = npt.NDArray[Any]

@@ -1,11 +1,12 @@
 """What each elementwise op does to a vector, and how each dtype is loaded and stored."""
 
+import math
 import operator
 from collections.abc import Callable
 
 from npusim.kernels import elementary
 from npusim.kernels.simd import Emitter
-from npusim.kernels.vector import F32, I8, I32, I64, KINDS, MASK, U8, Kind, Val
+from npusim.kernels.vector import F32, F64, I8, I32, I64, KINDS, MASK, U8, Kind, Val
 
 FLOATS = ("f32", "f16", "bf16")
 STORAGE: dict[str, Kind] = {
@@ -62,15 +63,34 @@ def _safe_divisor(y: Val) -> Val:
     return (y.eq(0) | y.eq(-1)).select(1, y)
 
 
+def _quotient(x: Val, divisor: Val) -> Val:
+    """Vectors have no integer division, but f64 gives the right quotient of 32 bits."""
+    return (x.to(F64) / divisor.to(F64)).to(I32) if x.kind == I32 else x / divisor
+
+
 def _divide_integers(x: Val, y: Val) -> Val:
-    return y.eq(0).select(0, y.eq(-1).select(-x, x / _safe_divisor(y)))
+    return y.eq(0).select(0, y.eq(-1).select(-x, _quotient(x, _safe_divisor(y))))
+
+
+def _remainder_of_integers(x: Val, y: Val) -> Val:
+    return x - _quotient(x, _safe_divisor(y)) * _safe_divisor(y)
+
+
+def _remainder(e: Emitter, x: Val, y: Val) -> Val:
+    """Exact in f64 while the quotient is small. Otherwise the C library's `fmod` is called for each lane."""
+    whole = (x.to(F64) / y.to(F64)).intrinsic("trunc")
+    result = e.var((x.to(F64) - whole * y.to(F64)).to(F32).intrinsic("copysign", x))
+    with e.when(elementary.lane_bits(~(abs(whole) < 2.0**24) | ~(abs(y) < math.inf)).ne(0)):
+        result.set(x % y)
+    return result.get()
 
 
 def _power_of_integers(e: Emitter, x: Val, y: Val) -> Val:
-    result, base = e.var(x.like(1)), e.var(x)
-    for bit in e.range(x.kind.bits - 1):
-        result.set((y >> bit.to(x.kind) & 1).ne(0).select(result * base, result))
+    result, base, rest = e.var(x.like(1)), e.var(x), e.var((y < 0).select(y & 1, y))
+    for _ in e.repeat(lambda: elementary.lane_bits(rest.ne(0)).ne(0)):
+        result.set((rest & 1).ne(0).select(result * base, result))
         base.set(base * base)
+        rest.set(rest >> 1)
     return ((y >= 0) | abs(x).eq(1)).select(result, 0)
 
 
@@ -102,7 +122,6 @@ ON_FLOATS: dict[str, Operation] = {
     **_SHARED,
     **_pure(
         div=operator.truediv,
-        rem=operator.mod,
         floor=lambda x: x.intrinsic("floor"),
         ceil=lambda x: x.intrinsic("ceil"),
         round=lambda x: x.intrinsic("rint"),
@@ -115,12 +134,13 @@ ON_FLOATS: dict[str, Operation] = {
         square=elementary.square,
         cube=elementary.cube,
     ),
+    "rem": _remainder,
     "sin": elementary.sin,
     "cos": elementary.cos,
 }
 ON_INTEGERS: dict[str, Operation] = {
     **_SHARED,
-    **_pure(div=_divide_integers, rem=lambda x, y: x % _safe_divisor(y)),
+    **_pure(div=_divide_integers, rem=_remainder_of_integers),
     "pow": _power_of_integers,
 }
 _LOGIC: dict[str, Operation] = {

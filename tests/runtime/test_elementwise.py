@@ -159,3 +159,22 @@ def test_a_chain_longer_than_any_region(agrees):
     for step in range(200):
         y = b.sub(b.mul(y, 0.5), x) if step % 2 else b.add(y, step)
     agrees(b.build({"y": y}))
+
+
+@pytest.mark.parametrize("spread", [2, 30])
+def test_remainders_and_quotients_are_exact_at_any_size(spread):
+    rng = np.random.default_rng(spread)
+    x, y = (rng.standard_normal((2, 4000)) * 2.0 ** rng.integers(-spread, spread, (2, 4000))).astype(
+        np.float32
+    )
+    x[::3] = np.nextafter(y[::3] * np.rint(x[::3] * 50), np.float32(0))  # just short of a multiple
+    i, j = (rng.integers(-(2**31), 2**31, (2, 4000)) >> rng.integers(0, spread, (2, 4000)) | 1).astype(
+        np.int32
+    )
+    b, inputs = Builder(), {"x": x, "y": y, "i": i, "j": j}
+    values = [b.input(name, data.shape, DType.of(data.dtype)) for name, data in inputs.items()]
+    outputs = {"f": b.rem(*values[:2]), "r": b.rem(*values[2:]), "q": b.div(*values[2:])}
+    got = Executable(b.build(outputs)).run(inputs)
+    assert got["f"].tobytes() == np.fmod(x, y).tobytes()
+    np.testing.assert_array_equal(got["r"], np.fmod(i, j))
+    np.testing.assert_array_equal(got["q"], (i - np.fmod(i, j)) // j)
