@@ -4,7 +4,6 @@ Its arguments are the places of its result and operands in a frame, and its chun
 A frame holds the block's rows and columns, then a `Stream` for each place.
 """
 
-import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -83,11 +82,6 @@ def _map(
             (target + (columns - e.lanes)).store(last)
 
 
-def _unroll(kinds: set[str]) -> int:
-    """Each step of a polynomial waits for the last, so many vectors must be under way at once."""
-    return 4 if kinds.isdisjoint(("exp", "erf", "tanh", "log")) else 8
-
-
 def has_arithmetic(kind: str, dtype: str) -> bool:
     if dtype in _BYTES:
         return kind in _ON_BYTES
@@ -106,7 +100,7 @@ def arithmetic(kind: str, dtype: str) -> Kernel:
             return narrow(OPERATIONS[dtype][kind](e, *(widen(x, dtype) for x in operands)), gives)
 
         kinds = [STORAGE[gives]] + [STORAGE[dtype]] * (2 if kind in _BINARY else 1)
-        _map(e, frame, places, kinds, compute, unroll=1 if kind in _LONG else _unroll({kind}))
+        _map(e, frame, places, kinds, compute, unroll=1 if kind in _LONG else 4)
 
     return instruction
 
@@ -118,11 +112,7 @@ def chain(text: str) -> Kernel:
     @emitted
     def instruction(e: Emitter, frame: Val, scratch: Val, places: Places) -> None:
         kinds = [STORAGE[dtype] for dtype in (term.dtype, *map(dtype_of, letters))]
-
-        def compute(*operands: Val) -> Val:
-            return term.evaluate(e, dict(zip(letters, operands)))
-
-        _map(e, frame, places, kinds, compute, _unroll(set(re.findall(r"\w+", text))))
+        _map(e, frame, places, kinds, lambda *operands: term.evaluate(e, dict(zip(letters, operands))))
 
     return instruction
 

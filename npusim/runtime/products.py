@@ -89,7 +89,7 @@ def _block_shape(
 
     balanced = matrices * down * strips // maximum((threads - 1) * _CHUNKS, 1)
     least = ceil_div(_LEAST_WORK, minimum(valid, block_rows) * max(1, strip * depth))
-    widest = minimum(maximum(balanced, least), _SUMS // (2 * strip) // block_rows * 2)
+    widest = minimum(maximum(balanced, least), _SUMS // strip // block_rows)
     return block_rows, ceil_div(strips, ceil_div(strips, widest)) * strip
 
 
