@@ -42,7 +42,7 @@ def test_each_form_gives_the_bits_of_the_portable_one(form):
                 "quantised_matmul(4, none, 32, run)": ("vpdpbusd", 4 * 4 * 8),
                 "quantised_matmul(4, point, 32, runs)": ("vpdpbusd", 4 * 4 * 8),
                 "integer_matmul(True)": ("vpdpbusd", 6 * 4),
-                "float_matmul(f32, f32)": ("vfmadd231ps", 6 * 4),
+                "float_matmul(f32, f32)": ("vfmadd231ps", 6 * 4 * 4),
                 "weight_only_matmul(4, none, f32)": ("vperm(?:d|ps)", 4 * 8),
             },
         ),
@@ -53,7 +53,7 @@ def test_each_form_gives_the_bits_of_the_portable_one(form):
             {
                 "quantised_matmul(4, none, 32, run)": ("vpmaddubsw", 4 * 2 * 8),
                 "burst_matmul": ("vpmaddubsw", 6 * 2),
-                "float_matmul(f32, f32)": ("vfmadd231ps", 6 * 2),
+                "float_matmul(f32, f32)": ("vfmadd231ps", 6 * 2 * 4),
             },
         ),
     ],
