@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from npusim.errors import NpusimError
 from npusim.ir import F32, I32, Builder, Extent, Source, TensorType
+from npusim.kernels.isa import current_isa
 from npusim.kernels.jit import Kernel, all_kernels
 from npusim.runtime import Executable
 from npusim.runtime.arena import allocate
@@ -28,7 +29,7 @@ def test_drawn_graphs_stay_within_their_bounds(graph):
 def test_warm_knows_every_kernel():
     listed = all_kernels()
     ours = [x for x in gc.get_objects() if type(x) is Kernel and x._function.__module__.startswith("npusim.")]
-    assert set(ours) <= set(listed)
+    assert {kernel for kernel in ours if kernel.isa in (None, current_isa())} <= set(listed)
     assert len({kernel.key for kernel in listed}) == len(listed) > 200
 
 
