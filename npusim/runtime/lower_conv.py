@@ -114,7 +114,8 @@ def _padded(plan: Plan, op: Op, dtype: DType, bias: int = 0, repeats: int = 1) -
     inside = padded = View(plan.buffer(host_bytes(room, dtype) + _SLACK), dtype, shape, strides, sizes)
 
     fill, _ = split_start(op.operands[2:], op.attrs["resume"])
-    border = plan.view(fill) if fill else plan.scalar(0, x.dtype)
+    # Where `flatten` has made the pixels unsigned, its bias stands for zero.
+    border = plan.view(fill) if fill else plan.scalar(op.attrs.get("bias", 0), x.dtype)
     for axis, (before, after) in enumerate(zip(pads, pads[count:]), 2):
         for start, size in ((0, before), (before + x.shape[axis], after)):
             strip = inside.cropped(axis, start, size)

@@ -85,3 +85,10 @@ def test_a_few_filters_on_wide_planes_get_the_bits_that_they_get_among_many(rng,
         draw(rng, (), dtype),
     )
     assert_same_bits(run("conv", x, w[:few], fill, **attrs), run("conv", x, w, fill, **attrs)[:, :few].copy())
+
+
+@pytest.mark.parametrize("shift", [0, 3])
+def test_signed_pixels_without_a_fill_are_padded_with_zeros(shift):
+    rng, attrs = np.random.default_rng(0), {"strides": (1, 1), "pads": (1, 2, 1, 0), "dilations": (1, 1)}
+    x, w = draw(rng, (1, 4, 6, 6), "i8"), draw(rng, (16, 4, 3, 3), "i8") >> shift
+    np.testing.assert_array_equal(run("conv", x, w, constant=(1,), **attrs), reference("conv", x, w, **attrs))
