@@ -51,6 +51,7 @@ def _first_extreme(m: Match) -> Shortcut | None:
     x, axis, extreme = m["x"], m.root.attrs["axis"], m.op("extreme").attrs
     if (
         extreme["kind"] not in ("max", "min")
+        or extreme["acc"] is not F32  # A rounded extreme may equal no element.
         or extreme["axis"] != axis
         or x.shape != m.root.operands[0].shape
     ):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import npusim
 from benchmarks.ops import make_model
-from npusim.ir import I32, Builder
+from npusim.ir import F16, I32, Builder
 from npusim.runtime import Executable
 
 SHAPES = st.lists(st.sampled_from([1, 3, 5, 17, 40]), min_size=1, max_size=3) | st.just([2, 5000])
@@ -40,6 +40,15 @@ def test_a_search_that_only_looks_like_one_for_the_first_extreme(agrees, places,
     x = b.input("x", (50, 3), I32)
     found = b.eq(x, b.reduce(x, kind="max", axis=1))
     agrees(b.build({"y": b.reduce(b.select(found, b.constant(np.int32(places)), none), kind="min", axis=1)}))
+
+
+def test_a_search_for_an_extreme_that_was_rounded_may_find_nothing():
+    b = Builder()
+    x = b.input("x", (2, 3))
+    found = b.op("or", b.eq(x, b.reduce(x, kind="max", axis=1, acc=F16)), b.op("not", b.eq(x, x)))
+    graph = b.build({"y": b.reduce(b.select(found, b.iota(size=3), 3), kind="min", axis=1)})
+    values = np.float32([[0, 0.1, 0], [0, 0.5, 0]])  # No half is 0.1.
+    assert Executable(graph).run({"x": values})["y"].tolist() == [[3], [1]]
 
 
 @given(SHAPES, st.sampled_from(["float16", "int32", "int64"]), st.booleans(), st.booleans(), st.data())
