@@ -15,7 +15,7 @@ for _module in iter_modules([str(Path(__file__).parent)]):
     if _module.name.startswith("lower_"):
         import_module(f"npusim.runtime.{_module.name}")
 
-_VIEWS = ("reshape", "transpose", "slice", "broadcast")
+_VIEWS = ("reshape", "transpose", "slice", "broadcast", "host_by_columns")  # The last may copy nothing.
 
 
 def make_plan(graph: Graph, inputs: Sequence[Port], outputs: Sequence[Port]) -> Plan:

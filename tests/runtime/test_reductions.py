@@ -178,3 +178,15 @@ def test_the_extremes_of_one_long_row(agrees, draw, dtype, length):
         if dtype.is_float:
             data[0, place] = np.nan
             assert np.isnan(list(agrees(graph, {"x": data}).values())).all()
+
+
+def test_norms_of_short_rows_read_a_state_as_it_was_before_its_update():
+    b, rng = Builder(), np.random.default_rng(0)
+    state = b.input("state", (4, 64))
+    rows = b.transpose(state, perm=(1, 0))
+    before = b.rms_norm(rows)
+    updated = b.scatter(state, b.constant(np.int32([1])), b.input("row", (1, 64)))
+    graph = b.build({"before": before, "updated": updated, "after": b.layer_norm(rows)}, {"state": "updated"})
+    x, row = rng.standard_normal((4, 64), np.float32), rng.standard_normal((1, 64), np.float32)
+    found = Executable(graph).run({"state": x.copy(), "row": row})["after"]
+    np.testing.assert_allclose(found, ((x - x.mean(0)) / np.sqrt(x.var(0) + 1e-5)).T, atol=1e-5)
