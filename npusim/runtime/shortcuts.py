@@ -118,7 +118,7 @@ _ROOTS = {kind for pattern, _ in _SHORTCUTS for kind in pattern.kinds or ()}
 
 def takes_unsigned(product: Op, left: Value, weights: Value) -> bool:
     """Whether this is a wide product of signed bytes with constant ones, whose kernel wants 128 added to `left`."""
-    if (left.type.element, weights.type.element) != (I8, I8) or not weights.recipe:
+    if (left.type.element, weights.type.element) != (I8, I8) or not weights.recipe or has_extent(weights):
         return False
     if product.kind == "matmul":
         return product.result.shape[-1] >= _WIDE

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from npusim.ir import F16, F32, Builder, DType, Extent
+from npusim.ir import F16, F32, I8, Builder, DType, Extent, Source, TensorType
 from npusim.ops.matmul import activation_format
 from npusim.quant import Format, Quantised, quantise
 from npusim.runtime import Executable
@@ -222,3 +222,12 @@ def test_a_vector_and_an_unpacked_matrix_give_the_bits_of_a_packed_one(rng, k, n
     a, b = draw(rng, (2, k), dtype), draw(rng, (n, k) if transposed else (k, n), dtype)
     packed = run("matmul", a, b, constant=(1,), transpose_b=transposed)
     assert_same_bits(run("matmul", a, b, transpose_b=transposed), packed)
+
+
+def test_a_signed_vector_meets_constant_weights_with_an_extent():
+    b, rng = Builder(), np.random.default_rng(0)
+    x, w = draw(rng, (1, 40), "i8"), draw(rng, (40, 32), "i8")
+    weights = Source(TensorType((40, Extent(32, "n")), I8), lambda box: w[np.ix_(*box)])
+    graph = b.build({"y": b.matmul(b.input("x", x.shape, I8), b.constant(weights))})
+    found = Executable(graph).run({"x": x}, extents={"n": 20})["y"]
+    np.testing.assert_array_equal(found, x.astype(np.int32) @ w[:, :20])
