@@ -78,7 +78,7 @@ def _rows(plan: Plan, view: View, dtype: DType, bias: int = 0, ragged: bool = Fa
     """The left operand as a kernel reads it. Products of one operand share the copy."""
     if view.dtype is dtype and view.has_dense_rows and not ragged:
         return view
-    if (key := ("rows", view, dtype, bias)) not in plan.memo:
+    if (key := ("rows", plan.overwrites, view, dtype, bias)) not in plan.memo:
         address = plan.buffer(host_bytes(view.shape, dtype) + 8)
         plan.memo[key] = View(address, dtype, view.shape, dense_strides(view.shape), view.sizes)
         copy_biased(plan, view, plan.memo[key], bias)

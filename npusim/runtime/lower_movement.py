@@ -146,6 +146,7 @@ def _writable(plan: Plan, op: Op) -> list[View]:
     old = plan.parts(op.operands[0])
     if op in plan.in_place:
         plan.bind(op.result, *old)
+        plan.overwrites += 1
     else:
         for source, target in zip(old, plan.output_parts(op.result)):
             plan.copy(source, target)

@@ -52,6 +52,7 @@ class Plan(Steps):
         self.memo: dict[Hashable, Any] = {}  # For forms of values that several lowerings can share.
         self.followers: list[Op] = []  # Elementwise ops that the present op's epilogue may take on.
         self.in_place: set[Op] = set()  # Ops that may overwrite their first operand.
+        self.overwrites = 0  # How many have done so. After one, the same view may hold other values.
         self.homes: dict[Value, list[View]] = {}  # Where a value should be made, to save a copy.
         self.joined: set[Value] = set()  # Values made right inside the concatenation that reads them.
         self.ordered: dict[tuple[int, int], str] = {}  # Two sizes that must ascend, and for which op.

@@ -231,3 +231,15 @@ def test_a_signed_vector_meets_constant_weights_with_an_extent():
     graph = b.build({"y": b.matmul(b.input("x", x.shape, I8), b.constant(weights))})
     found = Executable(graph).run({"x": x}, extents={"n": 20})["y"]
     np.testing.assert_array_equal(found, x.astype(np.int32) @ w[:, :20])
+
+
+def test_products_of_a_state_before_and_after_its_update_in_place():
+    b, rng = Builder(), np.random.default_rng(0)
+    x, row, w = draw(rng, (3, 5), "i8"), draw(rng, (1, 5), "i8"), draw(rng, (5, 7), "i8")
+    state, weights = b.input("state", x.shape, I8), b.constant(w)
+    before = b.matmul(state, weights)
+    updated = b.update(state, b.input("row", row.shape, I8), axis=0)
+    outputs = {"before": before, "updated": updated, "after": b.matmul(updated, weights)}
+    found = Executable(b.build(outputs, {"state": "updated"})).run({"state": x.copy(), "row": row})
+    np.testing.assert_array_equal(found["before"], x.astype(np.int32) @ w)
+    np.testing.assert_array_equal(found["after"], np.concatenate([x[:2], row]).astype(np.int32) @ w)
