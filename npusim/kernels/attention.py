@@ -1,7 +1,7 @@
 """Attention with an online softmax. A chunk takes some tokens of all the heads that share one key head.
 
 Each score is a chain of multiply-adds along the head, and each output a chain along the keys. A key's
-weight is summed in the lane of its place in its key block. Hidden keys add exact zeros, so one token
+weight is summed in the lane of its place in its key block. Hidden keys add nothing, so one token
 decoded alone gets the bits that it gets within a prompt.
 """
 
@@ -294,8 +294,6 @@ class _Chunk:
                 (scores + (first + at)).store(weights)
                 for part in range(0, lanes, LANES):
                     total.set(total + weights.shuffle(range(part, part + LANES)))
-            for key in e.range(first + length, end, LANES):
-                (scores + key).store(e.const(0, F32, LANES))
             self.totals[row] = self.totals[row] + total.reduce(operator.add)
 
     def _raise_peaks(self) -> None:
@@ -345,14 +343,38 @@ class _Chunk:
                         (self.staged + (key * stride + at)).store(values.load(base + key, at, ragged))
             lines = e.pointer(in_place.select(values.row(base).address, self.staged.address), F32)
             step = in_place.select(values.cache.stride >> 2, stride)
-            for row, height, seen in self._tiles():
-                vectors = min(2 if height > 3 else STRIP, _COLUMNS // e.lanes)
-                weights = [self.scores + ((row + r) * self.scores_stride + done) for r in range(height)]
-                for at in e.range(0, stride, vectors * e.lanes):
-                    tile = Tile(e, self.sums + (row * stride + at), stride, height, vectors)
-                    sums = tile.load()
-                    self._multiply(sums, weights, lines + at, step, (seen - base).min(length))
-                    tile.store(sums)
+            for row, height, _ in self._tiles():
+                self._add_tile(row, height, self.scores + done, lines, step, base, length)
+
+    def _add_tile(
+        self, top: Val, height: int, weights: Ptr, lines: Ptr, step: Val, base: Val, length: Val
+    ) -> None:
+        """Adds `length` values from the key `base` on.
+
+        Keys that only some rows see are added row by row, since a weight of 0 would not hide an infinity.
+        """
+        e, stride = self.e, self.sums_stride
+
+        def seen(row: Val) -> list[Val]:
+            return [(key - base).max(0).min(length) for key in self._seen(row, 1)]
+
+        def add(row: Val, count: int, first: Val, end: Val) -> None:
+            vectors = min(2 if count > 3 else STRIP, _COLUMNS // e.lanes)
+            rows = [weights + ((row + r) * self.scores_stride + first) for r in range(count)]
+            for at in e.range(0, (first < end).select(stride, 0), vectors * e.lanes):
+                tile = Tile(e, self.sums + (row * stride + at), stride, count, vectors)
+                sums = tile.load()
+                self._multiply(sums, rows, lines + (first * step + at), step, end - first)
+                tile.store(sums)
+
+        (earliest, high), (low, latest) = seen(top), seen(top + (height - 1))
+        high = high.max(low)
+        for row in e.range(top, top + (earliest < low).select(e.index(height), 0)):
+            first, end = seen(row)
+            add(row, 1, first, end.min(low))
+        add(top, height, low, high)
+        for row in e.range(top, top + (high < latest).select(e.index(height), 0)):
+            add(row, 1, high, seen(row)[1])
 
     def end(self, first_row: Val, first_column: Val) -> None:
         """Hands over a row for each token, with its heads side by side."""
@@ -364,7 +386,7 @@ class _Chunk:
             divisor = (raw | total.eq(0)).select(1, total)
             for at in e.range(0, size, e.lanes):
                 sums = (self.sums + (row * self.sums_stride + at)).load(e.lanes)
-                (result + at).store((sums + 0) / divisor)  # The sign of a zero would depend on hidden keys.
+                (result + at).store((sums + 0) / divisor)  # A sum that underflowed to -0 gives 0.
             result[size], result[size + 1] = self.peaks[row], total
         columns = width * job.sharing
         row = first_row + self.first_token

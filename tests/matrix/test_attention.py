@@ -101,3 +101,13 @@ def test_entries_past_an_extent_are_never_read(tokens, keys):
         "attention", q[:, :, :tokens], k[:, :, :keys], v[:, :, :keys], scale=0.2, causal=True
     )
     np.testing.assert_allclose(got[:, :, :tokens], expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("window", [0, 3, 70])
+def test_an_infinite_value_reaches_only_the_tokens_that_see_it(threads, window):
+    rng, attrs = np.random.default_rng(0), {"scale": 0.25, "causal": True, "window": window}
+    q, k, v = (draw(rng, (1, 1, 250, 16)) for _ in range(3))
+    expected = run("attention", q, k, v, threads=threads, **attrs)
+    v[0, 0, 100, 5] = expected[0, 0, 100 : 100 + (window or 250), 5] = np.inf
+    assert_same_bits(run("attention", q, k, v, threads=threads, **attrs), expected)
