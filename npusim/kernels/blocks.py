@@ -96,7 +96,7 @@ class Lookahead:
         self._cursor, self._step = self.e.var(start.address), self.e.index(LINE).ceil_div(passes)
 
     def advance(self, size: int, times: int = 1) -> None:
-        """Keeps pace with `size` more bytes of the present weights, that many `times`, if as many passes are made."""
+        """Keeps pace with `times` runs of `size` bytes of the present weights. It needs that many passes."""
         for _ in range(0, size, LINE):
             self.e.pointer(self._cursor, U8).prefetch()
             self._cursor.set(self._cursor + self._step * times)

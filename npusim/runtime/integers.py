@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npusim.ir import I8, I16, I32, U8, Array, DType, Op
-from npusim.kernels import bursts
+from npusim.kernels import burst_cutting, bursts
 from npusim.kernels.dots import Dot
 from npusim.kernels.isa import AVX2, current_isa
 from npusim.kernels.matmul_integer import heights, integer_matmul
@@ -66,15 +66,15 @@ def _burst_panels(plan: Plan, weights: Constant, places: Array) -> Panels:
     *batch, columns, _ = weights.type.shape
     count, make = panel_count(current_isa(), columns), partial(_make_bursts, weights, places)
     address = plan.weight(weights.value, ("bursts", weights.key, places.tobytes()), make)
-    return Panels(starts(address, tuple(batch), count * bursts.ENTRY_BYTES), bursts.ENTRY_BYTES)
+    return Panels(starts(address, tuple(batch), count * burst_cutting.ENTRY_BYTES), burst_cutting.ENTRY_BYTES)
 
 
 def _make_bursts(weights: Constant, places: Array) -> Array:
     panels = []
     for _, _, block in weights.blocks():
         assert isinstance(block, np.ndarray)
-        panels += bursts.cut(packed(block), places)
-    return bursts.gathered(panels, weight_memory)
+        panels += burst_cutting.cut(packed(block), places)
+    return burst_cutting.gathered(panels, weight_memory)
 
 
 def copy_biased(plan: Plan, source: View, target: View, bias: int) -> None:
