@@ -8,7 +8,7 @@ from benchmarks.contest import Turn
 from npusim.kernels.jit import emitted
 from npusim.kernels.simd import Emitter
 from npusim.kernels.vector import U8, Val
-from npusim.runtime.pages import weight_memory
+from npusim.runtime.pages import streamed_memory
 
 _TURN_BYTES = 1 << 29  # Enough that starting the threads does not count.
 
@@ -24,7 +24,7 @@ def _read(e: Emitter, chunk: Val, scratch: Val, start: Val, length: Val, streams
 
 def reading_turn(size: int, threads: int) -> Turn:
     """Times the reading of a block of this size, with whatever number of streams to a thread is quickest."""
-    block, share, repeats = weight_memory(size), size // threads, -(-_TURN_BYTES // size)
+    block, share, repeats = streamed_memory(size), size // threads, -(-_TURN_BYTES // size)
     block[:] = 1
 
     def read(streams: int, thread: int) -> None:

@@ -5,14 +5,27 @@ It claims its own from the front, then takes the others' from the back. The call
 only for chunks that were claimed: a worker that is asleep or has lost its core holds nobody up.
 """
 
-from npusim.kernels.intrinsics import acquire, as_i64, call, give_way, increase, now, pause, release, replace
+from npusim.kernels.intrinsics import (
+    acquire,
+    as_i64,
+    call,
+    give_way,
+    increase,
+    now,
+    pause,
+    prefetch,
+    release,
+    replace,
+)
 from npusim.kernels.jit import helper, kernel
+from npusim.kernels.panels import STRIP
 
 # The operations of a formula, which is four words: operation, then the indices of result and operands.
 ADD, SUBTRACT, MULTIPLY, DIVIDE, MINIMUM, MAXIMUM, LOAD = range(7)
 
-# A step is four words: its kernel, its arguments, its number of chunks, and the time spent in it.
-STEP_WORDS = 4
+# A step is six words: its kernel, its arguments, its number of chunks, where the next quantised weights start
+# and how far apart their streams are, and the time spent in it.
+STEP_WORDS = 6
 
 # The words of a run's status. A kernel stops the run by setting FAULT, and may say more in DETAIL.
 # SETTLED counts the leading formulas that need not be worked out again.
@@ -21,7 +34,7 @@ STEP, CHUNK, FAULT, DETAIL, SETTLED = STATUS = range(5)
 # A team is a row of seats, one for each thread, each on cache lines of its own. A seat holds the
 # chunks left (first << 32 | end) and the job that they belong to.
 SEAT_BYTES = 128
-_CODE, _ARGUMENTS, _SCRATCH, _THREADS = range(1, 5)
+_CODE, _ARGUMENTS, _SCRATCH, _THREADS, _WEIGHTS, _APART = range(1, 7)
 # Two more such places come before the seats.
 TEAM_HEADER_BYTES = 2 * SEAT_BYTES
 _IN_USE = -2 * SEAT_BYTES  # How many threads the present run has, or 0.
@@ -31,6 +44,7 @@ _WAVE = 64  # Chunks dealt to a thread at once. The clock is read between waves.
 _SLICE_NS = 50_000_000  # Python gets control back this often, so that it can see Ctrl-C.
 _SPIN_NS = 500_000  # A worker stays this long after a run: enough to bridge two calls in a loop.
 _SPINS_BEFORE_YIELD = 256
+_MOST_FETCHED = 48 << 10  # bytes of each stream, so that all five fit the second-level cache
 
 
 @helper
@@ -55,6 +69,21 @@ def _evaluate(words: int, formulas: int, count: int) -> None:
             value = as_i64(a + b)[0]
         if cell[formula[1]] != value:  # An unchanged line stays in the workers' caches.
             cell[formula[1]] = value
+
+
+@helper
+def _wait(team: int, me: int, fetched: int) -> int:
+    """Pauses, and meanwhile fetches a little more of this thread's share of the next weights."""
+    job = as_i64(team + me * SEAT_BYTES)
+    apart = job[_APART]
+    share = apart // max(1, job[_THREADS])
+    if fetched < min(share, _MOST_FETCHED):
+        at = me * share + fetched
+        for stream in range(STRIP):
+            prefetch(job[_WEIGHTS] + stream * apart + at)
+        prefetch(job[_WEIGHTS] + STRIP * apart + at // 2)  # The usual headers are half as long.
+    pause()
+    return fetched + 64
 
 
 @helper
@@ -115,13 +144,14 @@ def drive(
                 job = as_i64(team + thread * SEAT_BYTES)
                 job[_CODE], job[_ARGUMENTS] = step[0], step[1]
                 job[_SCRATCH], job[_THREADS] = scratch + thread * scratch_bytes, sharers
+                job[_WEIGHTS], job[_APART] = step[3], step[4]
                 begin, end = first + count * thread // sharers, first + count * (thread + 1) // sharers
                 release(team + thread * SEAT_BYTES, begin << 32 | end)
             finished += count - _work(team, 0)
-            spins = 0
+            spins = fetched = 0
             while acquire(team + _FINISHED) != finished:
                 spins += 1
-                pause()
+                fetched = _wait(team, 0, fetched)
                 if spins % _SPINS_BEFORE_YIELD == 0:
                     give_way(yielder)
         else:
@@ -132,7 +162,7 @@ def drive(
             index, first = index + 1, 0
         time = now(clock)
         if timed:
-            step[3] += time - last
+            step[5] += time - last
         last = time
     if threads > 1:
         release(team + _IN_USE, 0)
@@ -143,15 +173,15 @@ def drive(
 def serve(me: int, team: int, clock: int, yielder: int) -> None:
     """A worker's waking life: returns once no run has wanted it for a while."""
     wanted = now(clock)
-    worked = False
+    worked, fetched = False, 0
     while True:
         for _ in range(_SPINS_BEFORE_YIELD):
             done = _work(team, me)
             if done:
                 increase(team + _FINISHED, done)
-                worked = True
+                worked, fetched = True, 0
                 break
-            pause()
+            fetched = _wait(team, me, fetched)
         else:
             time = now(clock)
             if worked or acquire(team + _IN_USE) > me:

@@ -3,7 +3,10 @@
 from llvmlite import ir
 
 from npusim.kernels import host
+from npusim.kernels.isa import current_isa
 from npusim.kernels.jit import emit_call, intrinsic
+from npusim.kernels.simd import Emitter
+from npusim.kernels.vector import I64, U8, Val
 
 _WORD = ir.IntType(64)
 _I32 = ir.IntType(32)
@@ -48,6 +51,12 @@ def pause(builder: ir.IRBuilder) -> None:
         builder.asm(ir.FunctionType(ir.VoidType(), []), "pause", "", [], side_effect=True)
     elif host.triple().startswith(("aarch64", "arm64")):
         builder.asm(ir.FunctionType(ir.VoidType(), []), "isb", "", [], side_effect=True)
+
+
+@intrinsic
+def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+    e = Emitter(builder, current_isa())
+    e.pointer(Val(e, address, I64), U8).prefetch()
 
 
 @intrinsic

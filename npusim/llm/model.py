@@ -122,7 +122,10 @@ class LLM:
     def logits(self, token_ids: TokenIds, threads: int | None = None) -> Array:
         """The logits that follow each token, as `[tokens, vocabulary]`."""
         ids = checked_ids(token_ids, self.config.vocab_size)
-        return self.session(len(ids), threads).feed(ids, all_logits=True)
+        session = self.session(len(ids), threads)
+        logits = session.feed(ids, all_logits=True)
+        session.reset()
+        return logits
 
     def generate(
         self,
@@ -159,6 +162,7 @@ class LLM:
             (ending if token in ends else new).append(token)
             if live:
                 live.update(new, final=bool(ending) or len(new) == count)
+        session.reset()
         text = vocabulary.decode(new) if vocabulary else None
         if ending:
             return Reply(text, new + ending, ids, "end", self)

@@ -50,11 +50,17 @@ class Session:
         executable = self._programs[step].executable
         if not self._caches:
             executable.prepare(self._threads, self._programs.progress)
-            self._caches = empty_caches(executable.graph)
+            self._caches = self._programs.spare_caches.pop(self._context, {}) or empty_caches(
+                executable.graph
+            )
         inputs = {"input_ids": np.array([taken], np.int32), **self._caches}
         logits: Array = executable.run(inputs, self._threads, step.extents(len(taken), after))["logits"]
         self.token_ids.extend(ids)
         return logits[0, before - after :]
+
+    def reset(self) -> None:
+        """Forgets all tokens. The next session of this size gets the memory, and so need not wait for new pages."""
+        self._programs.spare_caches, self._caches, self.token_ids = {self._context: self._caches}, {}, []
 
     def step(self, tokens: int, all_logits: bool = False) -> Step:
         capacity = 1 if tokens == 1 else min(roomy(tokens, LEAST_TOKENS), self._context)
@@ -66,7 +72,9 @@ def empty_caches(graph: Graph) -> dict[str, Data]:
 
 
 def _empty(type: TensorType) -> Data:
-    if not type.quantised:
-        return np.empty(type.capacity, type.dtype.numpy)
+    from npusim.runtime.pages import streamed_memory  # An estimate needs no runtime.
+
     *rows, length = type.capacity
+    if not type.quantised:
+        return streamed_memory(type.nbytes).view(type.dtype.numpy).reshape(type.capacity)
     return Quantised(type.format, length, np.empty(type.capacity, np.uint8), np.empty((*rows, 1), np.float32))

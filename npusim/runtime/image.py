@@ -27,7 +27,10 @@ class Image:
         self._varying: set[int] = set()  # Cells that may change from call to call.
         self._formulas: tuple[list[int], list[int]] = ([], [])  # Worked out once, and for each call.
 
-        steps = Table(word for s in plan.steps for word in (s.kernel.address, s.arguments, s.chunks, 0))
+        pairs = zip(plan.steps, plan.upcoming_streams())
+        steps = Table(
+            word for s, later in pairs for word in (s.kernel.address, s.arguments, s.chunks, *later, 0)
+        )
         self._offsets, self.arena_bytes = allocate(steps.buffers)
         self.slots = {slot: self._cell(slot) for slot in (plan.threads, *slots)}
         self.threads = self.slots[plan.threads]

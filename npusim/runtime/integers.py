@@ -11,7 +11,7 @@ from npusim.kernels.dots import Dot
 from npusim.kernels.isa import AVX2, current_isa
 from npusim.kernels.matmul_integer import heights, integer_matmul
 from npusim.kernels.panels import panel_count
-from npusim.runtime.pages import weight_memory
+from npusim.runtime.pages import streamed_memory
 from npusim.runtime.panels import Constant, Matrices, Panels, pack, packed, starts
 from npusim.runtime.plan import Plan, memory_order
 from npusim.runtime.products import Multiplier, lookup
@@ -74,7 +74,7 @@ def _make_bursts(weights: Constant, places: Array) -> Array:
     for _, _, block in weights.blocks():
         assert isinstance(block, np.ndarray)
         panels += burst_cutting.cut(packed(block), places)
-    return burst_cutting.gathered(panels, weight_memory)
+    return burst_cutting.gathered(panels, streamed_memory)
 
 
 def copy_biased(plan: Plan, source: View, target: View, bias: int) -> None:

@@ -1,4 +1,4 @@
-"""Memory for weights, on huge pages where the system has them.
+"""Memory for weights and KV caches, on huge pages where the system has them.
 
 Decoding streams every weight once for each token, and does so a quarter faster without misses in the
 address cache. Most weights are smaller than a huge page, so they share slabs.
@@ -20,7 +20,7 @@ _SMALL = 32 << 10  # Less than this is not worth keeping a slab alive for.
 _local = threading.local()
 
 
-def weight_memory(size: int) -> Array:
+def streamed_memory(size: int) -> Array:
     """Uninitialised bytes that start on a cache line."""
     if size < _SMALL or not hasattr(mmap, "MADV_HUGEPAGE"):
         return aligned_empty(size)

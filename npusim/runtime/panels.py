@@ -13,7 +13,7 @@ from npusim.kernels.isa import current_isa
 from npusim.kernels.jit import Kernel
 from npusim.kernels.panels import STRIP, code_layout, panel_count, panel_width, round_up
 from npusim.quant import Format, Quantised
-from npusim.runtime.pages import weight_memory
+from npusim.runtime.pages import streamed_memory
 from npusim.runtime.plan import Plan
 from npusim.runtime.steps import nest
 from npusim.runtime.views import View, dense_strides
@@ -156,7 +156,7 @@ def _with_zeros(parts: Sequence[View]) -> Sequence[View]:
 def _make(form: _Form, constant: Constant) -> Array:
     *batch, columns, _ = constant.type.shape
     apart, size = form.extent(columns)
-    matrices = weight_memory(prod(batch) * size).reshape(*batch, size)
+    matrices = streamed_memory(prod(batch) * size).reshape(*batch, size)
     if not constant.type.quantised:  # Stray subnormals in the padding could slow the arithmetic.
         matrices[..., columns // form.chunk_columns * apart :] = 0
     for index, first, block in constant.blocks():

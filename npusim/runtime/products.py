@@ -74,6 +74,8 @@ def multiply(
     plan.call(
         multiplier.kernel, chunks, 4 * _SUMS + multiplier.scratch, product=product, **multiplier.arguments
     )
+    if op.operands[1].type.quantised and op.operands[1].recipe and chunks != 0:
+        plan.steps[-1] = plan.steps[-1]._replace(streams=(panels.matrices.address, panels.apart))
 
 
 def _block_shape(

@@ -20,6 +20,7 @@ class Step(NamedTuple):
     arguments: Table
     chunks: Word
     label: str  # The op that it belongs to.
+    streams: tuple[Word, int] | None = None  # Of its quantised weights: their address, and how far apart.
 
 
 class Share(NamedTuple):
@@ -54,6 +55,15 @@ class Steps:
                 buffer.first = buffer.last
         self.steps.append(Step(kernel, table, chunks, self.label))
         self.scratch_bytes = max(self.scratch_bytes, scratch)
+
+    def upcoming_streams(self) -> list[tuple[Word, int]]:
+        """For each step, those of the next one that has any. After the last come the first, for the next run."""
+        following = next((step.streams for step in self.steps if step.streams), (0, 0))
+        found = []
+        for step in reversed(self.steps):
+            found.append(following)
+            following = step.streams or following
+        return found[::-1]
 
     def buffer(self, size: int) -> Word:
         """The address of this many bytes of the arena."""
