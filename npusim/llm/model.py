@@ -1,6 +1,7 @@
 """A language model on a target: it generates text, gives logits, and says what both cost."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -92,6 +93,7 @@ class LLM:
         for name, capacity in (("max_prompt", max_prompt), ("max_context", max_context)):
             if capacity is not None:
                 require_count(name, capacity)
+        self._spare: dict[int, Session] = {}
         self._longest = max_context or config.longest_context
         require(
             config.rope_parameters.rope_type != "dynamic" or self._longest <= config.longest_context,
@@ -122,10 +124,8 @@ class LLM:
     def logits(self, token_ids: TokenIds, threads: int | None = None) -> Array:
         """The logits that follow each token, as `[tokens, vocabulary]`."""
         ids = checked_ids(token_ids, self.config.vocab_size)
-        session = self.session(len(ids), threads)
-        logits = session.feed(ids, all_logits=True)
-        session.reset()
-        return logits
+        with self._borrowed(len(ids), threads) as session:
+            return session.feed(ids, all_logits=True)
 
     def generate(
         self,
@@ -150,23 +150,32 @@ class LLM:
         given = self.text.encode(prompt, chat) if isinstance(prompt, str) else prompt
         ids = checked_ids(given, self.config.vocab_size)
         count = self._new_tokens(len(ids), max_new_tokens, min_new_tokens)
-        session = self.session(len(ids) + count, threads)
         live = Stream(vocabulary, stream) if vocabulary and stream else None
         new: list[int] = []
         ending: list[int] = []
-        while len(new) < count and not ending:
-            logits = session.feed(new[-1:] or ids)[0]
-            for end in ends if len(new) < min_new_tokens else ():
-                logits[end] = -np.inf
-            token = sample(logits)
-            (ending if token in ends else new).append(token)
-            if live:
-                live.update(new, final=bool(ending) or len(new) == count)
-        session.reset()
+        with self._borrowed(len(ids) + count, threads) as session:
+            while len(new) < count and not ending:
+                logits = session.feed(new[-1:] or ids)[0]
+                for end in ends if len(new) < min_new_tokens else ():
+                    logits[end] = -np.inf
+                token = sample(logits)
+                (ending if token in ends else new).append(token)
+                if live:
+                    live.update(new, final=bool(ending) or len(new) == count)
         text = vocabulary.decode(new) if vocabulary else None
         if ending:
             return Reply(text, new + ending, ids, "end", self)
         return Reply(text, new, ids, "max_new_tokens" if count == max_new_tokens else "max_context", self)
+
+    @contextmanager
+    def _borrowed(self, length: int, threads: int | None) -> Iterator[Session]:
+        """An empty session. The last one is kept for the next request, which then waits for no new pages."""
+        fresh, key = self.session(length, threads), roomy(length, LEAST_CONTEXT)
+        session = self._spare.pop(key, fresh)
+        self._spare, session.threads = {}, threads
+        yield session
+        session.token_ids.clear()
+        self._spare = {key: session}
 
     def _new_tokens(self, prompt: int, most: int, least: int) -> int:
         """How many tokens may be generated. A reply stops where the context ends."""

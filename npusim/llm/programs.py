@@ -7,7 +7,6 @@ from typing import Any
 import msgspec
 
 from npusim.frontends.checkpoint import Checkpoint, Step
-from npusim.ir import Data
 from npusim.llm.workload import Estimate, Workload, cache_element
 from npusim.program import Program, compile
 from npusim.target import Target, load_target
@@ -28,7 +27,6 @@ class Programs(dict[Step, Program]):
     ) -> None:
         self.checkpoint, self.target, self.options = checkpoint, load_target(target, set), options
         self.cache, self.progress = cache_element(kv_cache, self.target, options.get("amp")), progress
-        self.spare_caches: dict[int, dict[str, Data]] = {}  # Those of the last reply, by their capacity.
 
     def __missing__(self, step: Step) -> Program:
         return self.setdefault(step, self._compile(step))

@@ -1,6 +1,7 @@
 """One sequence on its way through a model: the tokens so far, and their keys and values."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,6 +10,9 @@ from npusim.frontends.checkpoint import Step
 from npusim.ir import Array, Data, Graph, TensorType, require
 from npusim.llm.programs import Programs
 from npusim.quant import Quantised
+
+if TYPE_CHECKING:
+    from npusim.runtime.executable import Call
 
 LEAST_TOKENS, LEAST_CONTEXT = 512, 1024
 
@@ -34,9 +38,10 @@ def roomy(count: int, least: int) -> int:
 
 class Session:
     def __init__(self, programs: Programs, context: int, threads: int | None) -> None:
-        self._programs, self._context, self._threads = programs, context, threads
+        self._programs, self._context, self.threads = programs, context, threads
         self._switch = programs.checkpoint.config.rope_parameters.switch
         self._caches: dict[str, Data] = {}
+        self._runs: dict[Step, Call] = {}
         self.token_ids: list[int] = []
 
     def feed(self, token_ids: TokenIds, all_logits: bool = False) -> Array:
@@ -47,20 +52,18 @@ class Session:
         # Past the switch, the keys in the cache are wrong: they were turned by the other frequencies.
         taken = [*self.token_ids, *ids] if self._switch and before <= self._switch < after else ids
         step = self.step(len(taken), all_logits)
-        executable = self._programs[step].executable
-        if not self._caches:
-            executable.prepare(self._threads, self._programs.progress)
-            self._caches = self._programs.spare_caches.pop(self._context, {}) or empty_caches(
-                executable.graph
-            )
-        inputs = {"input_ids": np.array([taken], np.int32), **self._caches}
-        logits: Array = executable.run(inputs, self._threads, step.extents(len(taken), after))["logits"]
+        run = self._runs.pop(step, None) or self._start(step)
+        inputs = {"input_ids": np.array([taken], np.int32)}
+        logits: Array = run(inputs, self.threads, step.extents(len(taken), after))["logits"]
+        self._runs[step] = run  # One that was stopped midway is never used again.
         self.token_ids.extend(ids)
         return logits[0, before - after :]
 
-    def reset(self) -> None:
-        """Forgets all tokens. The next session of this size gets the memory, and so need not wait for new pages."""
-        self._programs.spare_caches, self._caches, self.token_ids = {self._context: self._caches}, {}, []
+    def _start(self, step: Step) -> "Call":
+        executable = self._programs[step].executable
+        executable.prepare(self.threads, None if self._caches else self._programs.progress)
+        self._caches = self._caches or empty_caches(executable.graph)
+        return executable.holding(self._caches)
 
     def step(self, tokens: int, all_logits: bool = False) -> Step:
         capacity = 1 if tokens == 1 else min(roomy(tokens, LEAST_TOKENS), self._context)

@@ -1,7 +1,7 @@
 """A graph made ready to run on this host."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from numbers import Integral
 from operator import is_
@@ -20,6 +20,8 @@ from npusim.runtime.planner import make_plan
 from npusim.runtime.ports import Port, as_dict, check_input_names
 from npusim.runtime.team import MAX_THREADS
 from npusim.runtime.weights import Progress, make_weights
+
+Call = Callable[[Mapping[str, Any], int | None, Extents], dict[str, Any]]
 
 
 class StepTime(NamedTuple):
@@ -65,6 +67,16 @@ class Executable:
         self._idle.append(workspace)  # One that was stopped midway is never used again.
         return outputs
 
+    def holding(self, states: Mapping[str, Data]) -> Call:
+        """`run` for a loop that always gives these states, which are then checked once and updated in place.
+
+        The function takes and gives all but the states. It serves one thread, and only until it raises.
+        """
+        workspace, sizes = Workspace(self.prepare()), resolve_extents(self.graph, None)
+        for port, name, _, places in self._states:
+            workspace.held += _point(workspace.cells, places, port.accept(states[name], sizes))
+        return lambda inputs, threads, extents: self._call(workspace, inputs, threads, extents, {})
+
     def profile(
         self, inputs: Mapping[str, Any], threads: int | None = None, extents: Extents = None, runs: int = 5
     ) -> list[StepTime]:
@@ -103,17 +115,38 @@ class Executable:
     ) -> dict[str, Any]:
         # A small graph runs in a microsecond, so the common cases here make no calls that they can avoid.
         cells, graph = workspace.cells, self.graph
-        if type(threads) is not int or not 1 <= threads <= MAX_THREADS:
-            threads = _checked_threads(threads)
-        sizes = self._bind_extents(cells, extents) if extents or self._extents else {}
         if type(inputs) is not dict:
             inputs = as_dict(inputs)
         if inputs.keys() != graph.inputs.keys():
             check_input_names(inputs, graph)
         if graph.states and len(set(map(id, inputs.values()))) < len(inputs):
             inputs = _unshared(inputs, graph)
-        held: list[Any] = []  # Keeps alive every array that a cell points to.
         outputs: dict[str, Any] = dict.fromkeys(graph.outputs)
+        for port, name, update, places in self._states:
+            state = outputs[update] = inputs[name]
+            known = workspace.states.get(name)
+            if known is None or known() is not state or state is None:
+                arrays = _point(cells, places, port.accept(state, resolve_extents(graph, extents)))
+                if not all(map(is_, arrays, getattr(state, "arrays", [state]))):
+                    outputs[update] = port.wrap(arrays)
+                # NumPy does not resize an array that has a weak reference, so the checks go on holding.
+                workspace.states[name] = ref(outputs[update])
+        return self._call(workspace, inputs, threads, extents, outputs)
+
+    def _call(
+        self,
+        workspace: Workspace,
+        inputs: Mapping[str, Any],
+        threads: int | None,
+        extents: Extents,
+        outputs: dict[str, Any],
+    ) -> dict[str, Any]:
+        """Runs a workspace that has its states already."""
+        cells = workspace.cells
+        if type(threads) is not int or not 1 <= threads <= MAX_THREADS:
+            threads = _checked_threads(threads)
+        sizes = self._bind_extents(cells, extents) if extents or self._extents else {}
+        held: list[Any] = []  # Keeps alive every array that a cell points to.
         for port, name, shape, dtype, places in self._inputs:
             given = inputs[name]
             if (
@@ -127,15 +160,6 @@ class Executable:
                 held.append(given)
             else:
                 held.append(_point(cells, places, port.accept(given, sizes)))
-        for port, name, update, places in self._states:
-            state = outputs[update] = inputs[name]
-            known = workspace.states.get(name)
-            if known is None or known() is not state or state is None:
-                arrays = _point(cells, places, port.accept(state, sizes))
-                if not all(map(is_, arrays, getattr(state, "arrays", [state]))):
-                    outputs[update] = port.wrap(arrays)
-                # NumPy does not resize an array that has a weak reference, so the checks go on holding.
-                workspace.states[name] = ref(outputs[update])
         for port, name, shape, dtype, places in self._outputs:
             if port.is_simple:
                 outputs[name] = array = np.empty(shape, dtype)

@@ -127,6 +127,7 @@ class Workspace:
         self._drive = driver.drive.entry
         self._threads = 0
         self.states: dict[str, ref[Any]] = {}  # Those that the cells already point to.
+        self.held: list[Any] = []  # Keeps their arrays alive, if it serves just one set of states.
 
     def run(self, threads: int) -> None:
         image, cells, status = self._image, self.cells, self._image.status

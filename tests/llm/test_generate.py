@@ -11,8 +11,10 @@ import sentencepiece
 
 import npusim
 from npusim import NpusimError
+from npusim.kernels import driver
 from npusim.llm.sampling import Sampler
 from npusim.llm.text import Stream
+from npusim.runtime.image import Workspace
 from tests.llm.checkpoints import TOKENS, config_of, forward, random_checkpoint, save
 
 
@@ -29,6 +31,28 @@ def test_greedy_tokens_are_those_of_a_plain_forward_pass(tiny, greedy):
     with ThreadPoolExecutor(3) as pool:
         replies = list(pool.map(lambda _: llm.generate(TOKENS[:5], max_new_tokens=12), range(6)))
     assert [(x.token_ids, x.text, x.stop) for x in replies] == [(greedy, None, "max_new_tokens")] * 6
+
+
+def test_a_request_sees_nothing_of_the_one_before(tiny, greedy):
+    llm = npusim.llm.load(tiny[0])
+    first = llm.logits(TOKENS)
+    llm.generate(TOKENS[::-1], max_new_tokens=20, threads=1)
+    assert llm.generate(TOKENS[:5], max_new_tokens=12, threads=2).token_ids == greedy
+    assert llm.logits(TOKENS).tobytes() == first.tobytes()
+
+
+def test_a_session_goes_on_after_an_interrupted_token(tiny, greedy, monkeypatch):
+    def stop_midway(workspace, threads):
+        workspace.cells[workspace._image.status + driver.CHUNK] = 1
+        raise KeyboardInterrupt
+
+    session = npusim.llm.load(tiny[0]).session(20)
+    session.feed(TOKENS[:5])
+    session.feed(greedy[:1])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Workspace, "run", stop_midway)
+        session.feed(greedy[1:2])
+    assert [int(session.feed([token]).argmax()) for token in greedy[1:-1]] == greedy[2:]
 
 
 def test_a_reply_ends_at_an_end_token_but_not_too_early(tiny, greedy, tmp_path):
