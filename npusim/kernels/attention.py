@@ -235,11 +235,11 @@ class _Chunk:
         for block in self.e.range(first // size * size, end, size):
             yield block + ((first - block).max(0) & -LANES), end.min(block + size)
 
-    def _tiles(self) -> Iterator[tuple[Val, int, Val]]:
-        """Loops that give each tile's first row, its height, and the end of the keys that it sees."""
+    def _tiles(self) -> Iterator[tuple[Val, int]]:
+        """Loops that give each tile's first row and its height."""
         for height, top, bottom in row_ranges(self.e, self.rows, _HEIGHTS):
             for row in self.e.range(top, bottom, height):
-                yield row, height, self._seen(row, height)[1]
+                yield row, height
 
     def _multiply(
         self, sums: list[list[Var]], rows: list[Ptr], lines: Ptr, stride: Index, depth: Val
@@ -264,7 +264,8 @@ class _Chunk:
                     square = [keys.load((key + i).min(end - 1), at, ragged) for i in range(e.lanes)]
                     for i, line in enumerate(transpose(square)):
                         (self.staged + ((at + i) * width + key - strip)).store(line)
-            for row, height, seen in self._tiles():
+            for row, height in self._tiles():
+                _, seen = self._seen(row, height)
                 vectors = tile_width(e.isa, height)
                 queries = [self.queries + (row + r) * size for r in range(height)]
                 for key in e.range(strip, stop.min(seen), vectors * e.lanes):
@@ -343,7 +344,7 @@ class _Chunk:
                         (self.staged + (key * stride + at)).store(values.load(base + key, at, ragged))
             lines = e.pointer(in_place.select(values.row(base).address, self.staged.address), F32)
             step = in_place.select(values.cache.stride >> 2, stride)
-            for row, height, _ in self._tiles():
+            for row, height in self._tiles():
                 self._add_tile(row, height, self.scores + done, lines, step, base, length)
 
     def _add_tile(

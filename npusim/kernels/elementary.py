@@ -44,9 +44,8 @@ def exp(x: Val) -> Val:
 
 def weight(x: Val) -> Val:
     """`exp(x)` for `x` up to 0, in fewer steps. It has the same bits, but is 0 below about -87.7."""
-    shifted, rest = _split_exponent(x.like(-88).max(x), bias=1, ln2=(_LN2_HIGH, _LN2_LOW))
-    scale = (shifted << 23).bitcast(F32)
-    return _small_expm1(rest).fma(scale, scale)
+    scale, small = _decay(x.like(-88).max(x), ln2=(_LN2_HIGH, _LN2_LOW))
+    return small.fma(scale, scale)
 
 
 def log(x: Val) -> Val:
@@ -155,9 +154,12 @@ def _split_exponent(x: Val, bias: int, ln2: Sequence[float]) -> tuple[Val, Val]:
     return shifted.bitcast(_integer(x)), x
 
 
-def _decay(x: Val) -> tuple[Val, Val]:
-    """`exp(x)` as `scale * (1 + small)`, so that 1 can be taken from it exactly. For `x` from -80 to 0."""
-    shifted, rest = _split_exponent(x, bias=1, ln2=[math.log(2)])  # Its error grows only as `exp(x)` fades.
+def _decay(x: Val, ln2: Sequence[float] = (math.log(2),)) -> tuple[Val, Val]:
+    """`exp(x)` as `scale * (1 + small)`, so that 1 can be taken from it exactly. For `x` from -88 to 0.
+
+    With `ln2` in one part, the error grows only as `exp(x)` fades.
+    """
+    shifted, rest = _split_exponent(x, bias=1, ln2=ln2)
     return (shifted << 23).bitcast(F32), _small_expm1(rest)
 
 

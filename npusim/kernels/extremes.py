@@ -49,8 +49,7 @@ def first_extreme(dtype: str) -> Kernel:
         stride: Val,
         flip: Val,
     ) -> None:
-        across = columns.total.ceil_div(columns.each)
-        left, right = columns.of(chunk % across)
+        band, (left, right) = columns.innermost(chunk)
         widths = 2 * e.lanes, 4
 
         def along_row(x: Ptr, out: Ptr, lanes: int) -> None:
@@ -71,7 +70,7 @@ def first_extreme(dtype: str) -> Kernel:
         ways = [(right - left >= lanes, (down_columns, lanes)) for lanes in widths]
         ways += [(columns.total.eq(1) & (length >= lanes), (along_row, lanes)) for lanes in widths]
         for way, lanes in first_that_holds(e, ways, (down_columns, 1)):
-            for x, out in nest.walk(e, 2, *rows.of(chunk // across)):
+            for x, out in nest.walk(e, 2, *rows.of(band)):
                 way(e.pointer(x, kind) + left, e.pointer(out, I32) + left, lanes)
 
     return kernel

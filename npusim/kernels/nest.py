@@ -42,6 +42,11 @@ class Share(NamedTuple):
         """The first position of a chunk, and its end."""
         return chunk * self.each, ((chunk + 1) * self.each).min(self.total)
 
+    def innermost(self, chunk: Val) -> tuple[Val, tuple[Val, Val]]:
+        """For chunks that count along this loop first: the number left for the outer loops, and `of`."""
+        count = self.total.ceil_div(self.each)
+        return chunk // count, self.of(chunk % count)
+
 
 def bands(e: Emitter, size: Val, first: Index, end: Index) -> Iterator[tuple[Val, Val, Val]]:
     """Cuts flat positions at the multiples of `size`. Gives each band's number and its range within."""

@@ -117,9 +117,9 @@ def slide_over_planes(kind: str, dtype: str) -> Kernel:
         filters: Filters,
     ) -> None:
         channels, channel_stride, depth, height, width = source
-        across, down = columns.total.ceil_div(columns.each), rows.total.ceil_div(rows.each)
-        (left, right), (top, bottom) = columns.of(chunk % across), rows.of(chunk // across % down)
-        level = chunk // (across * down) % depth.positions
+        band, (left, right) = columns.innermost(chunk)
+        sheet, (top, bottom) = rows.innermost(band)
+        level = sheet % depth.positions
         first_row, rows_before, row_count, row_pads = _seen(height, top, bottom)
         first_column, columns_before, column_count, column_pads = _seen(width, left, right)
         staged, plane = e.pointer(scratch, element), stage.rows * stage.pitch
@@ -150,7 +150,7 @@ def slide_over_planes(kind: str, dtype: str) -> Kernel:
                     streams = (target.address, stage.pitch * 4, 4), (start, height.stride, width.step * 4)
                     _run(e, stage.copy, row_count, end - first, *streams)
 
-        for x, weights, out in nest.walk(e, 3, *groups.of(chunk // (across * down * depth.positions))):
+        for x, weights, out in nest.walk(e, 3, *groups.of(sheet // depth.positions)):
             corner = x + first_row * height.stride + first_column * 4
             for tap in e.range(depth.window):
                 layer = level * depth.step - depth.pad + tap * depth.dilation

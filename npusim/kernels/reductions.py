@@ -85,8 +85,7 @@ def reduce_columns(kind: str, form: str) -> Kernel:
         out_stride: Val,
         initial: Val,
     ) -> None:
-        across = columns.total.ceil_div(columns.each)
-        left, right = columns.of(chunk % across)
+        band, (left, right) = columns.innermost(chunk)
         width = right - left
         # A few rows at a time go across the chunk, so that memory is read in long runs.
         height = (_BAND_BYTES * 8 // given.bits / width).max(_LEAST_BAND)
@@ -114,7 +113,7 @@ def reduce_columns(kind: str, form: str) -> Kernel:
             *(e.lanes >> halvings for halvings in range(e.lanes.bit_length())),
         ]
         for single in e.either(width.eq(1)):
-            for addresses in nest.walk(e, 3, *rows.of(chunk // across)):
+            for addresses in nest.walk(e, 3, *rows.of(band)):
                 for top in e.range(0, length.max(1), height):
                     done = e.index(0)
                     for lanes in [1] if single else widths:

@@ -105,6 +105,6 @@ def _place_tensors(e: Emitter, region: Region, frame: Ptr, band: Val, row: Val, 
 @emitted
 def elementwise(e: Emitter, chunk: Val, scratch: Val, region: Val, rows: Share, columns: Share) -> None:
     """A region that stands alone."""
-    across = columns.total.ceil_div(columns.each)
-    (top, bottom), (left, right) = rows.of(chunk // across), columns.of(chunk % across)
+    band, (left, right) = columns.innermost(chunk)
+    top, bottom = rows.of(band)
     finish(e, region, scratch, e.pointer(scratch, U8), 0, top, bottom - top, left, right - left)

@@ -122,11 +122,13 @@ class Executable:
         if graph.states and len(set(map(id, inputs.values()))) < len(inputs):
             inputs = _unshared(inputs, graph)
         outputs: dict[str, Any] = dict.fromkeys(graph.outputs)
+        sizes = None  # Only a state that is new to the workspace needs them.
         for port, name, update, places in self._states:
             state = outputs[update] = inputs[name]
             known = workspace.states.get(name)
             if known is None or known() is not state or state is None:
-                arrays = _point(cells, places, port.accept(state, resolve_extents(graph, extents)))
+                sizes = sizes or resolve_extents(graph, extents)
+                arrays = _point(cells, places, port.accept(state, sizes))
                 if not all(map(is_, arrays, getattr(state, "arrays", [state]))):
                     outputs[update] = port.wrap(arrays)
                 # NumPy does not resize an array that has a weak reference, so the checks go on holding.

@@ -71,11 +71,9 @@ def multiply(
         *[*prefetched, (0, 0, 0), (0, 0, 0)][:2],
     )
     chunks = matrices * ceil_div(rows.valid, block_rows) * ceil_div(columns, block_columns)
-    plan.call(
-        multiplier.kernel, chunks, 4 * _SUMS + multiplier.scratch, product=product, **multiplier.arguments
-    )
-    if op.operands[1].type.quantised and op.operands[1].recipe and chunks != 0:
-        plan.steps[-1] = plan.steps[-1]._replace(streams=(panels.matrices.address, panels.apart))
+    weights, scratch = op.operands[1], 4 * _SUMS + multiplier.scratch
+    streams = (panels.matrices.address, panels.apart) if weights.type.quantised and weights.recipe else None
+    plan.call(multiplier.kernel, chunks, scratch, streams, product=product, **multiplier.arguments)
 
 
 def _block_shape(

@@ -14,13 +14,16 @@ from npusim.runtime.words import Buffer, Slot, Table, Word, buffers_of, ceil_div
 CHUNK_ELEMENTS = 8192
 """The elements in one chunk of a light kernel: a microsecond or two, against 0.1 to hand it to a thread."""
 
+Streams = tuple[Word, int]
+"""Of constant quantised weights: their address, and how far apart they are."""
+
 
 class Step(NamedTuple):
     kernel: Kernel
     arguments: Table
     chunks: Word
     label: str  # The op that it belongs to.
-    streams: tuple[Word, int] | None = None  # Of its quantised weights: their address, and how far apart.
+    streams: Streams | None
 
 
 class Share(NamedTuple):
@@ -44,7 +47,9 @@ class Steps:
         self.scratch_bytes = 0
         self.frame_bytes = 0  # What regions need below the scratch.
 
-    def call(self, kernel: Kernel, chunks: Word, scratch: int = 0, **arguments: Any) -> None:
+    def call(
+        self, kernel: Kernel, chunks: Word, scratch: int = 0, streams: Streams | None = None, **arguments: Any
+    ) -> None:
         """Adds a step. Its chunks may run at once, each with `scratch` bytes of its thread's own."""
         if chunks == 0:
             return
@@ -53,10 +58,10 @@ class Steps:
             buffer.last = len(self.steps)
             if buffer.first < 0:
                 buffer.first = buffer.last
-        self.steps.append(Step(kernel, table, chunks, self.label))
+        self.steps.append(Step(kernel, table, chunks, self.label, streams))
         self.scratch_bytes = max(self.scratch_bytes, scratch)
 
-    def upcoming_streams(self) -> list[tuple[Word, int]]:
+    def upcoming_streams(self) -> list[Streams]:
         """For each step, those of the next one that has any. After the last come the first, for the next run."""
         following = next((step.streams for step in self.steps if step.streams), (0, 0))
         found = []
