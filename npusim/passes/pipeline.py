@@ -8,20 +8,20 @@ from dataclasses import dataclass
 from npusim.errors import NpusimError, suggest
 from npusim.ir import Graph
 from npusim.ir.rewrite import SHARING, Stats
-from npusim.passes.amp import AMP
 from npusim.passes.base import Context, Pass, some_of
-from npusim.passes.decompose import DECOMPOSE
-from npusim.passes.fuse import FUSE
-from npusim.passes.integer import INTEGER
-from npusim.passes.legalise import LEGALISE
+from npusim.passes.fusion.fuse import FUSE
+from npusim.passes.groupwise.quantise import QUANTISE
+from npusim.passes.groupwise.split import SPLIT
+from npusim.passes.integer.products import INTEGER
+from npusim.passes.integer.qdq import QDQ
+from npusim.passes.legalise.decompose import DECOMPOSE
+from npusim.passes.legalise.ops import LEGALISE
+from npusim.passes.legalise.types import TYPES
 from npusim.passes.options import Options
 from npusim.passes.plugins import Plugin, guarded, load_plugins
-from npusim.passes.qdq import QDQ
-from npusim.passes.quantise import QUANTISE
+from npusim.passes.precision.amp import AMP
 from npusim.passes.recognise import RECOGNISE
 from npusim.passes.simplify import SIMPLIFY
-from npusim.passes.split import SPLIT
-from npusim.passes.types import TYPES
 from npusim.target import Target
 
 PIPELINE = (SIMPLIFY, QDQ, RECOGNISE, INTEGER, QUANTISE, AMP, TYPES, SPLIT, LEGALISE, FUSE)

@@ -9,8 +9,8 @@ from npusim.errors import NpusimError
 from npusim.files import read_text
 from npusim.ir import F16, Graph
 from npusim.passes import Options, lower
-from npusim.passes.amp_lists import COLOURS
-from npusim.passes.regions import within_regions
+from npusim.passes.fusion.regions import within_regions
+from npusim.passes.precision.amp_lists import COLOURS
 from npusim.program import Program
 from npusim.target import Target
 from npusim.verify.verdict import Cycles, Verdict

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from npusim.ir import F32, I32, I64, Builder, DType, Graph, Op, Value
 from npusim.ir.rewrite import Match, op, rule
 from npusim.passes.base import Context, Pass
-from npusim.passes.regions import open_regions
-from npusim.passes.retype import cast_from, chosen_dtypes, fixed_operands, retyped
-from npusim.passes.tied import keep_tied
+from npusim.passes.fusion.regions import open_regions
+from npusim.passes.precision.retype import cast_from, chosen_dtypes, fixed_operands, retyped
+from npusim.passes.precision.tied import keep_tied
 from npusim.target import Target
 
 

@@ -11,8 +11,8 @@ from npusim.ir import Builder, Graph, Op, Value
 from npusim.ir.rewrite import Match, either, op, rule
 from npusim.ops.matmul import activation_format
 from npusim.passes.base import Context, Pass
-from npusim.passes.regions import open_regions
-from npusim.passes.tied import keep_tied, tie_embedding
+from npusim.passes.fusion.regions import open_regions
+from npusim.passes.precision.tied import keep_tied, tie_embedding
 from npusim.quant import Scheme, parse_scheme
 
 _DEFAULT, _KEEP = "*", "none"

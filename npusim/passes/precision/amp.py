@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from npusim.errors import NpusimError
 from npusim.ir import BF16, F16, F32, Builder, DType, Graph, Op, Value
 from npusim.ir.rewrite import Match, op, rule
-from npusim.passes.amp_lists import COLOURS, Colour, load_colours
 from npusim.passes.base import Context, Pass
+from npusim.passes.fusion.regions import open_regions, within_regions
 from npusim.passes.kinds import NORMS
-from npusim.passes.regions import open_regions, within_regions
-from npusim.passes.retype import cast_from, chosen_dtypes, fixed_operands, retyped
+from npusim.passes.precision.amp_lists import COLOURS, Colour, load_colours
+from npusim.passes.precision.retype import cast_from, chosen_dtypes, fixed_operands, retyped
+from npusim.passes.precision.tied import keep_tied
 from npusim.passes.simplify import merge_casts
-from npusim.passes.tied import keep_tied
 
 _PRECISIONS = {"fp16": F16, "bf16": BF16}
 _LEVELS = ("O1", "O2", "OD")

@@ -6,7 +6,7 @@ from npusim.ops.folding import is_zero, repeated
 from npusim.ops.groupwise import Grouped
 from npusim.ops.idioms import reshaped
 from npusim.passes.base import rule_pass
-from npusim.passes.qdq_batch_norm import BATCH_NORM
+from npusim.passes.integer.batch_norm import BATCH_NORM
 from npusim.passes.simplify import TIDYING
 
 _DECODED = op("dequantize_linear", shared=True)

@@ -14,9 +14,9 @@ from npusim.ir.recipes import Quantise, as_slices
 from npusim.ir.rewrite import Match, constant, either, op, rule
 from npusim.ops.matmul import activation_format
 from npusim.passes.base import Context, Pass
-from npusim.passes.formats import takes_weights
-from npusim.passes.partial_sums import stacked, sum_of_slices
-from npusim.passes.regions import open_regions
+from npusim.passes.fusion.regions import open_regions
+from npusim.passes.groupwise.partial_sums import stacked, sum_of_slices
+from npusim.passes.legalise.formats import takes_weights
 from npusim.quant import Quantised
 from npusim.target import Target
 

@@ -2,7 +2,7 @@
 
 from npusim.errors import NpusimError
 from npusim.ir import Graph, Value
-from npusim.passes.regions import within_regions
+from npusim.passes.fusion.regions import within_regions
 from npusim.quant import Format
 from npusim.target import Target
 

@@ -7,12 +7,12 @@ from npusim.errors import NpusimError, suggest
 from npusim.ir import F32, Builder, DType, Extent, Graph, Op, Value, decomposition, definitions
 from npusim.ir.rewrite import Match, Pattern, op, rule
 from npusim.passes.base import Context, Pass, some_of
-from npusim.passes.formats import check_formats
+from npusim.passes.fusion.regions import open_regions
+from npusim.passes.groupwise.partial_sums import stacked, sum_of_slices
 from npusim.passes.kinds import VIEWS, is_composite
-from npusim.passes.partial_sums import stacked, sum_of_slices
-from npusim.passes.regions import open_regions
+from npusim.passes.legalise.formats import check_formats
+from npusim.passes.legalise.types import TYPES, substitutes
 from npusim.passes.simplify import TIDYING
-from npusim.passes.types import TYPES, substitutes
 
 
 class _Chip:

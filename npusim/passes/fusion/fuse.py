@@ -6,9 +6,9 @@ from npusim.errors import NpusimError, suggest
 from npusim.ir import Builder, Graph, Op, Value
 from npusim.ir.rewrite import Match, Pattern, Rule, either, op, rule
 from npusim.passes.base import Context, Pass
-from npusim.passes.groups import ADD_NORM, ELEMENTWISE, EPILOGUES, find_groups, objection
+from npusim.passes.fusion.groups import ADD_NORM, ELEMENTWISE, EPILOGUES, find_groups, objection
+from npusim.passes.fusion.regions import outline
 from npusim.passes.recognise.rope import ROTATE_HALF
-from npusim.passes.regions import outline
 
 
 def _in_order(last: Op, names: Collection[str], ordered: dict[Op, None]) -> list[Op]:

@@ -1,0 +1,1 @@
+"""Joining ops, so that the values between them stay on chip."""

@@ -1,0 +1,1 @@
+"""Groupwise weights and dynamically quantised activations."""

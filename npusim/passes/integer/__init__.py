@@ -1,0 +1,1 @@
+"""Networks that compute on integer codes, with a scale and a zero point for each tensor."""

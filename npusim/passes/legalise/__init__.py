@@ -1,0 +1,1 @@
+"""Holding a graph to the types, formats and ops that its target lists."""

@@ -1,0 +1,1 @@
+"""Mixed precision: which float type each op runs in."""
