@@ -10,12 +10,12 @@ from npusim.files import read_text
 from npusim.limits import MAX_TABLE_BYTES
 
 
-class Row(NamedTuple):
+class CsvRow(NamedTuple):
     line: int
     cells: list[str]  # without the white space around each, and without empty ones at the end
 
 
-def read_rows(path: str | Path) -> list[Row]:
+def read_rows(path: str | Path) -> list[CsvRow]:
     """The rows that are not empty. The separator is the comma, semicolon or tab that most lines have."""
     text = read_text(path, MAX_TABLE_BYTES)
     lines = text.split("\n")
@@ -27,7 +27,7 @@ def read_rows(path: str | Path) -> list[Row]:
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
-                rows.append(Row(reader.line_num, cells))
+                rows.append(CsvRow(reader.line_num, cells))
     except csv.Error as error:
         raise NpusimError(f"{path}:{reader.line_num}: {error}; check the quotes in this line") from None
     return rows

@@ -7,7 +7,7 @@ from typing import Any
 from npusim.errors import MissingWeights, NpusimError
 from npusim.ir import I8, Box, Builder, Data, Graph, Shape, Source, TensorType, Value, require
 from npusim.ir.names import Names
-from npusim.tables import Row, read_rows
+from npusim.tables import CsvRow, read_rows
 
 # The columns after the name, each with a pattern for the headings that real files give it.
 _GEMM = {"M": "m$", "N": "n$", "K": "k$"}
@@ -51,7 +51,7 @@ def load_topology(path: Path) -> Graph:
     return b.build(outputs)
 
 
-def _layers_and_header(rows: list[Row]) -> list[Row]:
+def _layers_and_header(rows: list[CsvRow]) -> list[CsvRow]:
     """Leaves out comments and titles: rows of one cell, and short rows above the header."""
     rows = [row for row in rows if not row.cells[0].startswith("#")]
     start = next((index for index, row in enumerate(rows) if len(row.cells) > len(_GEMM)), len(rows))

@@ -32,7 +32,7 @@ class Source(NamedTuple):
     width: Slide
 
 
-class Stage(NamedTuple):
+class Staging(NamedTuple):
     """The scratch holds a set of padded planes for each phase, and after `size` elements a table."""
 
     rows: Val  # Of one plane.
@@ -113,7 +113,7 @@ def slide_over_planes(kind: str, dtype: str) -> Kernel:
         rows: Share,
         columns: Share,
         source: Source,
-        stage: Stage,
+        stage: Staging,
         filters: Filters,
     ) -> None:
         channels, channel_stride, depth, height, width = source

@@ -15,7 +15,7 @@ from npusim.kernels.vector import I64, U8, Val
 INSTRUCTION_WORDS = 1 + len(Places._fields)  # A kernel's address comes first.
 
 
-class Region(NamedTuple):
+class RegionArguments(NamedTuple):
     """The places of a frame are the caller's block, then the tensors, then the registers."""
 
     depth: Val  # How many axes the rows span; at least 1.
@@ -63,7 +63,7 @@ def finish(
 
 
 @emitted
-def run_region(e: Emitter, request: Val, scratch: Val, region: Region) -> None:
+def run_region(e: Emitter, request: Val, scratch: Val, region: RegionArguments) -> None:
     block, block_stride, first, rows, column, columns = (e.pointer(request, I64)[i] for i in range(6))
     frame, sizes = e.pointer(scratch - region.frame_offset, I64), e.pointer(region.sizes, I64)
     with e.when((rows > 0) & (columns > 0)):
@@ -88,7 +88,7 @@ def run_region(e: Emitter, request: Val, scratch: Val, region: Region) -> None:
                         stream[0] = stream[0] + stream[2] * width
 
 
-def _place_tensors(e: Emitter, region: Region, frame: Ptr, band: Val, row: Val, column: Val) -> None:
+def _place_tensors(e: Emitter, region: RegionArguments, frame: Ptr, band: Val, row: Val, column: Val) -> None:
     tensors, sizes = e.pointer(region.tensors, I64), e.pointer(region.sizes, I64)
     for index in e.range(region.tensor_count):
         tensor = tensors + index * (region.depth + 2)

@@ -25,7 +25,7 @@ _LONGEST_TOKEN = 64  # characters, on average; the rest of a long text is not wo
 _PROBE_TOKENS = 128  # on which the losses of single layers are measured
 
 
-class Row(msgspec.Struct, frozen=True, kw_only=True):
+class FormatRow(msgspec.Struct, frozen=True, kw_only=True):
     """One format on the target. Its quality is held against the float32 model on `generic`."""
 
     weights: str
@@ -58,7 +58,7 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     set_apart: dict[str, str]
     """The schemes of layers that do not follow a row's format, by pattern."""
     reference_perplexity: Interval
-    rows: list[Row]
+    rows: list[FormatRow]
     refused: dict[str, str]
     """Why the target cannot run a format."""
 
@@ -174,9 +174,9 @@ def _row(
     expected: Array,
     errors: dict[str, float],
     kinds: dict[str, float],
-) -> Row:
+) -> FormatRow:
     surprise, distance, agreement = scores
-    return Row(
+    return FormatRow(
         weights=name,
         weight_bytes=cost.prefill.weight_bytes,
         perplexity=geometric_mean(surprise),

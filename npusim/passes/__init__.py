@@ -4,10 +4,26 @@ from npusim.ir.rewrite import Match, Rule, constant, either, op, rule, scalar
 from npusim.ops import composite
 from npusim.passes.base import Context, Pass, graph_pass, rule_pass
 from npusim.passes.options import Options
-from npusim.passes.pipeline import Lowered, Stage, lower
+from npusim.passes.pipeline import Lowered, PassRun, lower
 from npusim.passes.plugins import Plugin, load_plugins
 
 __all__ = [
-    "Context", "Lowered", "Match", "Options", "Pass", "Plugin", "Rule", "Stage",
-    "composite", "constant", "either", "graph_pass", "load_plugins", "lower", "op", "rule", "rule_pass", "scalar",
+    "Context",
+    "Lowered",
+    "Match",
+    "Options",
+    "Pass",
+    "PassRun",
+    "Plugin",
+    "Rule",
+    "composite",
+    "constant",
+    "either",
+    "graph_pass",
+    "load_plugins",
+    "lower",
+    "op",
+    "rule",
+    "rule_pass",
+    "scalar",
 ]  # fmt: skip

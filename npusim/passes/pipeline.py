@@ -39,7 +39,7 @@ class Lowered:
     """What the rules of each pass did."""
 
 
-class Stage:
+class PassRun:
     """A pass as one call of `lower` ran it. Calling it runs the pass on another graph, in the same way."""
 
     def __init__(self, ran: Pass, context: Context, plugin: Plugin) -> None:
@@ -51,7 +51,7 @@ class Stage:
             return self._pass.run(graph, Context(self._context.target, self._context.options))
 
 
-Observer = Callable[[Stage, Graph, Graph], None]
+Observer = Callable[[PassRun, Graph, Graph], None]
 
 
 def lower(
@@ -74,7 +74,7 @@ def lower(
         with plugin.scope(), _collector_paused():
             before, graph = graph, each.run(graph, context)
         if observe:
-            observe(Stage(each, context, plugin), before, graph)
+            observe(PassRun(each, context, plugin), before, graph)
     if LEGALISE.name not in stats and not partial:
         with plugin.scope():
             _audit(graph, record)

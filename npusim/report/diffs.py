@@ -28,7 +28,7 @@ _TOTALS: list[Figure] = [
 
 
 @dataclass(frozen=True)
-class Row:
+class DiffRow:
     """The matches of one op in all layers."""
 
     name: str
@@ -46,7 +46,7 @@ def print_diff(diff: Diff, console: Console, title: str) -> None:
     console.print(plain(title, "bold"))
     shown, rest = largest(changed_rows(diff), lambda row: abs(row.whole.change))
     if rest:
-        shown.append(Row("(all others)", "", [match for row in rest for match in row.matches]))
+        shown.append(DiffRow("(all others)", "", [match for row in rest for match in row.matches]))
     if shown:
         print_table(diff_table(shown), console)
     print_facts(diff_facts(diff), console)
@@ -56,15 +56,15 @@ def print_diff(diff: Diff, console: Console, title: str) -> None:
         console.print(plain(warning, "bold yellow"))
 
 
-def changed_rows(diff: Diff) -> list[Row]:
+def changed_rows(diff: Diff) -> list[DiffRow]:
     groups = defaultdict(list)
     for match in diff.matches:
         if match.status != "same":
             groups[pattern(match.name), _arrow(_kinds(match.before), _kinds(match.after))].append(match)
-    return [Row(common_name(m.name for m in group), kinds, group) for (_, kinds), group in groups.items()]
+    return [DiffRow(common_name(m.name for m in group), kinds, group) for (_, kinds), group in groups.items()]
 
 
-def diff_table(rows: Sequence[Row]) -> Table:
+def diff_table(rows: Sequence[DiffRow]) -> Table:
     cells = []
     for row in rows:
         whole = row.whole

@@ -3,7 +3,7 @@
 from rich.console import Console
 
 from npusim.llm import Comparison, Estimate
-from npusim.llm.comparison import FLOAT, Row
+from npusim.llm.comparison import FLOAT, FormatRow
 from npusim.llm.quality import Interval
 from npusim.report import units
 from npusim.report.summary import Fact, warnings
@@ -87,7 +87,7 @@ def layers_table(comparison: Comparison, count: int = WORST_LAYERS) -> Table:
     )
 
 
-def _kind_cells(row: Row, kind: str) -> list[Cell]:
+def _kind_cells(row: FormatRow, kind: str) -> list[Cell]:
     loss = row.kind_divergences[kind]
     layer, error = next(item for item in row.layer_errors.items() if item[0].endswith(kind))
     return [
@@ -98,7 +98,7 @@ def _kind_cells(row: Row, kind: str) -> list[Cell]:
     ]
 
 
-def _format_cells(row: Row) -> list[Cell]:
+def _format_cells(row: FormatRow) -> list[Cell]:
     ratio, rate = row.perplexity_ratio, row.tokens_per_second
     size = units.size(row.weight_bytes) + ("" if row.fits else " (does not fit)")
     return [

@@ -6,7 +6,7 @@ from rich.console import Console
 
 from npusim.report.terminal import plain, print_notes
 from npusim.report.units import plural
-from npusim.verify.verdict import Fault, Overflow, Stage, Verdict
+from npusim.verify.verdict import Coverage, Fault, Overflow, Verdict
 
 _SHOWN = 3  # losses of each pass; `--json` has them all
 _STAGES = {"lowering": "the lowering", "kernel": "a kernel", "runtime": "the runtime"}
@@ -64,7 +64,7 @@ def error_text(error: float) -> str:
     return f"{error:.1e}" if isfinite(error) else "inf or NaN"
 
 
-def _stage(stage: Stage) -> str:
+def _stage(stage: Coverage) -> str:
     noun = "kernel call" if stage.name == "kernel" else "changed region"
     return f"{stage.name}: {'ok' if stage.ok else 'FAILED'}, {plural(stage.changed, noun)}, {stage.distinct} probed"
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from npusim.errors import NpusimError, suggest
 from npusim.ir import Array, Extent
-from npusim.ops.cuts import SUMMED, Cuts, Dim
+from npusim.ops.tiling import SUMMED, Dim, Tiling
 from npusim.schedule.plans import Pin
 from npusim.target import Target
 from npusim.timing.engines import operand_type
@@ -25,23 +25,23 @@ class Candidates(NamedTuple):
     cores: dict[str, Array]
 
 
-def check_pin(cuts: Cuts, pin: Pin, target: Target) -> None:
+def check_pin(tiling: Tiling, pin: Pin, target: Target) -> None:
     for dim in sorted(pin.dims):
-        if dim not in cuts.dims:
-            hint = suggest(dim, cuts.dims) if cuts.dims else "it cannot be cut at all"
+        if dim not in tiling.dims:
+            hint = suggest(dim, tiling.dims) if tiling.dims else "it cannot be cut at all"
             raise NpusimError(f"it cannot be cut along '{dim}'; {hint}")
     for dim, step in pin.tile.items():
-        cuts.check_step(dim, step)
+        tiling.check_step(dim, step)
     if SUMMED in (pin.cores or ()) or SUMMED in pin.order[:-1]:
         raise NpusimError(f"the loop over {SUMMED} is the innermost and runs on one core, to keep the bits")
     if prod((pin.cores or {}).values()) > target.cores:
         raise NpusimError(f"the pin needs more than the target's {target.cores} cores")
 
 
-def grains(cuts: Cuts, target: Target) -> dict[str, int]:
+def grains(tiling: Tiling, target: Target) -> dict[str, int]:
     """For each dimension, the size below which a piece leaves part of the array idle."""
-    grain, matrix = dict.fromkeys(cuts.dims, 1), target.matrix
-    for op in cuts.matrix_ops[:1]:
+    grain, matrix = dict.fromkeys(tiling.dims, 1), target.matrix
+    for op in tiling.matrix_ops[:1]:
         depth = max(1, int(matrix.rate.get(operand_type(op), 1) * matrix.rows))
         m, n, k = {
             "weight": (matrix.stream_block, matrix.columns, depth),
@@ -53,46 +53,46 @@ def grains(cuts: Cuts, target: Target) -> dict[str, int]:
         if op.kind == "conv" and op.attrs["groups"] > 1:
             del wanted["n"]
         grain |= {dim: size for dim, size in wanted.items() if dim in grain}
-    return {name: lcm(dim.unit, grain[name]) for name, dim in cuts.dims.items()}
+    return {name: lcm(dim.unit, grain[name]) for name, dim in tiling.dims.items()}
 
 
-def orders(cuts: Cuts, pin: Pin, target: Target) -> list[tuple[str, ...]]:
+def orders(tiling: Tiling, pin: Pin, target: Target) -> list[tuple[str, ...]]:
     """Loop orders that differ in which operand of the product stays while the other one changes."""
-    families = [family for family in _families(cuts) if family != [SUMMED]]
-    if cuts.matrix_ops and len(families) > 2:  # batches of both operands gain nothing from being inside
+    families = [family for family in _families(tiling) if family != [SUMMED]]
+    if tiling.matrix_ops and len(families) > 2:  # batches of both operands gain nothing from being inside
         found = [(families[0], *rest) for rest in permutations(families[1:])]
     else:
         found = list(permutations(families))
-    first = ("n",) if _positions_first(cuts, target) else ()
+    first = ("n",) if _positions_first(tiling, target) else ()
     outer = [dim for dim in dict.fromkeys((*pin.order, *first)) if dim != SUMMED]
-    summed = [SUMMED] * (SUMMED in cuts.dims)
+    summed = [SUMMED] * (SUMMED in tiling.dims)
     flat = ([dim for family in order for dim in family if dim not in outer] for order in found)
     return list(dict.fromkeys((*outer, *rest, *summed) for rest in flat))
 
 
-def candidates(cuts: Cuts, pin: Pin, target: Target, fine: bool) -> Candidates:
+def candidates(tiling: Tiling, pin: Pin, target: Target, fine: bool) -> Candidates:
     """With `fine`, pieces may be smaller than the array."""
-    grain = grains(cuts, target)
+    grain = grains(tiling, target)
     ladders = {
         name: [min(pin.tile[name], int(dim.size))]
         if name in pin.tile
         else _ladder(dim, grain[name], target, fine)
-        for name, dim in cuts.dims.items()
+        for name, dim in tiling.dims.items()
     }
-    if _positions_first(cuts, target):
-        batch, _, *image = map(int, cuts.matrix_ops[0].result.shape)
+    if _positions_first(tiling, target):
+        batch, _, *image = map(int, tiling.matrix_ops[0].result.shape)
         passes = max(1, target.policy.conv_positions // (batch * prod(image)))
         ladders["n"] = [step for step in ladders["n"] if step <= passes * target.matrix.columns] or ladders[
             "n"
         ][:1]
-    families = _families(cuts)
+    families = _families(tiling)
     options = [
         _thinned(list(_staircase([ladders[dim] for dim in family])), _MAX_IN_FAMILY) for family in families
     ]
     while prod(map(len, options)) > _MAX_TILINGS:
         longest = max(range(len(options)), key=lambda index: len(options[index]))
         options[longest] = _thinned(options[longest], len(options[longest]) * 9 // 10)
-    spreads = [pin.cores] if pin.cores is not None else _spreads(cuts, grain, target.cores)
+    spreads = [pin.cores] if pin.cores is not None else _spreads(tiling, grain, target.cores)
 
     *picks, spread = (index.ravel() for index in np.indices([*map(len, options), len(spreads)]))
     steps, cores = {}, {}
@@ -100,7 +100,7 @@ def candidates(cuts: Cuts, pin: Pin, target: Target, fine: bool) -> Candidates:
     for family, option, pick in zip(families, options, picks):
         for dim, column in zip(family, np.array(option, float).T):
             steps[dim] = column[pick]
-            pieces = np.ceil(int(cuts.dims[dim].size) / steps[dim])
+            pieces = np.ceil(int(tiling.dims[dim].size) / steps[dim])
             wanted = np.array([entry.get(dim, 1) for entry in spreads], float)[spread]
             # A core that would shorten nobody's work only takes bandwidth from the others.
             cores[dim] = (
@@ -112,17 +112,17 @@ def candidates(cuts: Cuts, pin: Pin, target: Target, fine: bool) -> Candidates:
     return Candidates(*({dim: column[useful] for dim, column in side.items()} for side in (steps, cores)))
 
 
-def _positions_first(cuts: Cuts, target: Target) -> bool:
+def _positions_first(tiling: Tiling, target: Target) -> bool:
     """Whether the target's compiler has a fixed way to tile this op."""
-    convolves = any(op.kind == "conv" for op in cuts.matrix_ops)
-    return bool(target.policy.conv_positions) and convolves and "n" in cuts.dims
+    convolves = any(op.kind == "conv" for op in tiling.matrix_ops)
+    return bool(target.policy.conv_positions) and convolves and "n" in tiling.dims
 
 
-def _families(cuts: Cuts) -> list[list[str]]:
+def _families(tiling: Tiling) -> list[list[str]]:
     """Dimensions that play the same part in the product: batches, rows, columns and the sum."""
-    operands = [cuts.dims_of(x) for op in cuts.matrix_ops[:1] for x in op.operands[:2]]
+    operands = [tiling.dims_of(x) for op in tiling.matrix_ops[:1] for x in op.operands[:2]]
     families: dict[tuple[bool, ...], list[str]] = {}
-    for dim in cuts.dims:
+    for dim in tiling.dims:
         families.setdefault((dim == SUMMED, *(dim not in dims for dims in operands)), []).append(dim)
     return [families[part] for part in sorted(families)]
 
@@ -162,12 +162,12 @@ def _thinned(options: list[tuple[int, ...]], count: int) -> list[tuple[int, ...]
     return options
 
 
-def _spreads(cuts: Cuts, grain: dict[str, int], cores: int) -> list[dict[str, int]]:
+def _spreads(tiling: Tiling, grain: dict[str, int], cores: int) -> list[dict[str, int]]:
     """Ways to deal out work: none, along one dimension, or along two."""
-    blocks = {name: -(-dim.size // grain[name]) for name, dim in cuts.dims.items() if name != SUMMED}
+    blocks = {name: -(-dim.size // grain[name]) for name, dim in tiling.dims.items() if name != SUMMED}
     # An extent may turn out short at run time, and would then leave cores idle.
-    fixed = [name for name in blocks if not isinstance(cuts.dims[name].size, Extent)]
-    usable = fixed if cuts.matrix_ops and any(blocks[name] >= cores for name in fixed) else list(blocks)
+    fixed = [name for name in blocks if not isinstance(tiling.dims[name].size, Extent)]
+    usable = fixed if tiling.matrix_ops and any(blocks[name] >= cores for name in fixed) else list(blocks)
     dims = sorted(usable, key=lambda name: -blocks[name])[:3]
     spreads: list[dict[str, int]] = [{}, *({dim: cores} for dim in dims if cores > 1)]
     spreads += [{dim: cores - 1} for dim in dims[:2] if 2 < cores <= _FEW_BLOCKS]  # it may divide more evenly

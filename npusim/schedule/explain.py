@@ -75,11 +75,11 @@ def _find(ops: Sequence[Op], name: str) -> Op:
 
 
 def _tiling(step: Step, timed: Timed) -> Iterator[str]:
-    routine, cuts = step.routine, step.task.pipeline.cuts
+    routine, tiling = step.routine, step.task.pipeline.tiling
     yield f"Tiling of {step.op.name} ({summary(step)})"
     loops = [item for item in routine.walk() if isinstance(item, Loop)]
     for loop in loops:
-        pieces = -(-cuts.dims[loop.dim].size // loop.step)
+        pieces = -(-tiling.dims[loop.dim].size // loop.step)
         yield f"  {loop.dim} in {pieces} pieces of {loop.step}" + f", over {loop.cores} cores" * (
             loop.cores > 1
         )

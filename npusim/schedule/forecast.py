@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npusim.ir import Array, Op, Value
-from npusim.ops.cuts import SUMMED, visible_keys
+from npusim.ops.tiling import SUMMED, visible_keys
 from npusim.schedule.candidates import Candidates, grains
 from npusim.schedule.routines import commands, memory_of, slot_bytes
 from npusim.timing.counts import Count, larger, smaller, tile_shape
@@ -54,7 +54,7 @@ class _Node:
 class Forecast:
     def __init__(self, prices: Prices, table: Candidates) -> None:
         self.target, self.pipeline, self.launch = prices.target, prices.pipeline, prices.launch
-        cuts, steps = self.pipeline.cuts, table.steps
+        tiling, steps = self.pipeline.tiling, table.steps
         self.rows = len(next(iter(steps.values()), [0]))
         self.slots = {
             x: slot_bytes(self.pipeline, x, steps, self.target) for x in self.pipeline.values.values()
@@ -62,10 +62,10 @@ class Forecast:
         self.trips: dict[str, Count] = {}
         self.last: dict[bool, dict[str, Count]] = {False: {}, True: {}}
         """The last piece as a share of the others: by size, and by passes through the array."""
-        conv = next((op for op in cuts.matrix_ops if op.kind == "conv"), None)
+        conv = next((op for op in tiling.matrix_ops if op.kind == "conv"), None)
         whole = self._on_array(conv, steps) if conv else 1
-        for name, grain in grains(cuts, self.target).items():
-            size, step = int(cuts.dims[name].size), steps[name]
+        for name, grain in grains(tiling, self.target).items():
+            size, step = int(tiling.dims[name].size), steps[name]
             before = np.ceil(np.ceil(size / step) / table.cores[name]) - 1
             last = np.minimum(size - before * table.cores[name] * step, step)
             self.trips[name], self.last[False][name] = before + 1, last / step
@@ -75,8 +75,8 @@ class Forecast:
                 share = np.ceil(last / grain) / np.ceil(step / grain) if grain > 1 else last / step
             self.last[True][name] = share
         self.loops = {name: trips > 1 for name, trips in self.trips.items()}
-        if cuts.band:
-            self._skip_hidden_keys(cuts.band, steps)
+        if tiling.band:
+            self._skip_hidden_keys(tiling.band, steps)
         self.nodes = self._nodes(prices, table)
         self._heads_and_tails()
 
@@ -100,13 +100,13 @@ class Forecast:
             yield Variant(order, count, np.full(self.rows, cycles + self.launch, float), needs)
 
     def _on_array(self, op: Op, steps: Mapping[str, Count]) -> Count:
-        cycles, _ = matrix_op_cycles(op, lambda x: tile_shape(self.pipeline.cuts, x, steps), self.target)
+        cycles, _ = matrix_op_cycles(op, lambda x: tile_shape(self.pipeline.tiling, x, steps), self.target)
         return cycles
 
     def _nodes(self, prices: Prices, table: Candidates) -> list[_Node]:
         @cache
         def shape_of(value: Value) -> list[Count]:
-            return tile_shape(self.pipeline.cuts, value, table.steps)
+            return tile_shape(self.pipeline.tiling, value, table.steps)
 
         cores, nodes = prod(table.cores.values()), []
         writers: dict[str, _Node] = {}
@@ -180,7 +180,7 @@ class Forecast:
     def _skip_hidden_keys(self, band: Op, steps: Mapping[str, Array]) -> None:
         """Average the pieces of keys over a few evenly spread pieces of queries."""
         queries, length = (int(operand.shape[2]) for operand in band.operands[:2])
-        rows = steps.get(self.pipeline.cuts.band_dim or "", np.full(self.rows, queries))
+        rows = steps.get(self.pipeline.tiling.band_dim or "", np.full(self.rows, queries))
         starts, keys = np.floor(_SAMPLES * np.ceil(queries / rows)) * rows, steps[SUMMED]
         first, stop = visible_keys(band, starts, np.minimum(starts + rows, queries), self.pipeline.capacities)
         covered = np.minimum(np.ceil(stop / keys), length / keys) - np.floor(first / keys)

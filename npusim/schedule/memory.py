@@ -7,13 +7,13 @@ from npusim.ir import Op, Value
 from npusim.schedule.plans import FREE, Pin
 from npusim.target import Target
 from npusim.tiles import Routine, home_bytes
-from npusim.tiles.tensors import Tensors
+from npusim.tiles.tensors import TensorLayouts
 
 _MAX_RESIDENT = 32  # tensors at a time, which keeps placing them linear in the size of the graph
 
 
 def place_tensors(
-    tensors: Tensors, least_room: Sequence[int], pins: Mapping[Op, Pin], target: Target
+    tensors: TensorLayouts, least_room: Sequence[int], pins: Mapping[Op, Pin], target: Target
 ) -> tuple[dict[Value, int], list[int]]:
     """Keep results at the top of the scratchpad, first come first served.
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from npusim.ir import Value
-from npusim.ops.cuts import SUMMED
+from npusim.ops.tiling import SUMMED
 from npusim.schedule.plans import Plan
 from npusim.target import Target
 from npusim.tiles import Buffer, Command, Loop, Routine
@@ -32,18 +32,18 @@ def commands(task: Task) -> list[Command]:
 
 
 def memory_of(pipeline: Pipeline, value: Value, target: Target) -> Memory:
-    summed = value.producer in pipeline.cuts.matrix_ops
+    summed = value.producer in pipeline.tiling.matrix_ops
     return "accumulator" if summed and target.accumulator.bytes else "scratchpad"
 
 
 def slot_bytes(pipeline: Pipeline, value: Value, steps: Mapping[str, Count], target: Target) -> Count:
     """The room for one tile of a value, or for the accumulator from which it is made."""
-    cuts = pipeline.cuts
-    shape = tile_shape(cuts, value, steps)
+    tiling = pipeline.tiling
+    shape = tile_shape(tiling, value, steps)
     size = nbytes(value.type.element, shape)
-    if cuts.accumulator and value.producer is cuts.anchor and SUMMED in steps:
-        raw = nbytes(cuts.accumulator.dtype, tile_shape(cuts, cuts.accumulator, steps))
-        size = larger(size, raw * (steps[SUMMED] < int(cuts.dims[SUMMED].size)))
+    if tiling.accumulator and value.producer is tiling.anchor and SUMMED in steps:
+        raw = nbytes(tiling.accumulator.dtype, tile_shape(tiling, tiling.accumulator, steps))
+        size = larger(size, raw * (steps[SUMMED] < int(tiling.dims[SUMMED].size)))
     if memory_of(pipeline, value, target) == "accumulator":
         size = larger(size, size * 32 // value.type.element.bits)
     return up(size / _ALIGNMENT) * _ALIGNMENT
@@ -52,7 +52,7 @@ def slot_bytes(pipeline: Pipeline, value: Value, steps: Mapping[str, Count], tar
 def needs(pipeline: Pipeline, steps: Mapping[str, int], target: Target, buffers: int = 1) -> dict[str, int]:
     """The bytes of each memory that pieces of these sizes take."""
     total: dict[str, int] = defaultdict(int)
-    cut = {name for name, step in steps.items() if step < pipeline.cuts.dims[name].size}
+    cut = {name for name, step in steps.items() if step < pipeline.tiling.dims[name].size}
     for value in pipeline.values.values():
         slots = buffers if buffers > 1 and cut & pipeline.filled_by(value) else 1
         total[memory_of(pipeline, value, target)] += slots * slot_bytes(pipeline, value, steps, target)
@@ -96,7 +96,7 @@ class _Nest:
         """The number of loops in each of whose iterations a buffer gets a new tile."""
         depth = self.writers[name].depth
         summing = depth > 0 and self.plan.loops[depth - 1].dim == SUMMED
-        return depth - (summing and SUMMED not in self.pipeline.cuts.dims_of(self.pipeline.values[name]))
+        return depth - (summing and SUMMED not in self.pipeline.tiling.dims_of(self.pipeline.values[name]))
 
     def connect(self, name: str) -> None:
         """Make each queue that reads a buffer wait for its tile, and its writer for a free slot."""
@@ -148,7 +148,7 @@ class _Nest:
 
 def build_routine(task: Task, plan: Plan, target: Target) -> Routine:
     nest, steps = _Nest(task, plan), {cut.dim: cut.step for cut in plan.loops}
-    dims = task.pipeline.cuts.dims
+    dims = task.pipeline.tiling.dims
     buffers = {}
     for name, value in task.pipeline.values.items():
         nest.connect(name)

@@ -14,7 +14,7 @@ from npusim.target import Target
 from npusim.tiles import Routine, Step, TileProgram
 from npusim.tiles.stages import Pipeline
 from npusim.tiles.tasks import Task, Tasks, split_ops
-from npusim.tiles.tensors import Tensors
+from npusim.tiles.tensors import TensorLayouts
 from npusim.timing import time_program
 from npusim.timing.prices import Prices
 
@@ -42,7 +42,7 @@ class _Scheduler:
         # An op whose loops are pinned is run as it is.
         whole = {op for op, pin in match_pins(pins, graph.ops, self._dims).items() if pin.dims}
         split = split_ops(graph, lambda op: op not in whole and splits(op))
-        tensors, target = Tensors(split.graph), self.target
+        tensors, target = TensorLayouts(split.graph), self.target
         require_matches(pins, tensors.working)
         pinned = match_pins(pins, tensors.working, self._dims)
         least = [self._least_room(op, pinned.get(op, FREE)) for op in tensors.working]
@@ -63,11 +63,11 @@ class _Scheduler:
         """Whether a composite must run as its parts, or is quicker that way because they cut better."""
         pipeline = self.tasks.pipeline(op)
         if pipeline not in self.split:
-            graph = pipeline.cuts.graph
+            graph = pipeline.tiling.graph
             hidden = any(constant.type.size > SMALL for constant in graph.constants)
             indexes = any(inner.kind in _INDEXING for inner in graph.ops)
             must = hidden or indexes or self._least_room(op, FREE) is None
-            uncut_sum = pipeline.cuts.accumulator is None and any(x.kind == "matmul" for x in graph.ops)
+            uncut_sum = pipeline.tiling.accumulator is None and any(x.kind == "matmul" for x in graph.ops)
             hampered = uncut_sum or cramped(pipeline, self.target)
             self.split[pipeline] = must or (hampered and self._quicker_in_parts(op))
         return self.split[pipeline]
@@ -109,7 +109,7 @@ class _Scheduler:
             self.least[key] = None
             if _has_tiles(op, pipeline):
                 try:
-                    check_pin(pipeline.cuts, pin, self.target)
+                    check_pin(pipeline.tiling, pin, self.target)
                 except NpusimError as error:
                     raise NpusimError(f"the pin on {op!r} cannot be kept: {error}") from None
                 least = self._needs(op, pin)
@@ -120,13 +120,14 @@ class _Scheduler:
     def _needs(self, op: Op, pin: Pin) -> dict[str, int]:
         pipeline = self.tasks.pipeline(op)
         steps = {
-            name: min(pin.tile.get(name, dim.unit), int(dim.size)) for name, dim in pipeline.cuts.dims.items()
+            name: min(pin.tile.get(name, dim.unit), int(dim.size))
+            for name, dim in pipeline.tiling.dims.items()
         }
         return needs(pipeline, steps, self.target, pin.buffers or 1)
 
     def _dims(self, op: Op) -> Iterable[str]:
         pipeline = self.tasks.pipeline(op)
-        return pipeline.cuts.dims if _has_tiles(op, pipeline) else ()
+        return pipeline.tiling.dims if _has_tiles(op, pipeline) else ()
 
     def _check_streams(self, op: Op, task: Task, pin: Pin) -> None:
         """Only an op whose rows cannot be cut may go without tiles for lack of room."""
@@ -134,8 +135,8 @@ class _Scheduler:
             if pin.dims:
                 raise NpusimError(f"the pin on {op!r} cannot be kept: it streams, and has no tiles")
             return
-        cuts = task.pipeline.cuts
-        if not pin.dims and cuts.accumulator is None and definition(op.kind).family != "elementwise":
+        tiling = task.pipeline.tiling
+        if not pin.dims and tiling.accumulator is None and definition(op.kind).family != "elementwise":
             return
         for memory, need in self._needs(op, pin).items():
             if need > (size := getattr(self.target, memory).bytes):
@@ -149,4 +150,4 @@ class _Scheduler:
 def _has_tiles(op: Op, pipeline: Pipeline) -> bool:
     """Moving data needs no buffers, nor does the host, nor an empty tensor."""
     moves = op.host or definition(op.kind).family in ("movement", "view")
-    return pipeline.tileable and not moves and all(x.type.size for x in pipeline.cuts.axes)
+    return pipeline.tileable and not moves and all(x.type.size for x in pipeline.tiling.axes)

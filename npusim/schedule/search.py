@@ -33,9 +33,9 @@ class Choice(NamedTuple):
 
 def cramped(pipeline: Pipeline, target: Target) -> bool:
     """Whether memory may force pieces that are too small to keep the engines busy."""
-    dims = pipeline.cuts.dims
+    dims = pipeline.tiling.dims
     array_sized = {
-        name: min(size, int(dims[name].size)) for name, size in grains(pipeline.cuts, target).items()
+        name: min(size, int(dims[name].size)) for name, size in grains(pipeline.tiling, target).items()
     }
     least = needs(pipeline, array_sized, target)
     return any(_ROOMY * need > getattr(target, memory).bytes for memory, need in least.items())
@@ -46,21 +46,21 @@ class Search:
 
     def __init__(self, prices: Prices, pin: Pin) -> None:
         self.prices, self.target = prices, prices.target
-        cuts = prices.pipeline.cuts
-        self.sizes = {name: int(dim.size) for name, dim in cuts.dims.items()}
-        self.table = candidates(cuts, pin, self.target, cramped(prices.pipeline, self.target))
+        tiling = prices.pipeline.tiling
+        self.sizes = {name: int(dim.size) for name, dim in tiling.dims.items()}
+        self.table = candidates(tiling, pin, self.target, cramped(prices.pipeline, self.target))
         allowed = [2, 1] if self.target.policy.double_buffers else [1]
         forecast, buffers = Forecast(prices, self.table), [pin.buffers] if pin.buffers else allowed
         self.variants = [
             variant
-            for order in orders(cuts, pin, self.target)
+            for order in orders(tiling, pin, self.target)
             for variant in forecast.variants(order, buffers)
         ]
         self.tax = 1 + _PIECE_TAX * sum(
             np.log2(size / self.table.steps[dim]) for dim, size in self.sizes.items()
         )
         elements = sum(value.type.size for value in prices.pipeline.values.values())
-        small = bool(cuts.matrix_ops) and elements <= _SMALL_ELEMENTS
+        small = bool(tiling.matrix_ops) and elements <= _SMALL_ELEMENTS
         self.max_timed = _SMALL_MAX_TIMED if small else _MAX_TIMED
         self.error = _SMALL_ERROR if small else 0.0
         dma = self.target.dma
@@ -103,8 +103,8 @@ class Search:
 
     def _plan(self, variant: Variant, row: int) -> Plan:
         steps, cores = self.table
-        cuts = [Cut(dim, int(steps[dim][row]), int(cores[dim][row])) for dim in variant.order]
+        tiling = [Cut(dim, int(steps[dim][row]), int(cores[dim][row])) for dim in variant.order]
         # A loop that each core passes through once goes outside, so that it repeats no load.
-        once = [cut for cut in cuts if cut.step < self.sizes[cut.dim] <= cut.step * cut.cores]
-        repeated = [cut for cut in cuts if cut.step * cut.cores < self.sizes[cut.dim]]
+        once = [cut for cut in tiling if cut.step < self.sizes[cut.dim] <= cut.step * cut.cores]
+        repeated = [cut for cut in tiling if cut.step * cut.cores < self.sizes[cut.dim]]
         return Plan((*sorted(once), *repeated), variant.buffers if repeated else 1)

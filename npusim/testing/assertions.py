@@ -16,7 +16,7 @@ from npusim.verify.kernels import narrowed, outside
 from npusim.verify.rewrites import compare
 from npusim.verify.trace import bound_to
 
-Tensors = Mapping[str, Data]
+NamedData = Mapping[str, Data]
 
 
 def assert_verified(graph: Graph, lowered: Graph | None = None, **arguments: Any) -> Verdict:
@@ -29,7 +29,11 @@ def assert_verified(graph: Graph, lowered: Graph | None = None, **arguments: Any
 
 
 def assert_same_values(
-    source: Graph, lowered: Graph, inputs: Tensors | None = None, extents: Extents = None, lossy: bool = False
+    source: Graph,
+    lowered: Graph,
+    inputs: NamedData | None = None,
+    extents: Extents = None,
+    lossy: bool = False,
 ) -> None:
     """A rewritten graph computes what its source does. It may only add casts and quantisers if `lossy`."""
     __tracebackhide__ = True
@@ -40,7 +44,7 @@ def assert_same_values(
         raise AssertionError(str(blame("rewrite", mismatch, before, after, given)))
 
 
-def assert_within_bound(graph: Graph, inputs: Tensors, outputs: Tensors, extents: Extents = None) -> None:
+def assert_within_bound(graph: Graph, inputs: NamedData, outputs: NamedData, extents: Extents = None) -> None:
     """Outputs that anything computed for a short graph lie within the bound derived for it."""
     __tracebackhide__ = True
     fixed = bind_extents(graph, resolve_extents(graph, extents))
@@ -53,7 +57,7 @@ def assert_within_bound(graph: Graph, inputs: Tensors, outputs: Tensors, extents
             raise AssertionError(f"the output '{name}': {reason}")
 
 
-def assert_agrees(graph: Graph, inputs: Tensors | None = None, extents: Extents = None) -> None:
+def assert_agrees(graph: Graph, inputs: NamedData | None = None, extents: Extents = None) -> None:
     """The kernels run a short graph, as written, within its bound. Inputs default to seeded ones."""
     __tracebackhide__ = True
     inputs = {**sample_inputs(graph, extents=extents), **(inputs or {})}

@@ -3,7 +3,7 @@
 from npusim.tiles.parser import from_text
 from npusim.tiles.printer import to_text
 from npusim.tiles.program import QUEUES, Buffer, Command, Loop, Routine, Step, TileProgram, home_bytes
-from npusim.tiles.unroll import Instruction, Place, Region, Tile, unroll
+from npusim.tiles.unroll import Instruction, Place, TensorBox, Tile, unroll
 
 __all__ = [
     "QUEUES",
@@ -12,9 +12,9 @@ __all__ = [
     "Instruction",
     "Loop",
     "Place",
-    "Region",
     "Routine",
     "Step",
+    "TensorBox",
     "Tile",
     "TileProgram",
     "from_text",

@@ -13,12 +13,12 @@ from typing import NamedTuple, cast, get_args
 from npusim.errors import NpusimError, suggest
 from npusim.ir import Graph, Op, Value
 from npusim.limits import MAX_NESTING, MAX_TILE_TOKENS
-from npusim.ops.cuts import SUMMED
+from npusim.ops.tiling import SUMMED
 from npusim.target import Target
 from npusim.tiles.printer import FORMAT
 from npusim.tiles.program import QUEUES, Buffer, Command, Loop, Memory, Routine, Step, TileProgram, Verb
 from npusim.tiles.tasks import Task, Tasks, split_ops
-from npusim.tiles.tensors import Tensors
+from npusim.tiles.tensors import TensorLayouts
 
 _WORD = re.compile(r'"(?:[^"\\]|\\.)*"|#.*|@|[^\s@#]+')
 
@@ -103,7 +103,7 @@ class _Parser:
         for name in splits.keys() - split.names:
             self.at = splits[name]
             raise NpusimError(f"the graph has no composite '{name}' that can be split")
-        tensors, tasks, last = Tensors(split.graph), Tasks(graph), self.at
+        tensors, tasks, last = TensorLayouts(split.graph), Tasks(graph), self.at
         homes: dict[Value, int] = {}
         steps, checked = [], set()
         for op, (line, name, routine) in zip(tensors.working, written):
@@ -186,7 +186,7 @@ class _Parser:
         raise NpusimError("this has no `end`")
 
     def _bindings(
-        self, line: _Line, op: Op, routine: Routine, tensors: Tensors, homes: dict[Value, int]
+        self, line: _Line, op: Op, routine: Routine, tensors: TensorLayouts, homes: dict[Value, int]
     ) -> tuple[dict[str, int], bool]:
         results = {f"out{index}": result for index, result in enumerate(op.results)}
         addresses: dict[str, int] = {}
@@ -218,11 +218,11 @@ class _Parser:
             if isinstance(item, Command):
                 _check_command(item, routine, task, outer)
                 continue
-            cuts = task.pipeline.cuts
+            tiling = task.pipeline.tiling
             _require(
-                item.dim, cuts.dims.keys() - outer, f"a dimension along which {task.op!r} can still be cut"
+                item.dim, tiling.dims.keys() - outer, f"a dimension along which {task.op!r} can still be cut"
             )
-            cuts.check_step(item.dim, item.step)
+            tiling.check_step(item.dim, item.step)
             if item.cores > 1 and item.dim == SUMMED:
                 raise NpusimError(f"the pieces along {SUMMED} add up in order, so they need one core")
             if item.cores > 1 and routine.cores > target.cores:

@@ -26,7 +26,7 @@ def to_text(program: TileProgram) -> str:
 
 def summary(step: Step) -> str:
     """What a step computes, and the sizes of the dimensions along which it can be cut."""
-    sizes = " ".join(f"{name}={dim.size!r}" for name, dim in step.task.pipeline.cuts.dims.items())
+    sizes = " ".join(f"{name}={dim.size!r}" for name, dim in step.task.pipeline.tiling.dims.items())
     return f"{step.op.label} {sizes}".rstrip()
 
 

@@ -6,11 +6,11 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from npusim.ir import Graph, Op, Value
-from npusim.ops.cuts import Cuts, Ranges, valid_size
+from npusim.ops.tiling import Ranges, Tiling, valid_size
 from npusim.target import Target
 from npusim.tiles.stages import Pipeline
 from npusim.tiles.tasks import Split, Task
-from npusim.tiles.tensors import Tensors
+from npusim.tiles.tensors import TensorLayouts
 
 QUEUES = ("fetch", "load", "store", "matrix", "vector")
 """Each core has these. `fetch` and `load` both bring tiles in; `fetch` may run ahead of its step."""
@@ -55,7 +55,7 @@ class Command(NamedTuple):
             return pipeline.stages[self.subject].dims
         if self.verb in ("sync", "stream"):
             return frozenset()
-        return pipeline.cuts.dims_of(pipeline.values[self.subject])
+        return pipeline.tiling.dims_of(pipeline.values[self.subject])
 
 
 class Loop(NamedTuple):
@@ -66,14 +66,14 @@ class Loop(NamedTuple):
     cores: int
     body: "tuple[Command | Loop, ...]"
 
-    def starts(self, cuts: Cuts, ranges: Ranges, extents: Mapping[str, int], core: int) -> range:
+    def starts(self, tiling: Tiling, ranges: Ranges, extents: Mapping[str, int], core: int) -> range:
         """Where one core's pieces begin. The loops inside know that core as `core // self.cores`."""
-        needed = cuts.needed(self.dim, ranges, extents)
+        needed = tiling.needed(self.dim, ranges, extents)
         first = needed.start // self.step + core % self.cores
         return range(first * self.step, needed.stop, self.step * self.cores)
 
-    def piece(self, start: int, cuts: Cuts, extents: Mapping[str, int]) -> range:
-        return range(start, min(start + self.step, valid_size(cuts.dims[self.dim].size, extents)))
+    def piece(self, start: int, tiling: Tiling, extents: Mapping[str, int]) -> range:
+        return range(start, min(start + self.step, valid_size(tiling.dims[self.dim].size, extents)))
 
 
 class Buffer(NamedTuple):
@@ -134,7 +134,7 @@ class TileProgram:
     """The lowered graph, by whose ops cycles are reported."""
     target: Target
     split: Split
-    tensors: Tensors
+    tensors: TensorLayouts
     steps: tuple[Step, ...]
     homes: Mapping[Value, int]
     """The scratchpad address of each tensor that stays on chip. Every core holds an equal share."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from npusim.ir import Op, Value
-from npusim.ops.cuts import MATRIX_KINDS, SUMMED, Cuts
+from npusim.ops.tiling import MATRIX_KINDS, SUMMED, Tiling
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +27,8 @@ class Pipeline:
     """
 
     def __init__(self, op: Op) -> None:
-        self.cuts = Cuts(op)
-        graph = self.cuts.graph
+        self.tiling = Tiling(op)
+        graph = self.tiling.graph
         self.operands, self.results = tuple(graph.inputs.values()), tuple(graph.outputs.values())
         self.capacities = {name: int(extent) for name, extent in graph.extents.items()}
         self.stages: dict[str, Stage] = {}
@@ -49,12 +49,12 @@ class Pipeline:
 
     def filled_by(self, value: Value) -> frozenset[str]:
         """The dimensions at each of whose pieces a value's buffer gets a new tile."""
-        own = self.cuts.dims_of(value)
+        own = self.tiling.dims_of(value)
         stage = next((stage for stage in self.stages.values() if value in stage.outputs), None)
         return own | (stage.dims - {SUMMED}) if stage else own
 
     def _groups(self) -> Iterable[Sequence[Op]]:
-        cuts, left = self.cuts, list(self.cuts.graph.ops)
+        tiling, left = self.tiling, list(self.tiling.graph.ops)
 
         def take(wanted: set[Op | None]) -> list[Op]:
             """Remove the wanted ops from those left, with all that they need."""
@@ -66,15 +66,15 @@ class Pipeline:
             return taken
 
         groups = []
-        for op in cuts.matrix_ops:
+        for op in tiling.matrix_ops:
             groups += [take({operand.producer}) for operand in op.operands]
             groups.append(take({op}))
-        if cuts.accumulator and not cuts.matrix_ops:
-            groups.append(take({cuts.anchor}))
+        if tiling.accumulator and not tiling.matrix_ops:
+            groups.append(take({tiling.anchor}))
         return filter(None, [*groups, left])
 
     def _add_stage(self, ops: Sequence[Op]) -> None:
-        graph, inside = self.cuts.graph, set(ops)
+        graph, inside = self.tiling.graph, set(ops)
         inputs = [x for op in ops for x in op.operands if x.producer not in inside and x.recipe is None]
         outputs = [
             result
@@ -86,7 +86,9 @@ class Pipeline:
         name = base = ops[0].kind if engine == "matrix" else "vector"
         while name in self.stages:
             name = f"{base}{int(name[len(base) :] or 1) + 1}"
-        dims = frozenset().union(*map(self.cuts.dims_of, (*(x for op in ops for x in op.operands), *outputs)))
+        dims = frozenset().union(
+            *map(self.tiling.dims_of, (*(x for op in ops for x in op.operands), *outputs))
+        )
         self.stages[name] = Stage(
             name, engine, tuple(ops), tuple(dict.fromkeys(inputs)), tuple(outputs), dims
         )

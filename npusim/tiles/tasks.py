@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from npusim.ir import Builder, Graph, Op, Value, decomposition, definition
 from npusim.tiles.stages import Pipeline
-from npusim.tiles.tensors import Layout, Tensors
+from npusim.tiles.tensors import Layout, TensorLayouts
 
 
 class Storage(NamedTuple):
@@ -50,7 +50,7 @@ class Tasks:
             self._of_op[op] = self._pipelines[key]
         return self._of_op[op]
 
-    def task(self, op: Op, tensors: Tensors, on_chip: Container[Value] = ()) -> Task:
+    def task(self, op: Op, tensors: TensorLayouts, on_chip: Container[Value] = ()) -> Task:
         pipeline, storage = self.pipeline(op), []
         for value in (*op.operands, *op.results):
             base = tensors.base(value)
@@ -60,7 +60,7 @@ class Tasks:
         in_place = tensors.in_place(op)
         key = (pipeline, op.host, in_place, *storage)
         if key not in self._tasks:
-            names = [*pipeline.cuts.graph.inputs, *pipeline.cuts.graph.outputs]
+            names = [*pipeline.tiling.graph.inputs, *pipeline.tiling.graph.outputs]
             self._tasks[key] = Task(op, pipeline, dict(zip(names, storage)), in_place)
         return self._tasks[key]
 

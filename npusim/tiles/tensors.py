@@ -20,7 +20,7 @@ def row_major(shape: Sequence[int], longest_run: int | None = None) -> Layout:
     return Layout(strides, prod(shape) if longest_run is None else longest_run)
 
 
-class Tensors:
+class TensorLayouts:
     """Tells views, which cost nothing until a transfer reads through them, from ops that do work."""
 
     def __init__(self, graph: Graph) -> None:

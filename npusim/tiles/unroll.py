@@ -7,7 +7,7 @@ from itertools import count
 from typing import NamedTuple
 
 from npusim.ir import Box, Builder, Graph, TensorType, Value, bind_extents, resolve_extents
-from npusim.ops.cuts import SUMMED, Ranges, piece_graph, valid_size
+from npusim.ops.tiling import SUMMED, Ranges, tile_graph, valid_size
 from npusim.tiles.program import Command, Loop, Memory, Step, TileProgram, home_bytes
 from npusim.tiles.stages import Pipeline, Stage
 
@@ -35,7 +35,7 @@ class Tile:
 
 
 @dataclass(frozen=True, slots=True)
-class Region:
+class TensorBox:
     """A box of a value of `program.graph`, which may be a view."""
 
     value: Value
@@ -65,8 +65,8 @@ class Instruction:
     starved: tuple[str, ...]
     """Tokens that it waits for and that no earlier instruction sends: a deadlock."""
     early: bool
-    reads: tuple[Tile | Region, ...]
-    writes: tuple[Tile | Region, ...]
+    reads: tuple[Tile | TensorBox, ...]
+    writes: tuple[Tile | TensorBox, ...]
     piece: Graph | None
     """Pieces of one step that compute alike are the same object."""
 
@@ -88,7 +88,7 @@ def unroll(program: TileProgram, extents: Mapping[str, int] | None = None) -> It
             yield from unroller.on_core(core)
 
 
-_Accesses = tuple[tuple[Tile | Region, ...], tuple[Tile | Region, ...], Graph | None]
+_Accesses = tuple[tuple[Tile | TensorBox, ...], tuple[Tile | TensorBox, ...], Graph | None]
 
 
 class _Unroller:
@@ -104,8 +104,8 @@ class _Unroller:
         )
         # The task's pipeline may be another layer's, whose constants differ.
         self.pipeline = Pipeline(step.op)
-        self.cuts = self.pipeline.cuts
-        names = [*self.cuts.graph.inputs, *self.cuts.graph.outputs]
+        self.tiling = self.pipeline.tiling
+        names = [*self.tiling.graph.inputs, *self.tiling.graph.outputs]
         self.tensors = dict(zip(names, (*step.op.operands, *step.op.results)))
         self.pieces: dict[Hashable, Graph] = {}
 
@@ -137,8 +137,8 @@ class _Unroller:
             if isinstance(item, Command):
                 yield item, ranges
                 continue
-            for start in item.starts(self.cuts, ranges, self.extents, core):
-                inner = {**ranges, item.dim: item.piece(start, self.cuts, self.extents)}
+            for start in item.starts(self.tiling, ranges, self.extents, core):
+                inner = {**ranges, item.dim: item.piece(start, self.tiling, self.extents)}
                 yield from self._walk(item.body, inner, core // item.cores)
 
     def _accesses(self, command: Command, ranges: Ranges) -> _Accesses:
@@ -155,19 +155,19 @@ class _Unroller:
 
     def _run(self, stage: Stage, ranges: Ranges) -> _Accesses:
         resume = raw = False
-        if self.cuts.anchor in stage.ops and SUMMED in ranges:
-            needed, part = self.cuts.needed(SUMMED, ranges, self.extents), ranges[SUMMED]
+        if self.tiling.anchor in stage.ops and SUMMED in ranges:
+            needed, part = self.tiling.needed(SUMMED, ranges, self.extents), ranges[SUMMED]
             resume, raw = part.start > needed.start, part.stop < needed.stop
         reads = [self._tile(value, ranges) for value in stage.inputs]
         if resume:
             reads.append(self._tile(stage.outputs[0], ranges, summed=ranges[SUMMED].start))
         summed = ranges[SUMMED].stop if raw else None
         writes = [self._tile(value, ranges, fresh=not resume, summed=summed) for value in stage.outputs]
-        piece = piece_graph(
-            self.cuts, stage.ops, stage.inputs, stage.outputs, ranges, self.extents, resume=resume, raw=raw
+        piece = tile_graph(
+            self.tiling, stage.ops, stage.inputs, stage.outputs, ranges, self.extents, resume=resume, raw=raw
         )
         crops = tuple(
-            self.cuts.box(x, ranges, self.extents) for op in stage.ops for x in op.operands if x.recipe
+            self.tiling.box(x, ranges, self.extents) for op in stage.ops for x in op.operands if x.recipe
         )
         key = (stage, crops, *(tile.type for tile in reads), *(tuple(op.attrs.values()) for op in piece.ops))
         return tuple(reads), tuple(writes), self.pieces.setdefault(key, piece)
@@ -189,17 +189,17 @@ class _Unroller:
     def _tile(self, value: Value, ranges: Ranges, *, fresh: bool = False, summed: int | None = None) -> Tile:
         name, buffer = value.name, self.step.routine.buffers[value.name]
         self.fills[name] += fresh
-        if summed is not None and self.cuts.accumulator:
-            value = self.cuts.accumulator
-        box = self.cuts.box(value, ranges, self.extents)
+        if summed is not None and self.tiling.accumulator:
+            value = self.tiling.accumulator
+        box = self.tiling.box(value, ranges, self.extents)
         type = value.type.with_shape(tuple(map(len, box)))
         start = self.step.addresses[name] + (self.fills[name] - 1) % buffer.slots * buffer.slot_bytes
         return Tile(name, box, type, Place(buffer.memory, start, start + type.nbytes), summed)
 
-    def _region(self, value: Value, box: Box) -> Region:
+    def _region(self, value: Value, box: Box) -> TensorBox:
         base = self.program.tensors.base(value)
         if (address := self.program.homes.get(base)) is None:
-            return Region(value, box, None)
-        return Region(
+            return TensorBox(value, box, None)
+        return TensorBox(
             value, box, Place("scratchpad", address, address + home_bytes(base, self.program.target))
         )

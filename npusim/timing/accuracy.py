@@ -93,7 +93,7 @@ def _products(program: TileProgram) -> dict[Op, Op]:
     return {
         program.split.owners[step.op]: product
         for step in program.steps
-        for product in step.task.pipeline.cuts.matrix_ops[:1]
+        for product in step.task.pipeline.tiling.matrix_ops[:1]
         if not step.op.host
     }
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from npusim.ir import DType, Op, Value
-from npusim.ops.cuts import Cuts, valid_size
+from npusim.ops.tiling import Tiling, valid_size
 from npusim.quant import Format
 
 Count = Any  # a number, or an array of them
@@ -41,10 +41,10 @@ def nbytes(element: DType | Format, shape: Sequence[Count]) -> Count:
     return prod(shape[:-1]) * np.array([element.row_bytes(int(length)) for length in lengths])[which]
 
 
-def tile_shape(cuts: Cuts, value: Value, steps: Mapping[str, Count]) -> list[Count]:
+def tile_shape(tiling: Tiling, value: Value, steps: Mapping[str, Count]) -> list[Count]:
     """The largest part of a value that a piece needs, when dimensions are cut into `steps`."""
     shape = []
-    for size, axis in zip(map(int, value.shape), cuts.axes[value]):
+    for size, axis in zip(map(int, value.shape), tiling.axes[value]):
         if not axis or axis.dim not in steps:
             shape.append(size)
         elif axis.plain:

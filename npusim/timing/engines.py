@@ -5,7 +5,7 @@ from math import log2, prod
 from typing import cast
 
 from npusim.ir import Op, Value, definition
-from npusim.ops.cuts import MATRIX_KINDS, Cuts
+from npusim.ops.tiling import MATRIX_KINDS, Tiling
 from npusim.target import Target
 from npusim.target.spec import Matrix, Operand
 from npusim.timing.counts import Count, down, larger, up
@@ -125,15 +125,15 @@ def _attention(op: Op, shape_of: ShapeOf, target: Target) -> tuple[Count, Count]
     return matrix, elements * _SCORE_BYTES / target.vector.bytes_per_cycle
 
 
-def vector_work(cuts: Cuts, target: Target) -> dict[Op, tuple[Value, float]]:
+def vector_work(tiling: Tiling, target: Target) -> dict[Op, tuple[Value, float]]:
     """For each vector op: the value whose elements it visits, and its cycles times bytes for each."""
     costs, work = target.vector.cycles, {}
-    for op in cuts.graph.ops:
+    for op in tiling.graph.ops:
         if op.kind not in MATRIX_KINDS and definition(op.kind).family != "view":
             visited = op.operands[0] if op.kind == "reduce" else op.results[0]
             width = _width((*op.operands, *op.results))
             work[op] = visited, costs.get(op.kind, 1) * _passes(op) * width
-    for kind, ops in cuts.composites:
+    for kind, ops in tiling.composites:
         if kind in costs and (parts := [op for op in ops if op in work]):
             widest = max(parts, key=lambda op: work[op][0].type.size)
             work |= {op: (work[op][0], 0.0) for op in parts}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from npusim.errors import NpusimError
 from npusim.ir import Value
 from npusim.limits import MAX_UNLIKE_PIECES
-from npusim.ops.cuts import SUMMED, Ranges, valid_size
+from npusim.ops.tiling import SUMMED, Ranges, valid_size
 from npusim.tiles import QUEUES, Command, Loop, Routine
 from npusim.timing.clock import PORT, TICK, Clock, Event, Repeat, causes_of, cycles_of
 from npusim.timing.prices import Price, Prices
@@ -65,21 +65,21 @@ class Timer:
 
     def __init__(self, prices: Prices, routine: Routine, extents: Mapping[str, int]) -> None:
         self.prices, self.routine, self.extents = prices, routine, extents
-        self.cuts = prices.pipeline.cuts
+        self.tiling = prices.pipeline.tiling
         self.launch = prices.launch
         self._priced: dict[Hashable, tuple[Price, Event]] = {}
         self._outcomes: dict[int, Outcome] = {}
         self._windows = {
             dim: {
                 (axis, valid_size(size, extents))
-                for value, axes in self.cuts.axes.items()
+                for value, axes in self.tiling.axes.items()
                 for size, axis in zip(value.shape, axes)
                 if axis and axis.dim == dim
             }
-            for dim in self.cuts.dims
+            for dim in self.tiling.dims
         }
         loops = [item for item in routine.walk() if isinstance(item, Loop)]
-        self._banded = self.cuts.band_dim if any(loop.dim == SUMMED for loop in loops) else None
+        self._banded = self.tiling.band_dim if any(loop.dim == SUMMED for loop in loops) else None
         self.cores = list(self._distinct_cores())
 
     def clock(self, lead: int) -> Clock:
@@ -171,7 +171,7 @@ class Timer:
 
             def shape_of(value: Value) -> list[int]:
                 if value not in shapes:
-                    shapes[value] = list(map(len, self.cuts.box(value, ranges, self.extents)))
+                    shapes[value] = list(map(len, self.tiling.box(value, ranges, self.extents)))
                 return shapes[value]
 
             price = self.prices.price(command, shape_of, self.routine.cores)
@@ -186,10 +186,10 @@ class Timer:
 
     def _runs(self, loop: Loop, ranges: Ranges, core: int) -> list[tuple[int, range]]:
         """A core's pieces as (count, first piece). Only those at an edge differ from the rest."""
-        starts = loop.starts(self.cuts, ranges, self.extents, core)
+        starts = loop.starts(self.tiling, ranges, self.extents, core)
 
         def piece(index: int) -> range:
-            return loop.piece(starts[index], self.cuts, self.extents)
+            return loop.piece(starts[index], self.tiling, self.extents)
 
         def at_edge(index: int) -> bool:
             part = piece(index)

@@ -36,9 +36,9 @@ class Prices:
 
     def __init__(self, task: Task, target: Target) -> None:
         self.task, self.target, self.pipeline = task, target, task.pipeline
-        self._work = vector_work(task.pipeline.cuts, target)
+        self._work = vector_work(task.pipeline.tiling, target)
         self._terms = {name: self._vector_terms(stage.ops) for name, stage in task.pipeline.stages.items()}
-        reductions = 0 if task.op.host else sum(op.kind == "reduce" for op in task.pipeline.cuts.graph.ops)
+        reductions = 0 if task.op.host else sum(op.kind == "reduce" for op in task.pipeline.tiling.graph.ops)
         self.launch = up(target.launch_cycles + reductions * target.reduction_cycles)
 
     def price(self, command: Command, shape_of: ShapeOf, cores: Count) -> Price:
@@ -91,18 +91,18 @@ class Prices:
 
     def _converted(self, stage: Stage, shape_of: ShapeOf) -> Count:
         """Bytes times cycles. Each element is converted once, and the pieces that touch it share the cost."""
-        cuts, values = self.pipeline.cuts, (*stage.inputs, *stage.outputs)
+        tiling, values = self.pipeline.tiling, (*stage.inputs, *stage.outputs)
         costs = {str(type): cycles for type, cycles in self.target.vector.convert_cycles.items()}
         shares = {
-            axis.dim: size / max(1, int(cuts.dims[axis.dim].size))
+            axis.dim: size / max(1, int(tiling.dims[axis.dim].size))
             for x in values
-            for axis, size in zip(cuts.axes[x], shape_of(x))
+            for axis, size in zip(tiling.axes[x], shape_of(x))
             if axis and axis.plain
         }
         return sum(
             costs.get(str(x.type.element), 0)
             * nbytes(x.type.element, shape_of(x))
-            * prod(share for dim, share in shares.items() if dim not in cuts.dims_of(x))
+            * prod(share for dim, share in shares.items() if dim not in tiling.dims_of(x))
             for x in values
             if x.name in self.task.storage
         )
@@ -111,7 +111,7 @@ class Prices:
         """The work of some ops, with one term for each distinct shape."""
         terms: dict[object, tuple[Value, float]] = {}
         for value, weight in (self._work[op] for op in ops if op in self._work):
-            key = value.shape, self.pipeline.cuts.axes[value]
+            key = value.shape, self.pipeline.tiling.axes[value]
             terms[key] = value, weight + terms.get(key, (value, 0))[1]
         return list(terms.values())
 
@@ -145,7 +145,7 @@ class Prices:
 
     def _streamed(self, shape_of: ShapeOf) -> Iterator[tuple[str, Value, Sequence[Count], int]]:
         """What `stream` moves: each tensor's name and value, a shape, and how many such boxes."""
-        graph, op = self.pipeline.cuts.graph, self.task.op
+        graph, op = self.pipeline.tiling.graph, self.task.op
         values = {**graph.inputs, **graph.outputs}
         boxes = {name: (list(shape_of(value)), 1) for name, value in values.items()}
         if definition(op.kind).family == "view":
@@ -161,7 +161,7 @@ class Prices:
 
     @property
     def matrix_ops(self) -> list[Op]:
-        return [] if self.task.op.host else self.pipeline.cuts.matrix_ops
+        return [] if self.task.op.host else self.pipeline.tiling.matrix_ops
 
 
 def _runs(shape: Sequence[Count], layout: Layout) -> Count:

@@ -55,7 +55,7 @@ class Timeline:
     def _timer(self, step: Step, extents: Mapping[str, int]) -> Timer:
         if step.task not in self._prices:
             self._prices[step.task] = Prices(step.task, self.program.target)
-        key = step.task, step.routine, *map(extents.get, step.task.pipeline.cuts.graph.extents)
+        key = step.task, step.routine, *map(extents.get, step.task.pipeline.tiling.graph.extents)
         if key not in self._timers:
             self._timers[key] = Timer(self._prices[step.task], step.routine, extents)
         return self._timers[key]

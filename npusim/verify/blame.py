@@ -12,7 +12,7 @@ from npusim.verify.graphs import Flat, cone, rounded_step, run
 from npusim.verify.links import compatible
 from npusim.verify.measure import relative_error
 from npusim.verify.probes import REAL
-from npusim.verify.regions import Region
+from npusim.verify.regions import RegionPair
 from npusim.verify.rewrites import Comparison, Mismatch
 from npusim.verify.trace import bound_to
 from npusim.verify.verdict import Fault
@@ -20,14 +20,14 @@ from npusim.verify.verdict import Fault
 _HELPERS = ("cast", "reshape", "transpose", "broadcast")
 
 
-def _main(region: Region, lowered: Flat) -> Op | None:
+def _main(region: RegionPair, lowered: Flat) -> Op | None:
     """The last op that does more than dress up a result."""
     ops = [op for op in region.ours.ops if op.kind not in _HELPERS] or region.ours.ops
     op = ops[-1] if ops else region.value.producer
     return op and lowered.owners[op]
 
 
-def culprit(region: Region, lowered: Flat) -> str:
+def culprit(region: RegionPair, lowered: Flat) -> str:
     """The name of the main op, or that of the node in the user's file which became several numbered ops."""
     if not (op := _main(region, lowered)):
         return region.value.name
@@ -77,7 +77,7 @@ def misshapen_output(source: Graph, lowered: Graph) -> Fault | None:
     return None
 
 
-def _accumulated(region: Region, source: Flat, lowered: Flat, inputs: Mapping[str, Data]) -> float:
+def _accumulated(region: RegionPair, source: Flat, lowered: Flat, inputs: Mapping[str, Data]) -> float:
     (want,) = run(cone([region.link.source]), bound_to(source.graph.inputs, inputs))
     try:
         (got,) = run(cone([region.value]), bound_to(lowered.graph.inputs, inputs), rounded_step)

@@ -10,7 +10,7 @@ import numpy as np
 from npusim.errors import NpusimError
 from npusim.ir import Graph
 from npusim.ops.bounds import real
-from npusim.passes import Options, Plugin, Stage, load_plugins, lower
+from npusim.passes import Options, PassRun, Plugin, load_plugins, lower
 from npusim.runtime import Executable
 from npusim.target import Target, load_target
 from npusim.verify import verdict
@@ -95,7 +95,9 @@ class Check:
         self._progress("the kernels")
         kernels = Kernels(self._threads)
         trace = self._trace(self._graph, self._options, kernels)
-        self.verdict.stages.append(verdict.Stage("kernel", kernels.calls, kernels.distinct, not kernels.miss))
+        self.verdict.stages.append(
+            verdict.Coverage("kernel", kernels.calls, kernels.distinct, not kernels.miss)
+        )
         if miss := kernels.miss:
             fault = self.verdict.fault = blame_op("kernel", miss.op, miss.reason, miss.error)
             errors = (layer.accumulated for layer in trace.layers if layer.op == miss.op.name)
@@ -104,7 +106,7 @@ class Check:
         else:
             self._check_whole(Executable(lowered.graph), trace)
 
-    def _observe(self, stage: Stage, before: Graph, after: Graph) -> None:
+    def _observe(self, stage: PassRun, before: Graph, after: Graph) -> None:
         if after is before:
             return
         self._progress(f"the pass {stage.name}")
@@ -124,7 +126,7 @@ class Check:
     ) -> Comparison:
         inputs = bound_to(source.graph.inputs, self._inputs)
         found = compare(source, lowered, inputs, lossy, self._baseline.sketches if foreign else None)
-        self.verdict.stages.append(verdict.Stage(name, found.changed, found.distinct, not found.mismatch))
+        self.verdict.stages.append(verdict.Coverage(name, found.changed, found.distinct, not found.mismatch))
         self.verdict.losses += [
             Loss(name, culprit(region, lowered), source.sources(region.theirs.ops), error)
             for region, error in found.losses

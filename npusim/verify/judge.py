@@ -18,7 +18,7 @@ from npusim.verify.kernels import execute
 from npusim.verify.measure import relative_error, scale_of
 from npusim.verify.overflow import spills_in
 from npusim.verify.probes import one_hot
-from npusim.verify.regions import ACCUMULATOR, Region
+from npusim.verify.regions import ACCUMULATOR, RegionPair
 from npusim.verify.signatures import content, signature
 from npusim.verify.weights import Weights, coarsest
 
@@ -83,7 +83,7 @@ class _Side:
 class Judge:
     """`foreign` says that the lowering is another model, whose casts are all that it can declare."""
 
-    def __init__(self, region: Region, weights: Weights, foreign: bool) -> None:
+    def __init__(self, region: RegionPair, weights: Weights, foreign: bool) -> None:
         self.region, self._weights, self._foreign = region, weights, foreign
         ideals = [make(region.source, region.lowered, weights) for make in (ideal_source, ideal_lowering)]
         self._theirs, self._ours = _Side(*ideals), _Side(*ideals[::-1])

@@ -7,11 +7,11 @@ from typing import Any
 
 from npusim.errors import NpusimError
 from npusim.ir import Builder, Data, Graph, Op
-from npusim.passes import Stage
+from npusim.passes import PassRun
 from npusim.verify.graphs import Flat, cone, varying
 from npusim.verify.inputs import model_inputs
 from npusim.verify.kernels import narrowed
-from npusim.verify.regions import Region
+from npusim.verify.regions import RegionPair
 from npusim.verify.rewrites import compare
 from npusim.verify.trace import bound_to
 
@@ -35,7 +35,7 @@ class Reduced:
         return Reduced(graph, lowered, {name: narrowed(widened[name], x) for name, x in graph.inputs.items()})
 
 
-def reduce_pass(stage: Stage, source: Flat, region: Region, inputs: Mapping[str, Data]) -> Reduced:
+def reduce_pass(stage: PassRun, source: Flat, region: RegionPair, inputs: Mapping[str, Data]) -> Reduced:
     def fails(graph: Graph) -> bool:
         try:
             before, after = Flat.of(graph, {}), Flat.of(stage(graph), {})

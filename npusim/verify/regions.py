@@ -17,7 +17,7 @@ _NEVER_ROUND = {"max", "min", "neg", "abs", "select", "floor", "ceil", "round", 
 
 
 @dataclass(frozen=True, eq=False)
-class Region:
+class RegionPair:
     """Two small graphs with the same inputs and the same one output, which should compute the same."""
 
     value: Value  # of the lowering
@@ -27,12 +27,14 @@ class Region:
     inputs: Links  # of `ours`
 
     @staticmethod
-    def at(value: Value, link: Link, links: Links, linked: Container[Value], whole: bool) -> "Region":
+    def at(value: Value, link: Link, links: Links, linked: Container[Value], whole: bool) -> "RegionPair":
         """Reaches back from a value to linked ones. Unless `whole`, a linked value is itself an input."""
         ours = cone([value], links, value if whole else None)
         inputs = {x: links[x] for x in ours.inputs.values()}
         given = any(each.source is link.source for each in inputs.values())
-        return Region(value, link, cone([link.source], linked, None if given else link.source), ours, inputs)
+        return RegionPair(
+            value, link, cone([link.source], linked, None if given else link.source), ours, inputs
+        )
 
     @cached_property
     def cuts(self) -> list[Value]:

@@ -16,7 +16,7 @@ from npusim.verify.ideal import ideal_lowering
 from npusim.verify.judge import Finding, Judge
 from npusim.verify.links import Link, Linker, Links, sketches
 from npusim.verify.probes import PATTERNS, REAL, Prober
-from npusim.verify.regions import Region
+from npusim.verify.regions import RegionPair
 from npusim.verify.signatures import content, derivation, leaves, outline, signature
 from npusim.verify.weights import Weights
 
@@ -30,7 +30,7 @@ _Trial = tuple[str, Sequence[Data]]  # the name of some inputs, and their data
 
 @dataclass(frozen=True)
 class Mismatch:
-    region: Region
+    region: RegionPair
     probe: str
     finding: Finding
     cuts: Sequence[Data]
@@ -53,9 +53,11 @@ class Comparison:
     residue: float = 0.0  # the least that the mismatch shrank to in larger regions
     changed: int = 0
     distinct: int = 0
-    losses: list[tuple[Region, float]] = field(default_factory=list)
-    cured: list[Region] = field(default_factory=list)  # these give numbers where the source gives NaN
-    unsure: list[tuple[Region, float]] = field(default_factory=list)  # with the error that could hide there
+    losses: list[tuple[RegionPair, float]] = field(default_factory=list)
+    cured: list[RegionPair] = field(default_factory=list)  # these give numbers where the source gives NaN
+    unsure: list[tuple[RegionPair, float]] = field(
+        default_factory=list
+    )  # with the error that could hide there
 
 
 def compare(
@@ -76,7 +78,7 @@ def compare(
     return found
 
 
-def _lacks_constants(region: Region) -> bool:
+def _lacks_constants(region: RegionPair) -> bool:
     theirs, ours = (
         sum(x.type.size > 1 for x in graph.constants) for graph in (region.source, region.lowered)
     )
@@ -116,14 +118,14 @@ class _Sweep:
             op, own = value.producer, links.get(value) == link
             if op and own and link.perm is None and link.source in self.linker.twins(value, links):
                 continue
-            region = Region.at(value, link, links, linked, whole=own or value not in links)
+            region = RegionPair.at(value, link, links, linked, whole=own or value not in links)
             earlier = list(dict.fromkeys(suspects[x] for x in region.ours.ops if x in suspects))
             mismatch = self._check(region, earlier)
             if mismatch and not is_output and (better := self._relinked(region)):
                 links[value] = better
                 linked[better.source] += 1
                 linked -= Counter([link.source])
-                mismatch = self._check(Region.at(value, better, links, linked, whole=True), earlier)
+                mismatch = self._check(RegionPair.at(value, better, links, linked, whole=True), earlier)
             if mismatch is None:
                 continue
             suspect = min(earlier, key=lambda x: x.place, default=_Suspect(mismatch, len(suspects)))
@@ -136,7 +138,7 @@ class _Sweep:
             linked -= Counter([links.pop(value).source])
         return self.found
 
-    def _relinked(self, region: Region) -> Link | None:
+    def _relinked(self, region: RegionPair) -> Link | None:
         """After a loss or a fault, values only resemble the source's. From right inputs they equal them."""
         if not self.linker.is_guess(region.value):
             return None
@@ -156,7 +158,7 @@ class _Sweep:
             yield from ((x, links[x], (x, links[x]) in outputs) for x in op.results if x in links)
         yield from ((x, link, True) for x, link in outputs if links.get(x) != link)
 
-    def _check(self, region: Region, earlier: Sequence[_Suspect]) -> Mismatch | None:
+    def _check(self, region: RegionPair, earlier: Sequence[_Suspect]) -> Mismatch | None:
         """What shows the region to be wrong, or keeps it from clearing an earlier suspect."""
         judge, found = Judge(region, self.weights, self.foreign), self.found
         found.changed += 1

@@ -66,7 +66,7 @@ class Overflow(Struct):
     """What keeping it in fp32 costs, if the target can."""
 
 
-class Stage(Struct):
+class Coverage(Struct):
     """How much was checked of one pass, or of the kernels."""
 
     name: str
@@ -88,7 +88,7 @@ class Cycles(Struct):
 class Verdict(Struct, kw_only=True):
     target: str
     fault: Fault | None = None
-    stages: list[Stage] = []
+    stages: list[Coverage] = []
     losses: list[Loss] = []
     layers: list[Layer] = []
     outputs: dict[str, float] = {}

@@ -11,7 +11,7 @@ from huggingface_hub import hf_hub_download
 import npusim
 from npusim.explore import diff, sweep
 from npusim.llm import Comparison
-from npusim.llm.comparison import Interval, Row
+from npusim.llm.comparison import FormatRow, Interval
 from npusim.report.pages import report_page
 from npusim.report.pages.compare import compare_page
 from npusim.report.pages.diff import diff_page
@@ -189,7 +189,7 @@ def test_a_comparison(show):
         quality = {"perplexity": ratio, "perplexity_ratio": ratio, "kl_divergence": loss}
         quality["kind_divergences"] = {"q_proj": loss / 2, "up_proj": loss / 4}
         speed = {"first_token_seconds": 0.1, "tokens_per_second": 10 + 100 * loss, "fits": True}
-        return Row(
+        return FormatRow(
             weights=weights, weight_bytes=9, top_token_agreement=1, layer_errors=errors, **quality, **speed
         )
 

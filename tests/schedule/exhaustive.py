@@ -23,7 +23,7 @@ def plans(sizes, cores, unit):
 def fewest_cycles(program, unit=1):
     (step,), target = program.steps, program.target
     prices = Prices(step.task, target)
-    sizes = {name: dim.size for name, dim in step.task.pipeline.cuts.dims.items()}
+    sizes = {name: dim.size for name, dim in step.task.pipeline.tiling.dims.items()}
     routines = (build_routine(step.task, plan, target) for plan in plans(sizes, target.cores, unit))
     return min(
         Timer(prices, routine, {}).outcome().cycles

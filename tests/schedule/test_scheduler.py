@@ -3,7 +3,7 @@ from hypothesis import given
 
 from npusim.errors import NpusimError
 from npusim.ir import F16, F32, Builder
-from npusim.ops.cuts import Cuts
+from npusim.ops.tiling import Tiling
 from npusim.quant import Format
 from npusim.schedule import parse_pins, schedule
 from npusim.schedule.explain import explain
@@ -149,7 +149,7 @@ def test_a_scratchpad_too_small_for_any_tile_is_named():
 def test_cuts_follow_from_the_body(body, dims):
     b = Builder()
     (result,) = fuse(b, [b.input("x", (8, 32)), b.input("w", (32, 16))], body)
-    assert "".join(Cuts(result.producer).dims) == dims
+    assert "".join(Tiling(result.producer).dims) == dims
 
 
 def test_explain_shows_the_sums_and_a_key_that_helps():

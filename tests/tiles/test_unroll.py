@@ -10,7 +10,7 @@ from npusim.ops import evaluate
 from npusim.ops.reference import constant_data
 from npusim.schedule import schedule
 from npusim.target.strategies import targets
-from npusim.tiles import Region, unroll
+from npusim.tiles import TensorBox, unroll
 from tests.schedule.workloads import ALL, inputs_for, short_extents, workloads
 
 
@@ -33,12 +33,12 @@ def replay(program, inputs, extents):
         return tensors.setdefault(value, np.full(value.type.capacity, np.nan))
 
     def read(access, core):
-        if isinstance(access, Region):
+        if isinstance(access, TensorBox):
             return tensor(access.value)[as_slices(access.box)]
         return tiles[core, access]
 
     def write(access, core, data):
-        if isinstance(access, Region):
+        if isinstance(access, TensorBox):
             tensor(access.value)[as_slices(access.box)] = data
             return
         memory, start, stop = access.place

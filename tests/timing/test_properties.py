@@ -24,11 +24,11 @@ def unrolled_timing(program, extents):
     now = traffic = slack = 0
     for index, step in enumerate(program.steps):
         prices, routine, lead = Prices(step.task, program.target), step.routine, slack * step.prefetch
-        cuts, gate = step.task.pipeline.cuts, (lead + int(program.target.launch_cycles)) * TICK["launch"]
+        tiling, gate = step.task.pipeline.tiling, (lead + int(program.target.launch_cycles)) * TICK["launch"]
         clocks = [Clock(list(routine.tokens.values()), gate, lead > 0) for _ in range(routine.cores)]
         for core, instructions in by_step[index].items():
             for one in instructions:
-                shapes = {x: list(map(len, cuts.box(x, one.ranges, extents))) for x in cuts.axes}
+                shapes = {x: list(map(len, tiling.box(x, one.ranges, extents))) for x in tiling.axes}
                 price = prices.price(one.command, shapes.get, routine.cores)
                 clocks[core].issue(make_event(one.command, one.queue, price, list(routine.tokens)))
                 traffic += price.dram_bytes

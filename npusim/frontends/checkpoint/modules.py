@@ -11,7 +11,7 @@ from npusim.frontends.checkpoint.config import Config
 from npusim.frontends.checkpoint.packed import read_packed
 from npusim.frontends.checkpoint.packings import Packing
 from npusim.frontends.checkpoint.stored import by_rows
-from npusim.frontends.checkpoint.tensors import Tensors
+from npusim.frontends.checkpoint.tensors import CheckpointTensors
 from npusim.ir import F32, I32, Array, Box, Data, Recipe, Shape, Source, TensorType, require
 from npusim.quant.format import ScaleType
 
@@ -62,7 +62,7 @@ def slots(config: Config) -> Iterator[Slot]:
         yield Slot(HEAD, "linear", (config.vocab_size, hidden))
 
 
-def stored_modules(config: Config, packings: Packings, tensors: Tensors) -> dict[str, Module]:
+def stored_modules(config: Config, packings: Packings, tensors: CheckpointTensors) -> dict[str, Module]:
     """A tensor that no module uses stands for something that we do not implement, so it is refused."""
     tied = config.tie_word_embeddings
     if tied and f"{EMBEDDING}.weight" not in tensors:  # a file may keep either name of a shared tensor
@@ -104,7 +104,7 @@ def _absent(name: str, type: TensorType) -> Recipe:
     return Source(type, fetch)
 
 
-def _read(slot: Slot, packings: Packings, tensors: Tensors) -> Module:
+def _read(slot: Slot, packings: Packings, tensors: CheckpointTensors) -> Module:
     name, kind, shape, biased = slot
     order: Recipe | None = None
     if kind == "linear" and f"{name}.weight" not in tensors and (packing := packings(name)):

@@ -8,7 +8,7 @@ import numpy as np
 
 from npusim.frontends.checkpoint.packings import Packing
 from npusim.frontends.checkpoint.stored import by_rows
-from npusim.frontends.checkpoint.tensors import Tensors
+from npusim.frontends.checkpoint.tensors import CheckpointTensors
 from npusim.ir import I32, Array, Held, Recipe, TensorType, require
 from npusim.quant import Quantised, pack, unpack
 from npusim.quant.format import ScaleType
@@ -19,7 +19,7 @@ _AWQ_PLACES = np.argsort([0, 2, 4, 6, 1, 3, 5, 7])  # which nibble of a word hol
 
 
 def read_packed(
-    tensors: Tensors, name: str, shape: tuple[int, int], packing: Packing
+    tensors: CheckpointTensors, name: str, shape: tuple[int, int], packing: Packing
 ) -> tuple[Recipe, Recipe | None]:
     """The weights, and the order in which to take the inputs if the groups had to be brought together."""
     bits, middle = packing.bits, 1 << packing.bits - 1
@@ -41,7 +41,7 @@ def read_packed(
 
 
 def _gptq_or_awq(
-    tensors: Tensors, name: str, shape: tuple[int, int], packing: Packing
+    tensors: CheckpointTensors, name: str, shape: tuple[int, int], packing: Packing
 ) -> tuple[Rows, Recipe, Rows]:
     (n, k), bits = shape, packing.bits
     groups = packing.format("f16").groups(k)
@@ -59,7 +59,7 @@ def _gptq_or_awq(
 
 
 def _compressed_tensors(
-    tensors: Tensors, name: str, shape: tuple[int, int], packing: Packing
+    tensors: CheckpointTensors, name: str, shape: tuple[int, int], packing: Packing
 ) -> tuple[Rows, Recipe, Rows | None]:
     (n, k), bits = shape, packing.bits
     groups = packing.format("f16").groups(k)
@@ -111,7 +111,7 @@ def _all_in_the_middle(points: Array, name: str, packing: Packing) -> bool:
     return bool((points == middle).all())
 
 
-def _group_order(tensors: Tensors, name: str, length: int, size: int) -> Array | None:
+def _group_order(tensors: CheckpointTensors, name: str, length: int, size: int) -> Array | None:
     """The inputs sorted by group, or None if they already are."""
     for key in (f"{name}.g_idx", f"{name}.weight_g_idx"):
         if key in tensors:

@@ -12,7 +12,7 @@ from npusim.ir import DType, Recipe, Shape, Source, TensorType, require
 from npusim.limits import MAX_TEXT_BYTES
 
 
-class Tensors:
+class CheckpointTensors:
     """Hands out each tensor as a lazy recipe, and keeps track of those that nothing has asked for."""
 
     def __init__(self, folder: Path, stored: dict[str, Stored]) -> None:
@@ -40,7 +40,7 @@ class Tensors:
         return Source(held, stored.read)
 
 
-def open_tensors(folder: Path) -> Tensors | None:
+def open_tensors(folder: Path) -> CheckpointTensors | None:
     """Reads only the headers. A folder without weight files gives None."""
     stored: dict[str, Stored] = {}
     for path in _weight_files(folder):
@@ -48,7 +48,7 @@ def open_tensors(folder: Path) -> Tensors | None:
             stored |= _safetensors(path) if path.suffix == ".safetensors" else pickled_tensors(path)
         except (NpusimError, OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
             raise NpusimError(f"{path} cannot be read: {error}; download or save it again") from None
-    return Tensors(folder, stored) if stored else None
+    return CheckpointTensors(folder, stored) if stored else None
 
 
 class _Index(msgspec.Struct):

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from npusim.errors import NpusimError
 from npusim.frontends.onnx.problems import NeedsConstants, listed
-from npusim.frontends.onnx.tensors import Tensors
+from npusim.frontends.onnx.tensors import TensorReader
 from npusim.ir import Array, DType, Graph, Held, Op, Recipe, Value, definition
 from npusim.ops import evaluate
 from npusim.ops.folding import FoldingBuilder
@@ -23,7 +23,7 @@ MAX_ENTRIES = (
 class NodeBuilder(FoldingBuilder):
     """Also knows the opset of the node at hand, and which of its outputs the model names."""
 
-    def __init__(self, tensors: Tensors) -> None:
+    def __init__(self, tensors: TensorReader) -> None:
         super().__init__()
         self.tensors = tensors
         self.opset = 0

@@ -29,7 +29,7 @@ from npusim.frontends.onnx.inputs import declared_dtype, fixed_input, input_type
 from npusim.frontends.onnx.order import in_order, node_name
 from npusim.frontends.onnx.problems import NeedsConstants, Problems
 from npusim.frontends.onnx.registry import CONVERTERS, NEWEST_OPSET, OLDEST_OPSET
-from npusim.frontends.onnx.tensors import Tensors
+from npusim.frontends.onnx.tensors import TensorReader
 from npusim.ir import Graph, TensorType, Value, require
 from npusim.ir.types import BOOL
 
@@ -104,7 +104,7 @@ class _Importer:
         require(model.graph.output, "it holds no graph with an output; export or download it again")
         self._model, self._fuse_functions = model, fuse_functions
         self._functions = Functions(model)
-        self._b = NodeBuilder(Tensors(files))
+        self._b = NodeBuilder(TensorReader(files))
         self._doubles = Doubles(self._b)
         self._problems = Problems()
 

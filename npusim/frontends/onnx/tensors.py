@@ -36,7 +36,7 @@ def dtype_of(code: int) -> DType:
     raise NpusimError(f"the element type {name.lower()} is not supported; use one of {', '.join(DType)}")
 
 
-class Tensors:
+class TensorReader:
     """Makes the recipes of one model."""
 
     def __init__(self, files: ModelFiles) -> None:

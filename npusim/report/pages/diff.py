@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from npusim.explore import Diff
-from npusim.report.diffs import Row, changed_rows, diff_facts, diff_notes, diff_table, diff_warnings
+from npusim.report.diffs import DiffRow, changed_rows, diff_facts, diff_notes, diff_table, diff_warnings
 from npusim.report.pages import vega
 from npusim.report.pages.layout import Chart, Notes, Section, render_page
 
@@ -30,7 +30,7 @@ def diff_page(diffs: Mapping[str, Diff], before: str, after: str) -> str:
     return render_page(after, f"against {before}", sections)
 
 
-def _changes(rows: list[Row]) -> Chart:
+def _changes(rows: list[DiffRow]) -> Chart:
     bars = [
         {"name": row.name, "op": row.op, "cycles": change, "is": "slower" if change > 0 else "faster"}
         for row in rows

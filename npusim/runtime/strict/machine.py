@@ -14,8 +14,8 @@ from npusim.runtime.executable import Executable
 from npusim.runtime.ports import Port, check_input_names
 from npusim.runtime.strict.memory import Memory
 from npusim.runtime.strict.order import Event, Order
-from npusim.runtime.strict.tensors import Tensors
-from npusim.tiles import Region, Tile, TileProgram, unroll
+from npusim.runtime.strict.tensors import TensorStore
+from npusim.tiles import TensorBox, Tile, TileProgram, unroll
 
 
 def run_strictly(
@@ -29,7 +29,7 @@ def run_strictly(
     check_input_names(inputs, graph)
     ports = {name: Port(name, value.type, name in graph.states) for name, value in graph.inputs.items()}
     given = {name: port.accept(inputs[name], sizes) for name, port in ports.items()}
-    tensors = Tensors({graph.inputs[name]: port.wrap(given[name]) for name, port in ports.items()}, sizes)
+    tensors = TensorStore({graph.inputs[name]: port.wrap(given[name]) for name, port in ports.items()}, sizes)
     _Machine(program, tensors, threads).run(sizes)
 
     outputs = {
@@ -48,7 +48,7 @@ def _copies(data: Data) -> list[Any]:
 
 
 class _Machine:
-    def __init__(self, program: TileProgram, tensors: Tensors, threads: int | None) -> None:
+    def __init__(self, program: TileProgram, tensors: TensorStore, threads: int | None) -> None:
         self.program, self.tensors, self.threads = program, tensors, threads
         target = program.target
         sizes = {"scratchpad": target.scratchpad.bytes, "accumulator": target.accumulator.bytes}
@@ -82,7 +82,7 @@ class _Machine:
         for destination, values in zip(instruction.writes, data, strict=True):
             self._write(event, destination, values)
 
-    def _read(self, event: Event, source: Tile | Region) -> Any:
+    def _read(self, event: Event, source: Tile | TensorBox) -> Any:
         if isinstance(source, Tile):
             if not source.type.size:
                 return np.zeros(source.type.shape, source.type.dtype.numpy)
@@ -102,7 +102,7 @@ class _Machine:
                 core[source.home.memory].read(event, source.home, base)
         return self.tensors.read(source.value, source.box)
 
-    def _write(self, event: Event, destination: Tile | Region, data: Data) -> None:
+    def _write(self, event: Event, destination: Tile | TensorBox, data: Data) -> None:
         if isinstance(destination, Tile):
             place, step = destination.place, event.instruction.step
             slot = self.program.steps[step].routine.buffers[destination.name].slot_bytes

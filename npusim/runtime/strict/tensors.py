@@ -7,13 +7,13 @@ import numpy as np
 from npusim.errors import HazardError
 from npusim.ir import Array, Box, Data, Value, definition
 from npusim.ir.recipes import as_slices
-from npusim.ops.cuts import valid_size
+from npusim.ops.tiling import valid_size
 from npusim.quant import Quantised
 from npusim.runtime.strict.order import Event
 from npusim.runtime.views import stored_types
 
 
-class Tensors:
+class TensorStore:
     def __init__(self, inputs: Mapping[Value, Data], extents: Mapping[str, int]) -> None:
         self._data, self._extents = dict(inputs), extents
         self._borrowed: dict[Value, Data] = {}  # constants and views, for one step

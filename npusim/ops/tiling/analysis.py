@@ -9,13 +9,13 @@ import numpy as np
 
 from npusim.errors import NpusimError
 from npusim.ir import Box, Builder, Extent, Graph, Op, Value, decomposition, definition
-from npusim.ops.cuts.rules import MATRIX_KINDS, Axes, Window, followed, operand_axes, summed_size
+from npusim.ops.tiling.rules import MATRIX_KINDS, Axes, Window, followed, operand_axes, summed_size
 
 SUMMED = "k"
-"""The dimension that is summed over. Its pieces run in order, each from the last one's accumulator."""
+"""The dimension that is summed over. Its tiles run in order, each from the last one's accumulator."""
 
 Ranges = Mapping[str, range]
-"""A piece: its part of each dimension that is cut. It spans the others whole."""
+"""A tile: its part of each dimension that is cut. It spans the others whole."""
 
 
 def valid_size(size: int, extents: Mapping[str, int]) -> int:
@@ -25,7 +25,7 @@ def valid_size(size: int, extents: Mapping[str, int]) -> int:
 def visible_keys(attention: Op, start: Any, stop: Any, extents: Mapping[str, int]) -> tuple[Any, Any]:
     """The first key that the queries from `start` to `stop` see, and the end of them. Arrays work too.
 
-    At least one key counts as visible, since a piece must run even to write zeros.
+    At least one key counts as visible, since a tile must run even to write zeros.
     """
     queries, keys = (valid_size(operand.shape[2], extents) for operand in attention.operands[:2])
     attrs = attention.attrs
@@ -40,14 +40,14 @@ class Dim:
     unit: int = 1
     """Cuts fall on multiples of this."""
     shared: int = 1
-    """So many neighbours share an operand, as heads share keys. A piece holds whole runs, or part of one."""
+    """So many neighbours share an operand, as heads share keys. A tile holds whole runs, or part of one."""
 
     def allows(self, step: int) -> bool:
         in_runs = step % self.shared == 0 or self.shared % step == 0
         return step >= int(self.size) or (step % self.unit == 0 and in_runs)
 
 
-class Cuts:
+class Tiling:
     """An op as a flat graph of primitives, and how each axis in it follows the op's dimensions.
 
     The dimensions are the axes of the largest result, and at most one sum. Starting from the
@@ -69,7 +69,7 @@ class Cuts:
             self.dims = {name: dim for name, dim in self.dims.items() if name not in lost}
         self._align()
         self.accumulator: Value | None = None
-        """What the anchor hands from one piece of its sum to the next."""
+        """What the anchor hands from one tile of its sum to the next."""
         if self.anchor and SUMMED in self.dims:
             attrs = {**self.anchor.attrs, "raw": True}
             self.accumulator = Builder().emit(self.anchor.kind, self.anchor.operands, attrs).result
@@ -84,7 +84,7 @@ class Cuts:
             raise NpusimError(f"a step along {name} must be a multiple of {dim.unit}{sharing}, not {step}")
 
     def box(self, value: Value, ranges: Ranges, extents: Mapping[str, int]) -> Box:
-        """The part of a value that belongs to a piece."""
+        """The part of a value that belongs to a tile."""
         box = []
         for size, axis in zip(value.shape, self.axes[value]):
             size = valid_size(size, extents)
@@ -106,7 +106,7 @@ class Cuts:
         return rows.dim if rows else None
 
     def needed(self, dim: str, ranges: Ranges, extents: Mapping[str, int]) -> range:
-        """The part of a dimension that matters to a piece: all of it, but for keys that it cannot see."""
+        """The part of a dimension that matters to a tile: all of it, but for keys that it cannot see."""
         if dim != SUMMED or not (band := self.band):
             return range(valid_size(self.dims[dim].size, extents))
         rows = self.box(band.result, ranges, extents)[2]
@@ -150,7 +150,7 @@ class Cuts:
 
         for output in self.graph.outputs.values():
             demand(output, self._seed(output))
-            lost |= self.dims.keys() - self.dims_of(output) - {SUMMED}  # two pieces would write one place
+            lost |= self.dims.keys() - self.dims_of(output) - {SUMMED}  # two tiles would write one place
         for op in reversed(self.graph.ops):
             wanted = next(self.axes[result] for result in op.results if result in self.axes)
             for result in op.results:
@@ -175,7 +175,7 @@ class Cuts:
         )
 
     def _escapes(self, anchor: Op) -> bool:
-        """Whether something made for the sum, and so remade for each piece of it, is used after it."""
+        """Whether something made for the sum, and so remade for each tile of it, is used after it."""
         before = {anchor}
         for op in reversed(self.graph.ops):
             if op in before:

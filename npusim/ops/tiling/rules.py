@@ -23,14 +23,14 @@ class Window(NamedTuple):
     def plain(self) -> bool:
         return self == Window(self.dim)
 
-    def cover(self, piece: range) -> range:
-        """The entries that a piece needs. With padding they reach past the ends of the axis."""
-        first, last = piece.start // self.per, (piece.stop - 1) // self.per
+    def cover(self, tile: range) -> range:
+        """The entries that a tile needs. With padding they reach past the ends of the axis."""
+        first, last = tile.start // self.per, (tile.stop - 1) // self.per
         return range(first * self.stride + self.offset, last * self.stride + self.offset + self.span)
 
 
 Axes = tuple[Window | None, ...]
-"""For each axis of a tensor, what it follows. None means that every piece needs all of it."""
+"""For each axis of a tensor, what it follows. None means that every tile needs all of it."""
 
 
 def operand_axes(op: Op, result: Axes, summed: Window | None) -> list[Axes]:
