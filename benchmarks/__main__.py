@@ -24,8 +24,7 @@ def main() -> None:
         os.environ.update(NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma,+f16c")
 
     from benchmarks.peers import Peers
-    from npusim.kernels import host
-    from npusim.kernels.isa import current_isa
+    from npusim.kernels.isa import current_isa, host
 
     peers = Peers(options.peers.absolute(), options.avx2)
     print(f"{host.cpu_name()}, {host.cores()} cores, {current_isa().name} kernels, seed {options.seed}\n")

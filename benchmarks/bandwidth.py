@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from benchmarks.contest import Turn
-from npusim.kernels.jit import emitted
-from npusim.kernels.simd import Emitter
-from npusim.kernels.vector import U8, Val
+from npusim.kernels.codegen.emitter import Emitter
+from npusim.kernels.codegen.jit import emitted
+from npusim.kernels.codegen.vector import U8, Val
 from npusim.runtime.pages import streamed_memory
 
 _TURN_BYTES = 1 << 29  # Enough that starting the threads does not count.

@@ -5,7 +5,7 @@ It claims its own from the front, then takes the others' from the back. The call
 only for chunks that were claimed: a worker that is asleep or has lost its core holds nobody up.
 """
 
-from npusim.kernels.intrinsics import (
+from npusim.kernels.codegen.intrinsics import (
     acquire,
     as_i64,
     call,
@@ -17,8 +17,8 @@ from npusim.kernels.intrinsics import (
     release,
     replace,
 )
-from npusim.kernels.jit import helper, kernel
-from npusim.kernels.panels import STRIP
+from npusim.kernels.codegen.jit import helper, kernel
+from npusim.kernels.matrix.panels import STRIP
 
 # The operations of a formula, which is four words: operation, then the indices of result and operands.
 ADD, SUBTRACT, MULTIPLY, DIVIDE, MINIMUM, MAXIMUM, LOAD = range(7)

@@ -13,13 +13,13 @@ import numpy as np
 
 from npusim.errors import NpusimError
 from npusim.ir import Array, Data, Extent, Extents, Graph, resolve_extents
-from npusim.kernels import host
-from npusim.runtime.flatten import flatten
-from npusim.runtime.image import Image, Workspace
+from npusim.kernels.isa import host
+from npusim.runtime.execution.image import Image, Workspace
+from npusim.runtime.execution.team import MAX_THREADS
+from npusim.runtime.graph.flatten import flatten
 from npusim.runtime.planner import make_plan
+from npusim.runtime.planning.weights import Progress, make_weights
 from npusim.runtime.ports import Port, as_dict, check_input_names
-from npusim.runtime.team import MAX_THREADS
-from npusim.runtime.weights import Progress, make_weights
 
 Call = Callable[[Mapping[str, Any], int | None, Extents], dict[str, Any]]
 

@@ -2,18 +2,17 @@
 
 from collections.abc import Sequence
 from importlib import import_module
-from pathlib import Path
 from pkgutil import iter_modules
 
 from npusim.ir import Graph, Op, Value
-from npusim.runtime.fusion import OVERWRITING, Group, fuse
-from npusim.runtime.plan import LOWERINGS, Plan
+from npusim.runtime import lowering
+from npusim.runtime.graph.fusion import OVERWRITING, Group, fuse
+from npusim.runtime.planning.plan import LOWERINGS, Plan
+from npusim.runtime.planning.views import View, stored_types
 from npusim.runtime.ports import Port
-from npusim.runtime.views import View, stored_types
 
-for _module in iter_modules([str(Path(__file__).parent)]):
-    if _module.name.startswith("lower_"):
-        import_module(f"npusim.runtime.{_module.name}")
+for _module in iter_modules(lowering.__path__):
+    import_module(f"{lowering.__name__}.{_module.name}")
 
 _VIEWS = ("reshape", "transpose", "slice", "broadcast", "host_by_columns")  # The last may copy nothing.
 

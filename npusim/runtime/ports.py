@@ -9,8 +9,8 @@ from npusim.errors import NpusimError, suggest
 from npusim.ir import Array, Data, DType, Extent, Graph, TensorType
 from npusim.kernels import driver
 from npusim.quant import Quantised
-from npusim.runtime.views import stored_types
-from npusim.runtime.words import Formula, Slot
+from npusim.runtime.planning.arguments import Formula, Slot
+from npusim.runtime.planning.views import stored_types
 
 # A call is given each array's `id`, and the driver reads the data pointer that follows the object's header,
 # as NumPy's C API does. Asking Python for it would take longer than a small run.

@@ -7,8 +7,9 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from npusim.errors import NpusimError
-from npusim.kernels import cache, host
-from npusim.kernels.jit import Kernel, all_kernels
+from npusim.kernels.codegen import cache
+from npusim.kernels.codegen.jit import Kernel, all_kernels
+from npusim.kernels.isa import host
 
 _MOST_PROCESSES = 8
 

@@ -14,7 +14,7 @@ from npusim import NpusimError
 from npusim.kernels import driver
 from npusim.llm.sampling import Sampler
 from npusim.llm.text import Stream
-from npusim.runtime.image import Workspace
+from npusim.runtime.execution.image import Workspace
 from tests.llm.checkpoints import TOKENS, config_of, forward, random_checkpoint, save
 
 

@@ -2,11 +2,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from npusim.kernels.codegen.emitter import Emitter
+from npusim.kernels.codegen.jit import emitted
+from npusim.kernels.codegen.transpose import transpose
+from npusim.kernels.codegen.vector import BF16, F16, F32, I32, Val
 from npusim.kernels.isa import PORTABLE
-from npusim.kernels.jit import emitted
-from npusim.kernels.simd import Emitter
-from npusim.kernels.transpose import transpose
-from npusim.kernels.vector import BF16, F16, F32, I32, Val
 
 
 def convert(values, source, target, dtype, portable):

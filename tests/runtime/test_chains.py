@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from npusim.ir import Builder, DType
-from npusim.kernels.chains import CHAINS
-from npusim.runtime import Executable, region
+from npusim.kernels.elementwise.chains import CHAINS
+from npusim.runtime import Executable
+from npusim.runtime.planning import region
 
 
 def build(b, term, operands):

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from npusim.errors import NpusimError
 from npusim.ir import F32, I32, Builder, Extent, Source, TensorType
+from npusim.kernels.codegen.jit import Kernel, all_kernels
 from npusim.kernels.isa import current_isa
-from npusim.kernels.jit import Kernel, all_kernels
 from npusim.runtime import Executable
-from npusim.runtime.arena import allocate
-from npusim.runtime.words import Buffer
+from npusim.runtime.execution.arena import allocate
+from npusim.runtime.planning.arguments import Buffer
 from npusim.testing import assert_agrees
 from npusim.testing.strategies import KINDS, graphs
 

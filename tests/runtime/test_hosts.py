@@ -10,8 +10,8 @@ import pytest
 
 import npusim
 from benchmarks.accuracy import worst_ulps
-from npusim.kernels.elementary import WORST_ULPS
-from npusim.kernels.indexing import gather
+from npusim.kernels.elementwise.elementary import WORST_ULPS
+from npusim.kernels.rows.indexing import gather
 
 ROOT = Path(npusim.__file__).parent.parent
 
@@ -38,7 +38,7 @@ for data in (rng.standard_normal(x.shape, np.float32) * 5, anything):
 ONE_KERNEL = """
 import sys
 import numpy as np
-from npusim.kernels.indexing import gather
+from npusim.kernels.rows.indexing import gather
 
 table, out, index = np.array([5, 6, 7]), np.zeros(1, np.int64), np.array([2])
 axes, starts = np.array([1, 0, 0, 0]), np.array([array.ctypes.data for array in (table, index, out)])
@@ -95,11 +95,11 @@ def test_a_key_follows_just_the_sources_that_its_kernel_imports(tmp_path):
         with (kernels / name).open("a") as file:
             file.write("# An edit.\n")
         return printed(
-            start("from npusim.kernels.indexing import gather; print(gather('i64').key)", tmp_path)
+            start("from npusim.kernels.rows.indexing import gather; print(gather('i64').key)", tmp_path)
         )
 
-    assert key_after_editing("sorting.py") == [gather("i64").key]
-    assert key_after_editing("elementary.py") != [gather("i64").key]
+    assert key_after_editing("rows/sorting.py") == [gather("i64").key]
+    assert key_after_editing("elementwise/elementary.py") != [gather("i64").key]
 
 
 def test_warm_refuses_a_cache_that_it_cannot_write(tmp_path, monkeypatch, cli):

@@ -9,7 +9,7 @@ import pytest
 
 from npusim.ir import Builder
 from npusim.runtime import Executable
-from npusim.runtime.team import TEAM
+from npusim.runtime.execution.team import TEAM
 
 SHAPE = (300, 500)
 

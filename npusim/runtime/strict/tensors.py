@@ -9,8 +9,8 @@ from npusim.ir import Array, Box, Data, Value, definition
 from npusim.ir.recipes import as_slices
 from npusim.ops.tiling import valid_size
 from npusim.quant import Quantised
+from npusim.runtime.planning.views import stored_types
 from npusim.runtime.strict.order import Event
-from npusim.runtime.views import stored_types
 
 
 class TensorStore:

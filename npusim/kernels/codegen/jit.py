@@ -1,0 +1,246 @@
+"""The decorators that kernels are written with. Each waits for first use before it compiles.
+
+Vector code is `emitted` through the layer in `simd`. Scalar code may be a plain Numba `kernel`:
+
+    @emitted
+    def scale(e: Emitter, chunk: Val, scratch: Val, x: Val, factor: Float) -> None:
+        line = e.pointer(x, F32) + chunk * 16
+        line.store(line.load(16) * factor)
+
+    @kernel
+    def count(chunk: int, scratch: int, totals: int) -> None:
+        as_i64(totals)[chunk] += 1
+
+Both have the C signature `void(int64 *arguments, int64 chunk, int64 scratch)`. The parameters after
+`scratch` are read from `arguments`, one word each: a count, an address, or a float32 in the low half. One
+that is annotated with a NamedTuple takes a word for each field. `scratch` is the address of memory
+private to the calling thread.
+"""
+
+import ctypes
+import inspect
+import itertools
+import os
+import struct
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache, wraps
+from typing import Annotated, Any, Literal, ParamSpec, TypeAlias, TypeVar, cast, get_type_hints, overload
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from npusim.kernels.codegen import cache
+from npusim.kernels.codegen.emitter import Emitter
+from npusim.kernels.codegen.vector import F32, I32, I64, Val
+from npusim.kernels.isa import Isa, current_isa, host
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Function = Callable[..., Any]
+Float: TypeAlias = Annotated[Val, "f32"]
+
+_Returns: TypeAlias = Literal["word", "pointer"]
+
+_ENTRY = "npusim_kernel"
+_C_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+
+_families: list[Callable[[], Iterator["Kernel"]]] = []
+_loading = threading.RLock()
+if hasattr(os, "register_at_fork"):  # A child must not inherit a half-made kernel.
+    os.register_at_fork(
+        before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release
+    )
+
+
+class Kernel:
+    """A function with the common C signature."""
+
+    def __init__(self, function: Function, emits: bool) -> None:
+        self.name = function.__name__
+        self._function, self._emits = function, emits
+        self._address = 0
+        self.isa: Isa | None = None  # if it has just one form
+        if "<locals>" not in function.__qualname__:  # A nested kernel is listed by its `variants`.
+            _families.append(lambda: iter([self]))
+
+    @cached_property
+    def _parameters(self) -> dict[str, Any]:
+        declared = list(inspect.signature(self._function, eval_str=True).parameters.values())
+        return {parameter.name: parameter.annotation for parameter in declared[2 + self._emits :]}
+
+    def words(self, arguments: Mapping[str, Any]) -> list[Any]:
+        """Named arguments in the order and form in which the kernel reads them."""
+        if arguments.keys() != self._parameters.keys():
+            raise TypeError(f"{self.name} takes {list(self._parameters)}, not {list(arguments)}")
+        return [word for name, kind in self._parameters.items() for word in _pack(arguments[name], kind)]
+
+    @property
+    def address(self) -> int:
+        """Where the machine code starts. The first use loads it from disk, or else compiles it."""
+        with _loading:
+            if not self._address:
+                self._engine = _link(self.object_code())
+                self._address = self._engine.get_function_address(_ENTRY)
+        return self._address
+
+    @cached_property
+    def entry(self) -> Callable[[Any, int, int], None]:
+        """The machine code as a Python function, which releases the GIL."""
+        return _C_SIGNATURE(self.address)
+
+    def run(self, chunks: int, scratch: int = 0, **arguments: Any) -> None:
+        """Runs every chunk now, on this thread, with `scratch` bytes to work in."""
+        words = self.words(arguments)
+        packed = struct.pack(f"{len(words)}q", *words)
+        memory = ctypes.create_string_buffer(scratch + 128)
+        for chunk in range(chunks):
+            self.entry(packed, chunk, ctypes.addressof(memory) + 63 & -64)
+
+    @cached_property
+    def key(self) -> str:
+        return cache.key(self.name, self._function.__code__.co_filename)
+
+    def object_code(self) -> bytes:
+        code = cache.read(self.key)
+        if code is None:
+            from npusim.kernels.codegen import compiler
+
+            if self._emits:
+                code = compiler.compile_emitter(self._emit, _ENTRY)
+            else:
+                code = compiler.compile_function(self._function, len(self._parameters), _ENTRY)
+            cache.write(self.key, code)
+        return code
+
+    def _emit(self, builder: Any, arguments: Any, chunk: Any, scratch: Any) -> None:
+        e = Emitter(builder, current_isa())
+        table = e.pointer(Val(e, arguments, I64), I64)
+        words = (table[index] for index in itertools.count())
+        values = [_unpack(words, kind) for kind in self._parameters.values()]
+        self._function(e, Val(e, chunk, I64), Val(e, scratch, I64), *values)
+
+
+@lru_cache
+def _fields(kind: Any) -> list[Any] | None:
+    is_tuple = isinstance(kind, type) and issubclass(kind, tuple)
+    return list(get_type_hints(kind, include_extras=True).values()) if is_tuple else None
+
+
+def _pack(value: Any, kind: Any) -> list[Any]:
+    if fields := _fields(kind):
+        return [word for item, field in zip(value, fields, strict=True) for word in _pack(item, field)]
+    return [int.from_bytes(ctypes.c_float(value), sys.byteorder) if kind is Float else value]
+
+
+def _unpack(words: Iterator[Val], kind: Any) -> Any:
+    if fields := _fields(kind):
+        return kind(*(_unpack(words, field) for field in fields))
+    return next(words).to(I32).bitcast(F32) if kind is Float else next(words)
+
+
+def emitted(function: Callable[..., None]) -> Kernel:
+    """A kernel whose body is one Numba intrinsic, which `function` writes through an `Emitter`."""
+    return Kernel(function, emits=True)
+
+
+def kernel(function: Callable[..., None]) -> Kernel:
+    """A kernel in plain Numba. All its parameters are integers."""
+    return Kernel(function, emits=False)
+
+
+def only_for(isa: Isa) -> Callable[[Kernel], Kernel]:
+    """Marks a kernel that other forms neither need nor can compile."""
+
+    def mark(made: Kernel) -> Kernel:
+        made.isa = isa
+        return made
+
+    return mark
+
+
+def variants(
+    where: Callable[..., bool] | None = None, **choices: Sequence[Hashable]
+) -> Callable[[Callable[P, Kernel]], Callable[P, Kernel]]:
+    """Marks a function that builds one kernel for each combination of `choices` that `where` accepts.
+
+    The choices are closed, so that `npusim warm` can compile them all.
+    """
+
+    def decorate(build: Callable[P, Kernel]) -> Callable[P, Kernel]:
+        names = build.__code__.co_varnames[: build.__code__.co_argcount]
+        every = itertools.product(*(choices[name] for name in names))
+        built: dict[tuple[Any, ...], Kernel | None] = {
+            choice: None for choice in every if where is None or where(**dict(zip(names, choice)))
+        }
+
+        @wraps(build)
+        def select(*args: Any, **named: Any) -> Kernel:
+            choice = (*args, *(named[name] for name in names[len(args) :]))
+            if (made := built[choice]) is None:
+                made = cast(Function, build)(*choice)
+                made.name = f"{build.__name__}({', '.join(map(str, choice))})"
+                built[choice] = made
+            return made
+
+        _families.append(lambda: (select(*choice) for choice in built))
+        return select
+
+    return decorate
+
+
+def all_kernels() -> list[Kernel]:
+    """Every kernel and variant that this host may run, of the modules imported so far."""
+    return [made for family in _families for made in family() if made.isa in (None, current_isa())]
+
+
+class _Callee:
+    """Stands for a Numba object, which is made when Numba first asks for its type."""
+
+    def __init__(self, function: Function, maker: str, *options: Any) -> None:
+        self._function, self._maker, self._options = function, maker, options
+
+    @cached_property
+    def _numba_type_(self) -> Any:
+        from npusim.kernels.codegen import compiler
+
+        # Kept, since Numba's types refer to it only weakly.
+        self._made = getattr(compiler, self._maker)(self._function, *self._options)
+        return compiler.type_of(self._made)
+
+    def __call__(self, *args: Any) -> Any:
+        raise TypeError(f"{self._function.__name__} can only be called from a kernel")
+
+
+def helper(function: Callable[P, R]) -> Callable[P, R]:
+    """A Numba function of integers, for plain kernels to call."""
+    return cast(Callable[P, R], _Callee(function, "make_helper"))
+
+
+@overload
+def intrinsic(emit: Function, /) -> Function: ...
+@overload
+def intrinsic(*, returns: _Returns) -> Callable[[Function], Function]: ...
+def intrinsic(emit: Function | None = None, /, *, returns: _Returns | None = None) -> Function:
+    """Code that `emit(builder, *words)` writes in LLVM IR, in place of each call."""
+    if emit is None:
+        return lambda emit: _Callee(emit, "make_intrinsic", returns)
+    return _Callee(emit, "make_intrinsic", None)
+
+
+def emit_call(builder: Any, code: Any, arguments: Any, chunk: Any, scratch: Any) -> None:
+    """Writes a call of the kernel at the address `code`."""
+    signature = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 3)
+    builder.call(builder.inttoptr(code, signature.as_pointer()), [arguments, chunk, scratch])
+
+
+def _link(code: bytes) -> Any:
+    """An engine that holds `code`. Each kernel has its own, so that their symbols cannot clash."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_triple(host.triple()).create_target_machine(jit=True)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine

@@ -1,0 +1,110 @@
+"""Runs a region: a short elementwise program, over blocks that stay in the first-level cache.
+
+A region sees its tensors as rows and columns. The rows may span several axes, and the columns are one.
+Its frame and registers lie just below the thread's scratch, so a kernel that calls it sets nothing aside.
+"""
+
+from typing import NamedTuple
+
+from npusim.kernels.codegen.emitter import Emitter, Index, Ptr
+from npusim.kernels.codegen.jit import emit_call, emitted
+from npusim.kernels.codegen.nest import Share, bands
+from npusim.kernels.codegen.vector import I64, U8, Val
+from npusim.kernels.elementwise.instructions import FRAME_HEADER_WORDS, Places
+
+INSTRUCTION_WORDS = 1 + len(Places._fields)  # A kernel's address comes first.
+
+
+class RegionArguments(NamedTuple):
+    """The places of a frame are the caller's block, then the tensors, then the registers."""
+
+    depth: Val  # How many axes the rows span; at least 1.
+    sizes: Val  # A table of their sizes, innermost first.
+    tensor_count: Val
+    tensors: Val  # For each: its address, its step from column to column, and its stride on each axis.
+    register_count: Val
+    registers: Val  # For each: its offset from the frame, and the size of its elements.
+    instruction_count: Val
+    instructions: Val
+    block_size: Val  # In elements.
+    block_columns: Val  # The most that a block may have.
+    frame_offset: Val  # How far below the scratch the frame starts.
+
+
+def call(e: Emitter, code: Val, arguments: Val, chunk: Val, scratch: Val) -> None:
+    """Calls the kernel at the address `code`."""
+    emit_call(e.builder, code.ir, arguments.ir, chunk.ir, scratch.ir)
+
+
+def set_stream(frame: Ptr, place: Index, address: Val, stride: Index, step: Index) -> None:
+    words = frame + FRAME_HEADER_WORDS + place * 3
+    words[0], words[1], words[2] = address, stride, step
+
+
+def finish(
+    e: Emitter,
+    epilogue: Val,
+    scratch: Val,
+    block: Ptr,
+    stride: Index,
+    row: Index,
+    rows: Index,
+    column: Index,
+    columns: Index,
+) -> None:
+    """Runs a region on these rows and columns, whose raw 32-bit results lie in `block`, `stride` bytes a row.
+
+    The region is called through its table, so that it is not compiled into each of its callers.
+    """
+    request = e.stack(I64, 6)
+    for index, word in enumerate((block.address, stride, row, rows, column, columns)):
+        request[index] = e.index(word)
+    call(e, e.pointer(epilogue, I64)[0], epilogue + 8, request.address, scratch)
+
+
+@emitted
+def run_region(e: Emitter, request: Val, scratch: Val, region: RegionArguments) -> None:
+    block, block_stride, first, rows, column, columns = (e.pointer(request, I64)[i] for i in range(6))
+    frame, sizes = e.pointer(scratch - region.frame_offset, I64), e.pointer(region.sizes, I64)
+    with e.when((rows > 0) & (columns > 0)):
+        width = columns.min(region.block_columns)
+        padded = (width + 15) & -16
+        height = region.block_size // padded
+        for register in e.range(region.register_count):
+            offset, size = (e.pointer(region.registers, I64)[register * 2 + i] for i in range(2))
+            set_stream(frame, region.tensor_count + 1 + register, frame.address + offset, padded * size, size)
+        for band, begin, end in bands(e, sizes[0], first, first + rows):
+            for row in e.range(begin, end, height):
+                frame[0] = (end - row).min(height)
+                set_stream(frame, 0, block + (band * sizes[0] + row - first) * block_stride, block_stride, 4)
+                _place_tensors(e, region, frame, band, row, column)
+                for done in e.range(0, columns, width):
+                    frame[1] = (columns - done).min(width)
+                    for index in e.range(region.instruction_count):
+                        instruction = e.pointer(region.instructions, I64) + index * INSTRUCTION_WORDS
+                        call(e, instruction[0], (instruction + 1).address, frame.address, scratch)
+                    for place in e.range(region.tensor_count + 1):
+                        stream = frame + FRAME_HEADER_WORDS + place * 3
+                        stream[0] = stream[0] + stream[2] * width
+
+
+def _place_tensors(e: Emitter, region: RegionArguments, frame: Ptr, band: Val, row: Val, column: Val) -> None:
+    tensors, sizes = e.pointer(region.tensors, I64), e.pointer(region.sizes, I64)
+    for index in e.range(region.tensor_count):
+        tensor = tensors + index * (region.depth + 2)
+        set_stream(frame, index + 1, tensor[0] + column * tensor[1] + row * tensor[2], tensor[2], tensor[1])
+    rest = e.var(band)
+    for axis in e.range(1, region.depth):
+        position = rest % sizes[axis]
+        rest.set(rest // sizes[axis])
+        for index in e.range(region.tensor_count):
+            stream = frame + FRAME_HEADER_WORDS + (index + 1) * 3
+            stream[0] = stream[0] + position * tensors[index * (region.depth + 2) + 2 + axis]
+
+
+@emitted
+def elementwise(e: Emitter, chunk: Val, scratch: Val, region: Val, rows: Share, columns: Share) -> None:
+    """A region that stands alone."""
+    band, (left, right) = columns.innermost(chunk)
+    top, bottom = rows.of(band)
+    finish(e, region, scratch, e.pointer(scratch, U8), 0, top, bottom - top, left, right - left)

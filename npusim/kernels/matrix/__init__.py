@@ -1,0 +1,1 @@
+"""Matrix products and attention, with the layouts of their operands."""

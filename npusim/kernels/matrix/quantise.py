@@ -1,0 +1,147 @@
+"""Quantises activations to symmetric int8, and turns quantised rows back into floats."""
+
+import operator
+from collections.abc import Callable
+
+import numpy as np
+
+from npusim.kernels.codegen.emitter import Emitter, Ptr
+from npusim.kernels.codegen.jit import Kernel, emitted, variants
+from npusim.kernels.codegen.nest import Nest, Share
+from npusim.kernels.codegen.vector import F32, FLOATS, I8, I32, I64, KINDS, U8, U32, Val
+from npusim.kernels.isa.dots import Dot
+from npusim.kernels.matrix.packing import portable_point
+from npusim.kernels.matrix.panels import ROW_HEADER, RUNS, ZEROS, Decoder, Groups, Record, each_group
+
+_SINGLE = np.finfo(np.float32)
+_ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in a float's low bits.
+
+
+def _scale(e: Emitter, values: Ptr, length: Val, lanes: int) -> Val:
+    """The largest magnitude over 127, kept finite and normal. Compared as bits, a NaN wins and stays."""
+    largest = e.var(e.const(0, I32, e.lanes))
+    for k in e.range(0, length, lanes):
+        sizes = abs((values + k).load(lanes, count=length - k).to(F32)).bitcast(I32)
+        largest.set(largest.max(_fitted(sizes, Val.max)))
+    scale = largest.reduce(Val.max).bitcast(F32) / 127
+    return scale.like(float(_SINGLE.max)).min(scale.like(float(_SINGLE.tiny)).max(scale))
+
+
+def _fitted(values: Val, combine: Callable[[Val, Val], Val]) -> Val:
+    """Folded, or filled up with zeros, to one register."""
+    lanes = values.code.isa.lanes
+    if values.lanes < lanes:
+        return values.shuffle(range(lanes), values.like(0))
+    return values if values.lanes == lanes else _fitted(combine(*values.halves()), combine)
+
+
+def _codes(values: Val, scale: Val) -> Val:
+    steps = (values.to(F32) / scale).max(-127).min(127)
+    return (steps + _ROUNDER).bitcast(I32) - steps.like(_ROUNDER).bitcast(I32)
+
+
+@variants(source=("f32", "f16", "bf16"))
+def quantise_rows(source: str) -> Kernel:
+    @emitted
+    def quantise(
+        e: Emitter, chunk: Val, scratch: Val, rows: Nest, share: Share, depth: Val, size: Val
+    ) -> None:
+        for x, codes, scales in rows.walk(e, 3, *share.of(chunk)):
+            for group, first, length in each_group(e, depth, size):
+                values, target = e.pointer(x, KINDS[source]) + first, e.pointer(codes, I8) + first
+                scale = e.pointer(scales, F32)[group] = _scale(e, values, length, e.lanes)
+                for k in e.range(0, length, e.lanes):
+                    part = (values + k).load(e.lanes, count=length - k)
+                    (target + k).store(_codes(part, scale).to(I8), count=length - k)
+
+    return quantise
+
+
+@variants(source=("f32", "f16", "bf16", "i8"), bits=(4, 8), run=RUNS)
+def pack_rows(source: str, bits: int, run: int) -> Kernel:
+    """Lays activations out for weights of `bits` bits. Floats are quantised on the way."""
+
+    @emitted
+    def pack(
+        e: Emitter, chunk: Val, scratch: Val, rows: Nest, share: Share, groups: Groups, point: Val
+    ) -> None:
+        kind, stored = KINDS[source], Dot(e.isa, bits).activation
+        stride = groups.padded * (stored.bits // 8) + ROW_HEADER
+        for x, scales, target in rows.walk(e, 3, *share.of(chunk)):
+            # In two passes, so that the long wait for one scale overlaps with those for the next ones.
+            for group, first, length in each_group(e, groups.depth, groups.size):
+                values, header = e.pointer(x, kind) + first, e.pointer(target + group * stride, F32)
+                header[0] = e.pointer(scales, F32)[group] if kind == I8 else _scale(e, values, length, run)
+            for group, first, length in each_group(e, groups.depth, groups.size):
+                values, header = e.pointer(x, kind) + first, e.pointer(target + group * stride, F32)
+                scale, total = header[0], e.var(e.const(0, I32, e.lanes))
+                for k in e.range(0, length, run):
+                    part = (values + k).load(run, count=length - k)
+                    codes = part.to(I32) if kind == I8 else _codes(part, scale)
+                    total.set(total + _fitted(codes, operator.add))
+                    ((header.cast(U8) + ROW_HEADER).cast(stored) + k).store(codes.to(stored))
+                summed = total.reduce(operator.add)
+                header.cast(I32)[1], header[2] = -summed * point.to(I32), summed.to(F32) * scale
+
+    return pack
+
+
+@variants(bits=(4, 8), zero=ZEROS)
+def dequantise_rows(bits: int, zero: str) -> Kernel:
+    @emitted
+    def dequantise(e: Emitter, chunk: Val, scratch: Val, rows: Nest, share: Share, groups: Groups) -> None:
+        """From the portable form to float32."""
+        for packed, scales, zeros, target in rows.walk(e, 4, *share.of(chunk)):
+            for group, first, length in each_group(e, groups.depth, groups.size):
+                decode = _portable_decoder(e, scales, zeros, groups, group, bits, zero)
+                for k in e.range(first, first + length, e.lanes):
+                    count, source = first + length - k, e.pointer(packed, U8) + k * bits // 8
+                    codes = source.load(e.lanes * bits // 8, count=(count * bits).ceil_div(8))
+                    if bits == 4:
+                        both = [i // 2 + i % 2 * codes.lanes for i in range(e.lanes)]
+                        codes = codes.shuffle(both, codes >> 4)
+                    (e.pointer(target, F32) + k).store(decode(codes ^ groups.bias.to(U8)), count=count)
+
+    return dequantise
+
+
+def _portable_decoder(
+    e: Emitter, scales: Val, zeros: Val, groups: Groups, group: Val, bits: int, zero: str
+) -> Decoder:
+    scale, offset = e.var(e.const(0, F32)), e.var(e.const(0, F32))
+    for kind in e.choose(groups.scale, FLOATS):
+        scale.set(e.pointer(scales, kind)[group].to(F32))
+        if zero == "offset":
+            offset.set(e.pointer(zeros, kind)[group].to(F32))
+    point = portable_point(e.pointer(zeros, U8), group, bits, groups.bias) if zero == "point" else groups.bias
+    return Decoder(bits, scale, point, offset if zero == "offset" else None)
+
+
+@variants(bits=(4, 8), zero=ZEROS)
+def gather_rows(bits: int, zero: str) -> Kernel:
+    """Reads rows of a table as products hold it, so that a tied output head needs no second copy."""
+
+    @emitted
+    def gather(
+        e: Emitter,
+        chunk: Val,
+        scratch: Val,
+        rows: Nest,
+        share: Share,
+        table: Val,
+        apart: Val,
+        groups: Groups,
+    ) -> None:
+        dot = Dot(e.isa, bits)
+        shifts = e.vector(map(dot.shift, range(dot.depth)), U32)
+        for index, target in rows.walk(e, 2, *share.of(chunk)):
+            row = e.pointer(index, I64)[0]
+            start = Record.first(e.pointer(table, U8), apart, groups, bits, row, lanes=1)
+            for group, first, length in each_group(e, groups.depth, groups.size):
+                record = start.later(group)
+                decode = Decoder.of(record, zero)
+                for k in e.range(0, length, dot.depth):
+                    codes = record.line(k // dot.depth)[0] >> shifts
+                    (e.pointer(target, F32) + (first + k)).store(decode(codes), count=length - k)
+
+    return gather

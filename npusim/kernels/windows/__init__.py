@@ -1,0 +1,1 @@
+"""Pools, and the convolutions that are not matrix products."""

@@ -1,0 +1,1 @@
+"""Links a plan, and runs it on a team of threads."""

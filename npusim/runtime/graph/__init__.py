@@ -1,0 +1,1 @@
+"""Rewrites a graph for the host. No bit changes, and no cycle."""

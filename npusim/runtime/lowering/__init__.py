@@ -1,0 +1,1 @@
+"""Turns each op into kernel calls."""

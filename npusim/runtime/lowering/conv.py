@@ -1,0 +1,156 @@
+"""Convolution as a matrix product whose rows are windows of the input, found through two tables.
+
+No window is ever copied. The input is padded once with its channels last, and the result is left that
+way too, so a chain of convolutions transposes only at its ends. Groups with too few filters to fill the
+lanes run over planes instead.
+"""
+
+from math import prod
+
+import numpy as np
+
+from npusim.ir import F32, I16, I32, Array, DType, Op, Shape, TensorType, Value
+from npusim.kernels.matrix.panels import round_up
+from npusim.kernels.windows.depthwise import depthwise
+from npusim.ops.rules import split_start
+from npusim.runtime.lowering.integers import IntegerProduct, copy_biased
+from npusim.runtime.lowering.panels import Constant, Matrices, Variable, pack
+from npusim.runtime.lowering.planes import Patch, slide_over_planes
+from npusim.runtime.lowering.products import Multiplier, Rows, float_multiplier, lookup, multiply
+from npusim.runtime.planning.plan import Plan, lowers
+from npusim.runtime.planning.views import Axis, View, dense_strides, host_bytes, merged, offsets
+
+_SLACK = 256  # Bytes after the padded input, since kernels read channels in whole vectors.
+
+
+@lowers("conv")
+def conv(plan: Plan, op: Op) -> None:
+    x, w = op.operands[:2]
+    groups, (filters, channels, *_) = op.attrs["groups"], w.type.capacity
+    by_channel = channels == 1 and groups > 1
+    plain = not op.attrs["resume"] and op.attrs["acc"] is F32
+    breadth = filters if by_channel else filters // groups
+    if plain and (patch := Patch.of(op, plan.view(x), w.shape[2:], channels, breadth)):
+        _over_planes(plan, op, patch)
+        return
+    if by_channel:
+        (pixels, multiplier), groups = _depthwise(plan, op), 1
+    else:
+        pixels, multiplier = (_floats if x.type.is_float else _integers)(plan, op)
+    left, right = channels * pixels.strides[1] * pixels.itemsize, multiplier.panels.matrices.strides[0]
+    batch = Axis(groups, groups, (left, right, 0, filters // groups))
+    order = (0, *range(2, x.rank), 1)
+    multiply(
+        plan, op, multiplier, [batch], _windows(plan, op, pixels), filters // groups, prod(w.shape[1:]), order
+    )
+
+
+def _over_planes(plan: Plan, op: Op, patch: Patch) -> None:
+    _, w, *fill = op.operands
+    with plan.wide_output(op.result) as out:
+        zero = plan.scalar(0, out.dtype)
+        border = plan.dense(fill[0], out.dtype) if fill else zero
+        slide_over_planes(
+            plan, op, patch, w.shape[2:], out, border.address, zero.address, plan.dense(w, out.dtype)
+        )
+
+
+def _floats(plan: Plan, op: Op) -> tuple[View, Multiplier]:
+    w, pixels = op.operands[1], _padded(plan, op, F32)
+    places = offsets(w.shape[1:], (pixels.strides[1], *_tap_strides(op, pixels)))
+    filters = _filters(plan, w, op.attrs["groups"], w.dtype)
+    return pixels, float_multiplier(plan, op, filters, len(places), places)
+
+
+def _integers(plan: Plan, op: Op) -> tuple[View, Multiplier]:
+    x, w = op.operands[:2]
+    product = IntegerProduct.of(x.dtype, _filters(plan, w, op.attrs["groups"], w.dtype))
+    pixels = _padded(plan, op, product.dtype, product.bias)
+    places = offsets((*w.shape[2:], -(-w.shape[1] // 4)), (*_tap_strides(op, pixels), 4))
+    return pixels, product.multiplier(plan, op, len(places), places)
+
+
+def _depthwise(plan: Plan, op: Op) -> tuple[View, Multiplier]:
+    w, real = op.operands[1], op.result.type.is_float
+    pixels = _padded(plan, op, F32 if real else I16, repeats=w.shape[0] // op.attrs["groups"])
+    taps = offsets(w.shape[2:], _tap_strides(op, pixels))
+    return pixels, Multiplier(
+        depthwise(op.attrs["acc"].value if real else "i32"),
+        pack(plan, _filters(plan, w, 1, F32 if real else I32)),
+        {"depth": len(taps), "places": lookup(plan, taps.astype(np.int32))},
+        height=2,
+        row_bytes=4 * w.shape[0],
+    )
+
+
+def _tap_strides(op: Op, pixels: View) -> list[int]:
+    return [stride * gap for stride, gap in zip(pixels.strides[2:], op.attrs["dilations"])]
+
+
+def _windows(plan: Plan, op: Op, pixels: View) -> Rows:
+    images, _, *positions = op.result.type.capacity
+    steps = [pixels.strides[0], *(a * b for a, b in zip(pixels.strides[2:], op.attrs["strides"]))]
+    axes = merged(Axis(n, n, (step * pixels.itemsize,)) for n, step in zip((images, *positions), steps))
+    rows = Rows(pixels.address, images * prod(positions), pixels.sizes[0] * prod(positions), 0)
+    if len(axes) == 1:
+        return rows._replace(stride=axes[0].strides[0])
+    table = offsets((axis.capacity for axis in axes), (axis.strides[0] for axis in axes))
+    return rows._replace(table=lookup(plan, table))
+
+
+def _padded(plan: Plan, op: Op, dtype: DType, bias: int = 0, repeats: int = 1) -> View:
+    """The input with its padding, `bias` added, and each channel there `repeats` times in a row."""
+    x, pads, count = plan.view(op.operands[0]), op.attrs["pads"], op.result.rank - 2
+    group = op.operands[1].shape[1]
+    if not any(pads) and x.dtype is dtype and x.strides[1] == 1 and group % 4 == 0:
+        return x
+    space = tuple(size + before + after for size, before, after in zip(x.shape[2:], pads, pads[count:]))
+    shape, sizes = (x.shape[0], x.shape[1] * repeats, *space), (x.sizes[0], x.shape[1] * repeats, *space)
+    # Floats may lie in any order, so the few planes of an image stay planes.
+    planar = dtype is F32 and x.strides[1] != 1 and x.shape[1] == group < 8
+    pitch = shape[1] + (16 if host_bytes(shape[1:2], dtype) % 512 == 0 else 0)  # to spread over the cache
+    room = (shape[0], pitch, *space)
+    strides = dense_strides(room, None if planar else (0, *range(2, count + 2), 1))
+    inside = padded = View(plan.buffer(host_bytes(room, dtype) + _SLACK), dtype, shape, strides, sizes)
+
+    fill, _ = split_start(op.operands[2:], op.attrs["resume"])
+    # Where `flatten` has made the pixels unsigned, its bias stands for zero.
+    border = plan.view(fill) if fill else plan.scalar(op.attrs.get("bias", 0), x.dtype)
+    for axis, (before, after) in enumerate(zip(pads, pads[count:]), 2):
+        for start, size in ((0, before), (before + x.shape[axis], after)):
+            strip = inside.cropped(axis, start, size)
+            copy_biased(plan, border.broadcast(strip.shape, strip.sizes), strip, bias)
+        inside = inside.cropped(axis, before, x.shape[axis])
+    for copy in range(repeats):
+        target = inside.part(1, copy, x)
+        copy_biased(plan, x, target._replace(strides=(strides[0], strides[1] * repeats, *strides[2:])), bias)
+    return padded
+
+
+def _filters(plan: Plan, w: Value, groups: int, dtype: DType) -> Matrices:
+    """A matrix for each group.
+
+    Floats keep the order of `w`, which is the order of their sum. Bytes go tap by tap, with the channels
+    of each filled up with zeros to a multiple of four.
+    """
+    filters, channels, *window = w.type.capacity
+    by_taps = dtype.bits == 8
+    order = (0, *range(2, w.rank), 1) if by_taps else tuple(range(w.rank))
+    row = (*window, round_up(channels, 4)) if by_taps else (channels, *window)
+    type = TensorType((groups, filters // groups, prod(row)), dtype)
+    if recipe := w.recipe:
+
+        def read(batch: Shape, columns: slice) -> Array:
+            wanted = range(batch[0] * type.shape[1], (batch[0] + 1) * type.shape[1])[columns]
+            block = recipe.array(slice(wanted.start, wanted.stop)).transpose(order)
+            rows = np.zeros((len(block), *row), dtype.numpy)
+            rows[..., : block.shape[-1]] = block
+            return rows.reshape(len(block), prod(row))
+
+        return Constant(w, ("filters", groups, dtype), type, read)
+    source = plan.view(w).transpose(order)
+    rows = plan.at(plan.buffer(type.nbytes), TensorType((filters, *row), dtype))
+    if rows.shape != source.shape:
+        plan.copy(plan.scalar(0, dtype).broadcast(rows.shape, rows.sizes), rows)
+    plan.copy(source, rows.part(0, 0, source))
+    return Variable(type, (plan.at(rows.address, type),))

@@ -1,0 +1,180 @@
+"""Concatenation, gather, scatter and cache updates."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+from npusim.ir import I64, Op, Shape, Value
+from npusim.kernels.codegen.jit import Kernel
+from npusim.kernels.rows import indexing
+from npusim.runtime.lowering.quantised import gather_quantised
+from npusim.runtime.planning.arguments import Word
+from npusim.runtime.planning.plan import Plan, computed_in, lowers, memory_order
+from npusim.runtime.planning.steps import CHUNK_ELEMENTS, Share, nest, nest_of, share
+from npusim.runtime.planning.views import Axis, View, axes_of, merged
+
+_SCATTER_COLUMNS = 1024
+_MANY_ROWS = 8  # So many repay a look at how near together their indices lie.
+
+
+@lowers("concat")
+def concat(plan: Plan, op: Op) -> None:
+    whole = plan.concatenation(op.result)
+    axis, start = op.attrs["axis"], 0
+    for operand in op.operands:
+        part = plan.view(operand)
+        if operand not in plan.joined:
+            plan.copy(part, whole.part(axis, start, part))
+        start += part.shape[axis]
+
+
+def _bounds(plan: Plan, op: Op, axis: int) -> tuple[Word, Word, Word]:
+    size = op.operands[0].shape[axis]
+    return plan.size(size), plan.status, plan.fault(repr(op), f"is outside an axis of {size!r} entries")
+
+
+def _check_indices(plan: Plan, op: Op, axis: int, operand: int = 1) -> Value:
+    """The op's indices as dense i64, counted from the front. One out of range stops the run."""
+    given = op.operands[operand]
+    checked = Value(given.type.with_element(I64), given.name)
+    loops, total = nest([plan.view(given), plan.output(checked)])
+    each, kernel = share(total, 2), indexing.check_indices(given.dtype.value)
+    plan.call(kernel, each.chunks, nest=loops, share=each, bounds=_bounds(plan, op, axis))
+    return checked
+
+
+@lowers("gather")
+def gather(plan: Plan, op: Op) -> None:
+    (table, indices), axis = op.operands, op.attrs["axis"]
+    if table.type.quantised:
+        operands = table, _check_indices(plan, op, axis)
+        gather_quantised(plan, Op(op.kind, operands, op.results, op.attrs, op.name, op.sources))
+        return
+    x = plan.view(table)
+    order = _layout(x) if indices.rank == 1 else list(range(op.result.rank))
+    out, rows = plan.output(op.result, order), prod(x.without(axis).shape)
+    along_rows = indices.rank == 1 and order[-1] == axis and x.strides[axis] == 1 and x.shape[axis]
+    if along_rows and x.itemsize <= 4 and rows >= _MANY_ROWS:
+        checked = plan.view(_check_indices(plan, op, axis)).address
+        _over_columns(
+            plan,
+            indexing.gather_columns(x.itemsize),
+            x.transpose(order),
+            out.transpose(order),
+            indices=checked,
+        )
+        return
+    before, after = x.strides[:axis], x.strides[axis + 1 :]
+    in_indices = (*[0] * axis, *plan.view(indices).strides, *[0] * len(after))
+    _gather(plan, op, out, order, (*before, *[0] * indices.rank, *after), in_indices)
+
+
+def _layout(x: View) -> list[int]:
+    """The order of a result's axes. An image with its channels last stays so, and whole pixels are moved."""
+    return memory_order(x) if not x.has_dense_rows and all(x.strides) else list(range(len(x.shape)))
+
+
+def _over_columns(plan: Plan, kernel: Kernel, x: View, out: View, **arguments: Any) -> None:
+    loops, total = nest([view.without(len(x.shape) - 1) for view in (x, out)])
+    rows = Share(total, max(_MANY_ROWS, CHUNK_ELEMENTS // max(1, out.shape[-1])))
+    plan.call(kernel, rows.chunks, columns=(loops, rows, x.sizes[-1], out.sizes[-1]), **arguments)
+
+
+@lowers("host_blend")
+def blend(plan: Plan, op: Op) -> None:
+    """The operands are the table, then the indices and the weights of each of two taps."""
+    order, axis = _layout(plan.view(op.operands[0])), op.attrs["axis"]
+    x, out = (
+        plan.arranged(plan.view(op.operands[0]).transpose(order)),
+        plan.output(op.result, order).transpose(order),
+    )
+    first, second = (
+        (plan.view(_check_indices(plan, op, axis, at)).address, plan.dense(op.operands[at + 1]).address)
+        for at in (1, 3)
+    )
+    axis = order.index(axis)
+    if axis == len(order) - 1:
+        _over_columns(plan, indexing.blend_columns, x, out, first=first, second=second)
+        return
+    tables, count, length = prod(x.shape[:axis]), out.shape[axis], prod(x.shape[axis + 1 :])
+    axes = [
+        Axis(tables, tables, (4 * length * x.shape[axis], 0, 4 * length * count)),
+        Axis(count, count, (0, 1, 4 * length)),
+    ]
+    loops, total = nest_of(axes, [x.address, 0, out.address])
+    rows = share(total, length + 8)
+    plan.call(
+        indexing.blend_rows, rows.chunks, nest=loops, rows=rows, length=length, first=first, second=second
+    )
+
+
+@lowers("gather_elements")
+def gather_elements(plan: Plan, op: Op) -> None:
+    x, indices = map(plan.view, op.operands)
+    in_table = tuple(0 if axis == op.attrs["axis"] else stride for axis, stride in enumerate(x.strides))
+    _gather(plan, op, plan.output(op.result), range(op.result.rank), in_table, indices.strides)
+
+
+def _gather(plan: Plan, op: Op, out: View, order: Sequence[int], in_table: Shape, in_indices: Shape) -> None:
+    """Takes the strides that each axis of the result has in the table and in the indices."""
+    (x, indices), axis = map(plan.view, op.operands), op.attrs["axis"]
+    if 0 in x.shape or 0 in out.shape:  # Nothing is read, but an index may still be wrong.
+        _check_indices(plan, op, axis)
+        return
+    views = [
+        out._replace(address=x.address, strides=in_table),
+        out._replace(address=indices.address, dtype=indices.dtype, strides=in_indices),
+        out,
+    ]
+    axes = merged(axes_of([view.transpose(order) for view in views]))
+    run = axes.pop() if axes and axes[-1].strides == (x.itemsize, 0, x.itemsize) else None
+    loops, total = nest_of(axes, [view.address for view in views])
+    each = share(total, run.capacity + 4 if run else 2)
+    plan.call(
+        indexing.gather(indices.dtype.value),
+        each.chunks,
+        nest=loops,
+        share=each,
+        bounds=_bounds(plan, op, axis),
+        stride=x.strides[axis] * x.itemsize,
+        run=(run.size if run else 1) * x.itemsize,
+    )
+
+
+def _writable(plan: Plan, op: Op) -> list[View]:
+    """The result, holding the first operand's values for now."""
+    old = plan.parts(op.operands[0])
+    if op in plan.in_place:
+        plan.bind(op.result, *old)
+        plan.overwrites += 1
+    else:
+        for source, target in zip(old, plan.output_parts(op.result)):
+            plan.copy(source, target)
+    return plan.parts(op.result)
+
+
+@lowers("scatter")
+def scatter(plan: Plan, op: Op) -> None:
+    indices, mode = plan.view(_check_indices(plan, op, 0)), op.attrs["mode"]
+    (result,) = _writable(plan, op)
+    out = result if mode == "set" else plan.arranged(result, computed_in(result.dtype))
+    columns = Share(prod(out.shape[1:]), _SCATTER_COLUMNS)
+    plan.call(
+        indexing.scatter(mode, f"i{8 * out.itemsize}" if mode == "set" else out.dtype.value),
+        columns.chunks,
+        out=out.address,
+        indices=indices.address,
+        rows=plan.dense(op.operands[2], out.dtype).address,
+        count=indices.sizes[0],
+        columns=columns,
+    )
+    if out.dtype is not result.dtype:
+        plan.copy(out, result)
+
+
+@lowers("update")
+def update(plan: Plan, op: Op) -> None:
+    axis = op.attrs["axis"]
+    plan.ordered.setdefault((op.operands[1].shape[axis], op.result.shape[axis]), repr(op))
+    for new, cache in zip(plan.parts(op.operands[1]), _writable(plan, op)):
+        plan.copy(new, cache.part(axis, cache.sizes[axis] - new.sizes[axis], new))

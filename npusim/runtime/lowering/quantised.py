@@ -1,0 +1,92 @@
+"""Conversions to and from groupwise formats."""
+
+from typing import Any
+
+from npusim.ir import F32, U8, Op, Value
+from npusim.kernels.codegen.jit import Kernel
+from npusim.kernels.matrix import quantise
+from npusim.kernels.matrix.panels import CodeLayout, code_layout, round_up
+from npusim.runtime.lowering.panels import matrices_of, pack, with_dense_rows
+from npusim.runtime.planning.plan import Plan, lowers
+from npusim.runtime.planning.steps import nest, share
+from npusim.runtime.planning.views import View, dense_strides, host_bytes
+
+
+def weight_layout(value: Value) -> CodeLayout:
+    return code_layout(value.type.format, value.shape[-1])
+
+
+@lowers("quantize")
+def quantize(plan: Plan, op: Op) -> None:
+    """Goes straight to the layout of each product that reads the result."""
+    x, result = plan.rows(op.operands[0]), op.result
+    users = plan.graph.users[result]
+    products = [user for user in users if user.kind == "matmul" and user.operands[1] is not result]
+    for product in products:
+        packed_rows(plan, result, weight_layout(product.operands[1]), x)
+    if len(products) < len(users) or plan.is_output(result):
+        depth, (codes, scales) = x.shape[-1], plan.output_parts(result)
+        size = result.type.format.group_size(depth)
+        _over_rows(plan, quantise.quantise_rows(x.dtype.value), [x, codes, scales], depth=depth, size=size)
+
+
+def packed_rows(plan: Plan, value: Value, layout: CodeLayout, floats: View | None = None) -> View:
+    """The bytes of quantised activations as `layout` wants them, made from their `floats` if given."""
+    bits, point = layout.format.bits, 1 if layout.format.zero == "point" else layout.bias
+    key = ("packed rows", value, bits, point)
+    if key not in plan.memo:
+        sources = [floats, floats] if floats else with_dense_rows(plan, plan.parts(value))
+        *rows, _ = sources[0].shape
+        shape = (*rows, round_up(layout.row_bytes, 64) | 64)  # An odd number of lines spreads over the cache.
+        target = View(plan.buffer(host_bytes(shape, U8)), U8, shape, dense_strides(shape), sources[0].sizes)
+        kernel = quantise.pack_rows(floats.dtype.value if floats else "i8", bits, layout.run)
+        _over_rows(plan, kernel, [*sources, target], groups=layout.groups, point=point)
+        plan.memo[key] = target
+    view: View = plan.memo[key]
+    return view
+
+
+@lowers("dequantize")
+def dequantize(plan: Plan, op: Op) -> None:
+    if op.result.dtype is F32:
+        dequantise_into(plan, op.operands[0], plan.output(op.result))
+    else:
+        plan.copy(as_floats(plan, op.operands[0]), plan.output(op.result))
+
+
+def as_floats(plan: Plan, value: Value) -> View:
+    """Any float or quantised value as float32, with its last axis contiguous."""
+    if not value.type.quantised:
+        return plan.rows(value, F32)
+    target = plan.at(plan.buffer(host_bytes(value.shape, F32)), value.type.with_element(F32))
+    dequantise_into(plan, value, target)
+    return target
+
+
+def dequantise_into(plan: Plan, value: Value, target: View) -> None:
+    format, parts = value.type.format, with_dense_rows(plan, plan.parts(value))
+    kernel = quantise.dequantise_rows(format.bits, format.zero)
+    _over_rows(plan, kernel, [*parts[:2], parts[-1], target], groups=weight_layout(value).groups)
+
+
+def gather_quantised(plan: Plan, op: Op) -> None:
+    """Takes indices that have been checked, and are i64 from 0."""
+    (table, indices), target = op.operands, plan.output(op.result)
+    format, panels = table.type.format, pack(plan, matrices_of(plan, table, transposed=True))
+    loops, total = nest([plan.view(indices), target.without(indices.rank)])
+    each = share(total, 4 * table.shape[-1])
+    plan.call(
+        quantise.gather_rows(format.bits, format.zero),
+        each.chunks,
+        rows=loops,
+        share=each,
+        table=panels.matrices.address,
+        apart=panels.apart,
+        groups=weight_layout(table).groups,
+    )
+
+
+def _over_rows(plan: Plan, kernel: Kernel, views: list[View], **arguments: Any) -> None:
+    loops, total = nest([view.without(len(view.shape) - 1) for view in views])
+    each = share(total, 2 * views[0].shape[-1] + 64)
+    plan.call(kernel, each.chunks, rows=loops, share=each, **arguments)

@@ -1,0 +1,264 @@
+"""Reductions, running sums, sorting and pooling. Kernels take f32, i32 or i64; most other dtypes are cast."""
+
+import operator
+from contextlib import AbstractContextManager, nullcontext
+from math import prod
+
+import numpy as np
+
+from npusim.ir import F16, F32, I64, DType, Extent, Op, Shape, TensorType, Value
+from npusim.kernels.rows import extremes, reductions, sorting
+from npusim.kernels.windows import pooling
+from npusim.ops.reductions import identity
+from npusim.runtime.lowering.planes import Patch, slide_over_planes, slides
+from npusim.runtime.planning.arguments import Word, ceil_div, maximum, minimum
+from npusim.runtime.planning.plan import Plan, computed_in, lowers
+from npusim.runtime.planning.region import Region
+from npusim.runtime.planning.steps import CHUNK_ELEMENTS, Share, nest, nest_of, share
+from npusim.runtime.planning.views import Axis, View, axes_of, merged
+
+_MANY_ROWS = 64
+_MOST_PIECES = 16
+_LEAST_ROOM = 16  # Fewer entries are sorted no more quickly.
+_COLUMNS = 128  # A whole number of the widest step of `reduce_columns`.
+_WIDEST = 2048  # Its running values stay in the first-level cache.
+
+
+def _identities(plan: Plan, kind: str, dtype: DType, count: int) -> Word:
+    return plan.literal(np.full(count, identity(kind, dtype), computed_in(dtype).numpy))
+
+
+@lowers("reduce")
+def reduce(plan: Plan, op: Op) -> None:
+    source, kind, axis = op.operands[0], op.attrs["kind"], op.attrs["axis"]
+    wide = computed_in(source.dtype)
+    form = source.dtype.value if source.dtype.value in reductions.BYTES else wide.value
+    form = "f16" if wide is F32 and op.attrs["acc"] is F16 else form
+    is_whole = not (op.attrs["raw"] or op.attrs["resume"])
+    if axis == source.rank - 1 and has_short_rows(source.shape) and is_whole and form != "f16":
+        _across_short_rows(plan, op)
+        return
+    x = plan.rows(source, source.dtype if form in reductions.BYTES else wide)
+    start = plan.dense(op.operands[1], wide) if op.attrs["resume"] else None
+    with plan.wide_output(op.result) as out:
+        if axis < source.rank - 1:
+            _down_columns(plan, kind, form, source.dtype, x, start, out, axis, running=False)
+            return
+        if kind in reductions.EXTREMES and (pieces := _pieces(x)):
+            x = _extremes_of_pieces(plan, kind, form, source.dtype, x, pieces)
+            form = wide.value if form in reductions.BYTES else form
+        _along_rows(plan, kind, form, source.dtype, x, start, out, op.attrs["raw"])
+
+
+def _along_rows(
+    plan: Plan, kind: str, form: str, dtype: DType, x: View, start: View | None, out: View, raw: bool
+) -> None:
+    axis = len(x.shape) - 1
+    if start is None:
+        start = out._replace(
+            address=_identities(plan, kind, dtype, reductions.LANES), strides=(0,) * (axis + 1)
+        )
+    loops, total = nest([view.without(axis) for view in (x, start, out)])
+    rows, kernel = share(total, x.shape[axis] // 2 + 16), reductions.reduce_rows(kind, form)
+    plan.call(kernel, rows.chunks, nest=loops, rows=rows, length=x.sizes[axis], raw=int(raw))
+
+
+def _pieces(x: View) -> int:
+    """How many equal pieces of whole lanes a lone long row has, for threads to share. Otherwise 0."""
+    length = x.sizes[-1]
+    if prod(x.shape[:-1]) != 1 or not isinstance(length, int):
+        return 0
+    counts = range(min(_MOST_PIECES, length // CHUNK_ELEMENTS), 1, -1)
+    return next((count for count in counts if length % (count * reductions.LANES) == 0), 0)
+
+
+def _extremes_of_pieces(plan: Plan, kind: str, form: str, dtype: DType, x: View, count: int) -> View:
+    """A short row with the same extreme in each lane."""
+    wide, length, rows = computed_in(dtype), x.shape[-1] // count, x.shape[:-1]
+    lanes = plan.at(plan.buffer(8 * count * reductions.LANES), TensorType((count, reductions.LANES), wide))
+    pieces = View(x.address, x.dtype, (count, length), (length, 1), (count, length))
+    _along_rows(plan, kind, form, dtype, pieces, None, lanes, raw=True)
+    return plan.at(lanes.address, TensorType((*rows, count * reductions.LANES), wide))
+
+
+def has_short_rows(shape: Shape) -> bool:
+    """Whether work on the last axis is better done across many rows at once than along each."""
+    *rows, length = shape
+    return not isinstance(length, Extent) and 0 < length < reductions.LANES and prod(rows) >= _MANY_ROWS
+
+
+def by_columns(plan: Plan, x: View) -> View:
+    """The same tensor, with its last axis outermost in memory."""
+    last = len(x.shape) - 1
+    return plan.arranged(x.transpose((last, *range(last)))).transpose((*range(1, last + 1), 0))
+
+
+def _across_short_rows(plan: Plan, op: Op) -> None:
+    """Folds the columns as `reduce_rows` folds its lanes, but elementwise, so that rows fill the vectors."""
+    x, out, kind = by_columns(plan, plan.view(op.operands[0])), plan.output(op.result), op.attrs["kind"]
+    region, wide, combine = Region(), computed_in(x.dtype), {"sum": "add", "prod": "mul"}.get(kind, kind)
+    lanes = [region.cast(region.load(x.part(-1, i, out)), wide) for i in range(x.shape[-1])]
+    while len(lanes) > 1:
+        half = 1 << (len(lanes) - 1).bit_length() - 1
+        folded = [region.apply(combine, pair, wide) for pair in zip(lanes, lanes[half:])]
+        lanes = folded + lanes[len(folded) : half]
+    # Of what the lanes would start from, only a sum's 0 shows: it turns -0 into 0.
+    start = plan.scalar(identity(kind, x.dtype), wide).broadcast(out.shape, out.sizes)
+    region.store(region.apply(combine, [region.load(start), *lanes], wide), out)
+    region.run(plan, range(len(out.shape)))
+
+
+@lowers("host_first_extreme")
+def first_extreme(plan: Plan, op: Op) -> None:
+    given, axis = plan.view(op.operands[0]), op.attrs["axis"]
+    others = [other for other in range(len(given.shape)) if other != axis]
+    length, inner = given.shape[axis], prod(given.shape[axis + 1 :])
+    # The lanes go along the axis or across it, whichever has the entries to fill them.
+    order = [*others, axis] if length > 2 * reductions.LANES else [axis, *others]
+    order = sorted(order) if inner > 4 else order
+    x = plan.arranged(given.transpose(order), computed_in(given.dtype))
+    out, axis = plan.output(op.result).transpose(order), order.index(axis)
+    axes = merged(axes_of([x.without(axis), out.without(axis)]))
+    columns = (
+        axes.pop() if axes and axis < len(order) - 1 and axes[-1].strides[0] == x.itemsize else Axis(1, 1, ())
+    )
+    across = Share(columns.size, _COLUMNS * max(1, CHUNK_ELEMENTS // _COLUMNS // length))
+    loops, total = nest_of(axes, [x.address, out.address])
+    down = share(total, length * columns.capacity + 16)
+    plan.call(
+        extremes.first_extreme(x.dtype.value),
+        down.chunks * across.chunks,
+        nest=loops,
+        rows=down,
+        columns=across,
+        length=length,
+        stride=x.strides[axis],
+        flip=-1 if op.attrs["kind"] == "min" else 0,
+    )
+
+
+@lowers("cumsum")
+def cumsum(plan: Plan, op: Op) -> None:
+    """The operand may lack leading zeros, which `shortcuts` has taken off."""
+    wide, axis = computed_in(op.result.dtype), op.attrs["axis"]
+    x = plan.rows(op.operands[0], wide)
+    with _running_output(plan, op) as out:
+        if zeros := out.shape[axis] - x.shape[axis]:
+            head = out.cropped(axis, 0, zeros)
+            plan.copy(plan.scalar(0, wide).broadcast(head.shape, head.sizes), head)
+        _down_columns(plan, "sum", wide.value, wide, x, None, out.part(axis, zeros, x), axis, running=True)
+
+
+def _running_output(plan: Plan, op: Op) -> AbstractContextManager[View]:
+    """Sums that are only read backwards are written backwards."""
+    value, axis, users = op.result, op.attrs["axis"], plan.graph.users[op.result]
+    backwards = tuple(-1 if other == axis else 1 for other in range(value.rank))
+    flips = len(users) == 1 and users[0].kind == "slice" and users[0].attrs["steps"] == backwards
+    if (
+        not flips
+        or users[0].result.type != value.type
+        or plan.is_output(value)
+        or computed_in(value.dtype) is not value.dtype
+    ):
+        return plan.wide_output(value)
+    home = plan.output(users[0].result)
+    last = home.part(axis, home.shape[axis] - 1, home)
+    plan.bind(value, last._replace(strides=tuple(map(operator.mul, home.strides, backwards))))
+    return nullcontext(plan.view(value))
+
+
+def _down_columns(
+    plan: Plan,
+    kind: str,
+    form: str,
+    dtype: DType,
+    x: View,
+    start: View | None,
+    out: View,
+    axis: int,
+    running: bool,
+) -> None:
+    if 0 in out.shape:
+        return
+    views = [view.without(axis) for view in (x, start or out, out)]
+    axes = merged(axes_of(views))
+    columns = (
+        axes.pop()
+        if axes and axes[-1].strides == (x.itemsize, out.itemsize, out.itemsize)
+        else Axis(1, 1, ())
+    )
+    least = _COLUMNS * max(1, CHUNK_ELEMENTS // _COLUMNS // max(1, x.shape[axis]))
+    fair = ceil_div(columns.size, plan.threads * _COLUMNS) * _COLUMNS
+    across = Share(columns.size, maximum(least, minimum(fair, _WIDEST)))
+    loops, total = nest_of(axes, [view.address for view in views])
+    down = share(total, x.shape[axis] * max(4, columns.capacity))
+    plan.call(
+        reductions.reduce_columns(kind, form),
+        down.chunks * across.chunks,
+        nest=loops,
+        rows=down,
+        columns=across,
+        length=x.sizes[axis],
+        stride=x.strides[axis] * x.itemsize,
+        out_stride=out.strides[axis] * out.itemsize if running else 0,
+        initial=0 if start else _identities(plan, kind, dtype, 1),
+    )
+
+
+@lowers("sort")
+def sort(plan: Plan, op: Op) -> None:
+    (values, indices), axis = op.results, op.attrs["axis"]
+    order = [*(other for other in range(values.rank) if other != axis), axis]
+    x = plan.arranged(plan.view(op.operands[0]).transpose(order), computed_in(values.dtype))
+    length, keep = x.shape[-1], max(1, *(_entries_read(plan, result, axis) for result in op.results))
+    room = min(length, max(2 * keep, _LEAST_ROOM))
+    with plan.wide_output(values, order) as out:
+        views = [x, out, plan.output(indices, order).transpose(order)]
+        loops, total = nest([view.without(values.rank - 1) for view in views])
+        rows = share(total, 8 * length)
+        plan.call(
+            sorting.sort(x.dtype.value),
+            rows.chunks if length else 0,
+            scratch=2 * (room + 1) * sorting.ENTRY_BYTES,
+            nest=loops,
+            rows=rows,
+            length=x.sizes[-1],
+            keep=keep,
+            room=room,
+            flip=-1 if op.attrs["descending"] else 0,
+        )
+
+
+def _entries_read(plan: Plan, value: Value, axis: int) -> int:
+    """How many leading entries of an axis anything reads."""
+    users = plan.graph.users[value]
+    if plan.is_output(value) or any(user.kind != "slice" or user.attrs["steps"][axis] != 1 for user in users):
+        return int(value.shape[axis])
+    return max((user.attrs["starts"][axis] + user.attrs["sizes"][axis] for user in users), default=0)
+
+
+@lowers("pool")
+def pool(plan: Plan, op: Op) -> None:
+    source, attrs = op.operands[0], op.attrs
+    initial, window = _identities(plan, attrs["kind"], source.dtype, 1), attrs["window"]
+    if source.dtype is not I64 and (patch := Patch.of(op, plan.view(source), window, 1, source.shape[1])):
+        with plan.wide_output(op.result) as out:
+            slide_over_planes(plan, op, patch, window, out, initial, initial, None)
+        return
+    order = [0, *range(2, source.rank), 1]
+    x = plan.arranged(plan.view(source).transpose(order), computed_in(source.dtype))
+    with plan.wide_output(op.result, order) as out:
+        depth, height, width = slides(op, x.transpose(np.argsort(order)), window)
+        lines = share(x.sizes[0] * prod(out.shape[1:-2]), prod(out.shape[-2:]) * prod(window) // 2)
+        plan.call(
+            pooling.pool(attrs["kind"], x.dtype.value),
+            lines.chunks,
+            x=x.address,
+            out=out.address,
+            initial=initial,
+            lines=lines,
+            channels=x.shape[-1],
+            depth=depth,
+            height=height,
+            width=width,
+        )

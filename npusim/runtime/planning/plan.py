@@ -1,0 +1,285 @@
+"""What a lowering works with: where each value lies, and ways to add the steps that make new ones."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from npusim.ir import F32, I16, I32, I64, Array, DType, Extent, Graph, Op, Recipe, Shape, TensorType, Value
+from npusim.ir.rewrite import number
+from npusim.quant import Quantised
+from npusim.runtime.planning.arguments import Slot, Word
+from npusim.runtime.planning.nodes import Node
+from npusim.runtime.planning.region import Region
+from npusim.runtime.planning.steps import Steps
+from npusim.runtime.planning.views import View, dense_strides, host_bytes, stored_types
+from npusim.runtime.planning.weights import Weight, shared_weight
+
+Lowering = TypeVar("Lowering", bound=Callable[["Plan", Op], None])
+LOWERINGS: dict[str, Callable[["Plan", Op], None]] = {}
+
+_LITERAL_BYTES = 64  # A constant of up to this size is kept among the arguments.
+# Parts are made in place only within these limits, which keep planning linear.
+_MOST_NESTED, _MOST_PARTS = 4, 8
+_WORDS = {2: I16, 4: I32, 8: I64}
+_POWERS = {2.0: "square", 3.0: "cube"}
+
+
+def lowers(*kinds: str) -> Callable[[Lowering], Lowering]:
+    """Declares the function that adds the steps for an op of these kinds."""
+
+    def declare(lowering: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(kinds, lowering))
+        return lowering
+
+    return declare
+
+
+class Epilogue(NamedTuple):
+    address: Word  # For `regions.finish`.
+    direct: tuple[Word, int] | None  # If it would only store: where to, and the bytes from row to row.
+    matrices: list[tuple[Word, int, int]]  # See `Region.matrices`.
+
+
+class Plan(Steps):
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self.graph = graph
+        self.extents: dict[str, Slot] = {}
+        self.weights: dict[Weight, Slot] = {}
+        self.memo: dict[Hashable, Any] = {}  # For forms of values that several lowerings can share.
+        self.followers: list[Op] = []  # Elementwise ops that the present op's epilogue may take on.
+        self.in_place: set[Op] = set()  # Ops that may overwrite their first operand.
+        self.overwrites = 0  # How many have done so. After one, the same view may hold other values.
+        self.homes: dict[Value, list[View]] = {}  # Where a value should be made, to save a copy.
+        self.joined: set[Value] = set()  # Values made right inside the concatenation that reads them.
+        self.ordered: dict[tuple[int, int], str] = {}  # Two sizes that must ascend, and for which op.
+        self._views: dict[Value, list[View]] = {}
+        self._outputs = set(graph.outputs.values())
+
+    # Reading values
+
+    def size(self, size: int) -> Word:
+        """How many entries of an axis are valid."""
+        return self.extents.setdefault(size.name, Slot()) if isinstance(size, Extent) else size
+
+    def sizes(self, shape: Shape) -> tuple[Word, ...]:
+        return tuple(map(self.size, shape))
+
+    def parts(self, value: Value) -> list[View]:
+        """The views of a value's `stored_types`."""
+        if value not in self._views:
+            types = enumerate(stored_types(value.type))
+            self._views[value] = [self.at(self._constant(value, index), type) for index, type in types]
+        return self._views[value]
+
+    def view(self, value: Value) -> View:
+        (view,) = self.parts(value)
+        return view
+
+    def rows(self, value: Value, dtype: DType | None = None) -> View:
+        """The value with its last axis contiguous, and cast if a dtype is given."""
+        view = self.view(value)
+        return view if view.has_dense_rows and dtype in (None, view.dtype) else self.dense(value, dtype)
+
+    def dense(self, value: Value, dtype: DType | None = None) -> View:
+        """The value in row-major order, and cast if a dtype is given."""
+        key = ("dense", value, dtype or value.dtype)
+        if key not in self.memo:
+            self.memo[key] = self.arranged(self.view(value), dtype)
+        view: View = self.memo[key]
+        return view
+
+    def arranged(self, view: View, dtype: DType | None = None) -> View:
+        """`dense` for a view."""
+        if view.is_dense and dtype in (None, view.dtype):
+            return view._replace(strides=dense_strides(view.shape))
+        result = self.temporary(view, dtype or view.dtype)
+        self.copy(view, result)
+        return result
+
+    def scalar(self, value: float, dtype: DType) -> View:
+        return View(self.literal(np.array(value, dtype.numpy)), dtype, (), (), ())
+
+    def weight(self, value: Value, key: Hashable, make: Callable[[], Array]) -> Word:
+        """The address of a constant in the layout that `key` names. `make` runs once, before the first run."""
+        assert value.recipe is not None
+        return self.weights.setdefault(shared_weight(value.recipe, key, make), Slot())
+
+    def _constant(self, value: Value, part: int) -> Word:
+        assert value.recipe is not None, f"nothing has computed {value!r}"
+        make = partial(_stored_array, value.recipe, part)
+        small = value.type.nbytes <= _LITERAL_BYTES
+        return self.literal(make()) if small else self.weight(value, ("dense", part), make)
+
+    # Making values
+
+    def at(self, address: Word, type: TensorType, order: Sequence[int] | None = None) -> View:
+        """A tensor without gaps at an address."""
+        shape = type.capacity
+        return View(address, type.dtype, shape, dense_strides(shape, order), self.sizes(type.shape))
+
+    def temporary(self, like: View, dtype: DType) -> View:
+        """A new row-major tensor in the arena, with the shape of a view."""
+        address = self.buffer(host_bytes(like.shape, dtype))
+        return View(address, dtype, like.shape, dense_strides(like.shape), like.sizes)
+
+    def bind(self, value: Value, *parts: View) -> None:
+        self._views[value] = list(parts)
+
+    def is_output(self, value: Value) -> bool:
+        return value in self._outputs
+
+    def output_parts(self, value: Value, order: Sequence[int] | None = None) -> list[View]:
+        """Places a value that is about to be made."""
+        row_major = order is None or list(order) == sorted(order)
+        if row_major and value in self.homes:
+            self._views[value] = self.homes[value]
+        else:
+            self._views[value] = [
+                self.at(self.buffer(host_bytes(type.shape, type.dtype)), type, order)
+                for type in stored_types(value.type)
+            ]
+        return self._views[value]
+
+    def output(self, value: Value, order: Sequence[int] | None = None) -> View:
+        """Memory without gaps for a result: row-major, or with its axes nested as in `order`."""
+        return self.output_parts(value, order)[0]
+
+    @contextmanager
+    def wide_output(self, value: Value, order: Sequence[int] | None = None) -> Iterator[View]:
+        """Where a kernel writes a value, transposed by `order`, in the dtype that it is computed in."""
+        out, wide = self.output(value, order).transpose(order or range(value.rank)), computed_in(value.dtype)
+        if wide is value.dtype:
+            yield out
+        else:
+            yield (staged := self.temporary(out, wide))
+            self.copy(staged, out)
+
+    def copy(self, source: View, target: View) -> None:
+        """Copies the valid entries, and casts them if the dtypes differ."""
+        source, target = _in_wider_elements(source, target)
+        region = Region()
+        region.store(region.load(source), target)
+        region.run(self, memory_order(target))
+
+    # Elementwise ops
+
+    def elementwise(self, ops: Sequence[Op]) -> None:
+        """Runs ops of one shape as one region, and keeps the layout of their operands where it can."""
+        kept, shape = self._needed_later(ops), ops[0].result.type.capacity
+        made = {op.result for op in ops}
+        operands = (self.view(x) for op in ops for x in op.operands if x not in made)
+        whole = next((view for view in operands if view.shape == shape and all(view.strides)), None)
+        joined = {value: self._place_in_concat(value) for value in kept}
+        fixed = whole is None or any(value in self.homes or joined[value] for value in kept)
+        order = range(len(shape)) if whole is None or fixed else memory_order(whole)
+        region = Region()
+        nodes = self._trace(region, ops, {})
+        for value in kept:
+            self.bind(value, joined[value] or self.output(value, order))
+            region.store(nodes[value], self.view(value))
+        region.run(self, order)
+
+    def epilogue(self, value: Value, split: int = -1, order: Sequence[int] | None = None) -> Epilogue:
+        """The region that rounds a kernel's raw results to `value`, runs its followers, and stores.
+
+        The kernel sees the value transposed by `order`. Its rows are the axes before `split`, counted by
+        capacity, and its columns are the rest. A kernel that is offered followers must split at the last axis.
+        """
+        order = range(value.rank) if order is None else order
+        raw = F32 if value.type.is_float else I32
+        followers, self.followers = self.followers, []
+        region = Region()
+        nodes = self._trace(region, followers, {value: region.cast(Node(raw), value.dtype)})
+        for kept in self._needed_later(followers, value):
+            region.store(nodes[kept], self.output(kept, order))
+        table, matrices = region.epilogue(self, order, split), region.matrices(order, split)
+        if followers or value.dtype is not raw:
+            return Epilogue(table, None, matrices)
+        stored = self.view(value).transpose(order)
+        return Epilogue(table, (stored.address, host_bytes(stored.shape[split:], raw)), matrices)
+
+    def _needed_later(self, ops: Sequence[Op], *others: Value) -> list[Value]:
+        inside, users = set(ops), self.graph.users
+        values = (*others, *(op.result for op in ops))
+        return [value for value in values if value in self._outputs or not inside.issuperset(users[value])]
+
+    def _trace(self, region: Region, ops: Sequence[Op], nodes: dict[Value, Node]) -> dict[Value, Node]:
+        for op in ops:
+            kind, operands, type = op.kind, op.operands, op.result.type
+            if kind == "pow" and type.is_float and (special := _POWERS.get(_number(operands[1]))):
+                kind, operands = special, operands[:1]
+            elif kind == "pow" and number(operands[1]) == 2:
+                kind, operands = "mul", operands[:1] * 2
+            for operand in operands:
+                if operand not in nodes:
+                    view = self.view(operand).broadcast(type.capacity, self.sizes(type.shape))
+                    nodes[operand] = region.load(view, _number(operand))
+            nodes[op.result] = region.apply(kind, [nodes[operand] for operand in operands], type.dtype)
+        return nodes
+
+    # Concatenation in place
+
+    def concatenation(self, value: Value, depth: int = 0) -> View:
+        """The memory for the result of a `concat`, which its parts may ask for first."""
+        if value not in self._views:
+            outer = self._place_in_concat(value, depth + 1) if depth < _MOST_NESTED else None
+            self.bind(value, outer or self.output(value))
+        return self.view(value)
+
+    def _place_in_concat(self, value: Value, depth: int = 0) -> View | None:
+        """A value's part of the concatenation that is its only reader."""
+        users = self.graph.users[value]
+        if len(users) != 1 or users[0].kind != "concat" or len(users[0].operands) > _MOST_PARTS:
+            return None
+        operands, axis, result = users[0].operands, users[0].attrs["axis"], users[0].result
+        whole = self.concatenation(result, depth)
+        start = sum(part.shape[axis] for part in operands[: operands.index(value)])
+        self.joined.add(value)
+        return whole.part(axis, start, self.at(0, value.type))
+
+
+def computed_in(dtype: DType) -> DType:
+    return F32 if dtype.is_float else I64 if dtype is I64 else I32
+
+
+def memory_order(view: View) -> list[int]:
+    """The axes from the outermost in memory to the innermost."""
+    return sorted(range(len(view.shape)), key=lambda axis: -abs(view.strides[axis]))
+
+
+def _in_wider_elements(source: View, target: View) -> tuple[View, View]:
+    """The same copy. A last axis of a few bytes that is contiguous on both sides becomes one element."""
+    count = source.sizes[-1] if source.shape and source.dtype is target.dtype else 0
+    if not isinstance(count, int) or count < 2 or not (dtype := _WORDS.get(count * source.itemsize)):
+        return source, target
+    if any(
+        view.strides[-1] != 1 or any(stride % count for stride in view.strides[:-1])
+        for view in (source, target)
+    ):
+        return source, target
+    source, target = (
+        View(
+            view.address,
+            dtype,
+            view.shape[:-1],
+            tuple(n // count for n in view.strides[:-1]),
+            view.sizes[:-1],
+        )
+        for view in (source, target)
+    )
+    return source, target
+
+
+def _number(value: Value) -> float:
+    """The value of a float constant with one element, and otherwise NaN."""
+    found = number(value) if value.type.is_float else None
+    return float("nan") if found is None else float(found)
+
+
+def _stored_array(recipe: Recipe, part: int) -> Array:
+    data = recipe.read()
+    return np.ascontiguousarray(data.arrays[part] if isinstance(data, Quantised) else data)

@@ -1,0 +1,195 @@
+"""Builds the program that the region kernel runs."""
+
+from collections.abc import Sequence
+from math import nan
+
+from npusim.ir import BOOL, F32, I32, DType
+from npusim.kernels.codegen.jit import Kernel
+from npusim.kernels.elementwise import instructions, regions
+from npusim.runtime.planning.arguments import Table, Word, product
+from npusim.runtime.planning.nodes import Node, chained
+from npusim.runtime.planning.steps import CHUNK_ELEMENTS, Share, Steps
+from npusim.runtime.planning.views import Axis, View, axes_of, merged
+
+_BLOCK = 1024  # Elements. A few registers and operands of this size fit the first-level cache.
+_TILE = 32  # The columns of a block that is read transposed.
+_FEW_COLUMNS = 8  # Below this, strided loops along another axis beat partial vectors.
+_FEW_ELEMENTS = 48  # A block of fewer takes longer to set up than to run.
+
+
+class Region:
+    """Elementwise work on views of one shape, in the order in which it is added."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[Node, View] = {}
+        self._program: list[Node] = []
+
+    def load(self, view: View, number: float = nan) -> Node:
+        node = Node(view.dtype, view, number=number)
+        self._tensors[node] = view
+        return node
+
+    def store(self, node: Node, view: View) -> None:
+        node = self.cast(node, view.dtype)
+        if node.view or not node.kernel:
+            self._program.append(node := node.copied())
+        node.view = self._tensors[node] = view
+
+    def cast(self, node: Node, to: DType) -> Node:
+        if node.dtype is to:
+            return node
+        if instructions.has_cast(node.dtype.value, to.value):
+            return self._compute("cast", to, instructions.cast(node.dtype.value, to.value), [node])
+        return self.cast(self.cast(node, F32 if to.is_float or node.dtype.is_float else I32), to)
+
+    def apply(self, kind: str, operands: Sequence[Node], gives: DType) -> Node:
+        """Any elementwise primitive."""
+        dtype = operands[0].dtype
+        if kind == "cast":
+            return self.cast(operands[0], gives)
+        if kind == "select":
+            return self._compute(kind, gives, instructions.select(gives.numpy.itemsize), operands)
+        if instructions.has_arithmetic(kind, dtype.value):
+            return self._compute(kind, gives, instructions.arithmetic(kind, dtype.value), operands)
+        wide = F32 if dtype.is_float else I32
+        result = self.apply(kind, [self.cast(x, wide) for x in operands], BOOL if gives is BOOL else wide)
+        return self.cast(result, gives)
+
+    def _compute(self, kind: str, dtype: DType, kernel: Kernel, operands: Sequence[Node]) -> Node:
+        self._program.append(Node(dtype, None, kernel, operands, kind))
+        return self._program[-1]
+
+    def run(self, steps: Steps, order: Sequence[int]) -> None:
+        """Adds the region as a step of its own, with its loops nested as in `order`."""
+        axes = self._axes(order)
+        if any(axis.capacity == 0 for axis in axes):
+            return
+        *rows, columns = merged(axes) or [self._unit_axis()]
+        if rows and columns.capacity * rows[-1].capacity < _FEW_ELEMENTS:
+            rows.append(rows.pop(max(range(len(rows)), key=lambda place: rows[place].capacity)))
+        if rows and columns.capacity < _FEW_COLUMNS <= rows[-1].capacity:
+            rows[-1], columns = columns, rows[-1]
+        block = width = self._block()
+        transposed = self._transposed_axis(rows, columns)
+        if transposed is not None:
+            rows.append(rows.pop(transposed))
+            width = max(_TILE, block // rows[-1].capacity & -_TILE)
+        height = block // width if transposed is None else min(block // width, rows[-1].capacity)
+        breadth = min(columns.capacity, CHUNK_ELEMENTS // height // width * width)
+        across = Share(columns.size, breadth)
+        down = Share(product(axis.size for axis in rows), CHUNK_ELEMENTS // breadth // height * height)
+        table = self._encode(steps, rows, columns, block, width)
+        steps.call(regions.elementwise, down.chunks * across.chunks, region=table, rows=down, columns=across)
+
+    def epilogue(self, steps: Steps, order: Sequence[int], split: int) -> Word:
+        """The table for `regions.finish`. The axes from `split` on must merge into one, the columns."""
+        axes = [axis._replace(size=axis.capacity) for axis in self._axes(order)]
+        *unmerged, columns = merged(axes[split:]) or [self._unit_axis()]
+        assert not unmerged or not all(axis.capacity for axis in axes)
+        return self._encode(steps, merged(axes[:split]), columns, _BLOCK, _BLOCK)
+
+    def matrices(self, order: Sequence[int], split: int) -> list[tuple[Word, int, int]]:
+        """The tensors with an element for each row and column of an epilogue, as `kernels.blocks.Matrix`."""
+        axes = [axis._replace(size=axis.capacity) for axis in self._axes(order)]
+        rows, columns = merged(axes[:split]), merged(axes[split:])
+        if len(rows) != 1 or len(columns) != 1:
+            return []
+        strides = zip(self._tensors.values(), rows[0].strides, columns[0].strides)
+        return [(view.address, down, across) for view, down, across in strides if down and across]
+
+    def _block(self) -> int:
+        """The elements in a block. A lone copy needs no registers, so its blocks may be longer."""
+        lone = len(self._program) == 1 and self._program[0].kind == "copy"
+        widest = max(node.itemsize for node in (*self._tensors, *self._program))
+        return CHUNK_ELEMENTS if lone else _BLOCK * max(1, 4 // widest)
+
+    def _axes(self, order: Sequence[int]) -> list[Axis]:
+        axes = axes_of(list(self._tensors.values()))
+        return [axes[axis] for axis in order]
+
+    def _unit_axis(self) -> Axis:
+        return Axis(1, 1, tuple(node.itemsize for node in self._tensors))
+
+    def _transposed_axis(self, rows: list[Axis], columns: Axis) -> int | None:
+        """The axis of the rows along which a tensor lies, if it does not lie along the columns."""
+        for index, node in enumerate(self._tensors):
+            if columns.strides[index] not in (0, node.itemsize):
+                for place, axis in enumerate(rows):
+                    # A few short rows are better read one at a time, in blocks along a longer axis.
+                    worthwhile = axis.capacity > 4 or columns.capacity > 4 * _TILE
+                    if axis.strides[index] == node.itemsize and worthwhile:
+                        return place
+        return None
+
+    def _encode(self, steps: Steps, rows: list[Axis], columns: Axis, block: int, width: int) -> Table:
+        rows = rows[::-1] or [self._unit_axis()]
+        tensors = [
+            word
+            for index, view in enumerate(self._tensors.values())
+            for word in (view.address, columns.strides[index], *(axis.strides[index] for axis in rows))
+        ]
+        encoder = _Encoder(list(self._tensors), columns.strides)
+        code = encoder.encode(chained(self._program))
+        frame = 8 * instructions.FRAME_HEADER_WORDS + 24 * (1 + len(self._tensors) + len(encoder.registers))
+        frame += -frame % 64
+        registers = []
+        for itemsize in encoder.registers:
+            registers += [frame, itemsize]
+            frame += block * itemsize + 192  # The gap keeps registers from sharing cache sets.
+        steps.frame_bytes = max(steps.frame_bytes, frame)
+        region = (
+            *(len(rows), Table(axis.size for axis in rows)),
+            *(len(self._tensors), Table(tensors)),
+            *(len(encoder.registers), Table(registers)),
+            *(len(code) // regions.INSTRUCTION_WORDS, Table(code)),
+            *(block, width, frame),
+        )
+        return Table([regions.run_region.address, *regions.run_region.words({"region": region})])
+
+
+class _Encoder:
+    """Gives each node a place in the frame. A tensor whose columns are strided goes through a register."""
+
+    def __init__(self, tensors: list[Node], steps: Sequence[int]) -> None:
+        self._places = {node: place for place, node in enumerate(tensors, 1)}
+        self._strided = {node for node, step in zip(tensors, steps) if step not in (0, node.itemsize)}
+        self._first_register = 1 + len(tensors)
+        self.registers: list[int] = []  # The size of each one's elements.
+
+    def encode(self, program: list[Node]) -> list[int]:
+        program = self._staged(program)
+        last_reader = {operand: node for node in program for operand in node.operands}
+        free: dict[int, list[int]] = {size: [] for size in instructions.SIZES}
+        code = []
+        for node in program:
+            operands = [self._places.get(operand, 0) for operand in node.operands]
+            for operand, place in dict(zip(node.operands, operands)).items():
+                if place >= self._first_register and last_reader[operand] is node:
+                    free[operand.itemsize].append(place)
+            if node not in self._places:
+                if not free[node.itemsize]:
+                    free[node.itemsize].append(self._first_register + len(self.registers))
+                    self.registers.append(node.itemsize)
+                self._places[node] = free[node.itemsize].pop()
+            assert node.kernel
+            code += [node.kernel.address, self._places[node], *operands]
+            code += [0] * (-len(code) % regions.INSTRUCTION_WORDS)
+        return code
+
+    def _staged(self, program: list[Node]) -> list[Node]:
+        if not self._strided:
+            return program
+        result: list[Node] = []
+        staged: dict[Node, Node] = {}
+        for node in program:
+            for operand in node.operands:
+                if operand in self._strided and operand not in staged and node.kind != "copy":
+                    staged[operand] = operand.copied()
+                    result.append(staged[operand])
+            node.operands = [staged.get(operand, operand) for operand in node.operands]
+            if node in self._strided and node.kind != "copy":
+                staged[node] = Node(node.dtype, None, node.kernel, node.operands)
+                result.append(staged[node])
+                node.kernel, node.operands = instructions.copy(node.itemsize), [staged[node]]
+            result.append(node)
+        return result
