@@ -7,7 +7,8 @@ from typing import Any, get_args
 from msgspec import inspect
 
 from npusim.target.keys import Key, flatten, target_keys
-from npusim.target.spec import Operand, Target
+from npusim.target.sections import Operand
+from npusim.target.spec import Target
 
 
 def peaks(target: Target) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import Any
 from npusim.errors import NpusimError
 from npusim.files import read_text
 from npusim.limits import MAX_TARGET_BYTES
-from npusim.target.spec import UNLIMITED
+from npusim.target.sections import UNLIMITED
 
 _CLOCK_HZ = 1e9  # the files state none
 _UNBOUNDED_BYTES = 2**60

@@ -7,7 +7,8 @@ from typing import cast
 from npusim.ir import Op, Value, definition
 from npusim.ops.tiling import MATRIX_KINDS, Tiling
 from npusim.target import Target
-from npusim.target.spec import Matrix, Operand
+from npusim.target.machine import Matrix
+from npusim.target.sections import Operand
 from npusim.timing.counts import Count, down, larger, up
 
 ShapeOf = Callable[[Value], Sequence[Count]]

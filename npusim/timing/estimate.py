@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from npusim.ir import Extents, Op, Value
 from npusim.target import Target
-from npusim.target.spec import Operand
+from npusim.target.sections import Operand
 from npusim.tiles import TileProgram, home_bytes
 from npusim.timing.accuracy import statement
 from npusim.timing.engines import operand_type
