@@ -129,3 +129,18 @@ def test_names_that_stand_for_checkpoints(tiny):
     assert not any(map(is_checkpoint, ["models/missing.onnx", "missing.mlir", "missing"]))
     with pytest.raises(NpusimError, match="did you mean 'qwen3-8b'"):
         open_checkpoint("qwen3-8")
+
+
+@pytest.mark.parametrize("change", ["rewritten", "replaced", "truncated", "deleted"])
+def test_weights_that_change_before_the_first_run_are_refused(change, tiny, tmp_path):
+    path = save(tmp_path / "model", *tiny[1:]) / "model.safetensors"
+    other = save(tmp_path / "other", tiny[1], random_weights(tiny[1], seed=1)) / "model.safetensors"
+    llm = npusim.llm.load(path.parent)
+    {
+        "rewritten": lambda: path.write_bytes(other.read_bytes()),
+        "replaced": lambda: other.replace(path),
+        "truncated": lambda: os.truncate(path, 4096),
+        "deleted": path.unlink,
+    }[change]()
+    with pytest.raises(NpusimError, match=r"model\.safetensors has changed since it was loaded"):
+        llm.logits(TOKENS)

@@ -5,7 +5,6 @@ import struct
 import zipfile
 from collections import OrderedDict
 from os import SEEK_END
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import msgspec
@@ -14,6 +13,7 @@ from npusim.errors import NpusimError
 from npusim.frontends.checkpoint.stored import Stored
 from npusim.ir import BF16, BOOL, F16, F32, I8, I16, I32, I64, U8, DType, TensorType, require
 from npusim.limits import MAX_TEXT_BYTES
+from npusim.weight_files import WeightFile
 
 _STORAGES = {
     "FloatStorage": F32, "HalfStorage": F16, "BFloat16Storage": BF16, "CharStorage": I8, "ByteStorage": U8,
@@ -60,12 +60,12 @@ class _Unpickler(pickle.Unpickler):
         return storage
 
 
-def pickled_tensors(path: Path) -> dict[str, Stored]:
-    with path.open("rb") as file:
+def pickled_tensors(weights: WeightFile) -> dict[str, Stored]:
+    with weights.path.open("rb") as file:
         read = _read_archive if file.peek(2).startswith(b"PK") else _read_stream
         try:
             tensors, spans = read(file)
-            return {name: _locate(x, path, spans[x.storage.key]) for name, x in tensors.items()}
+            return {name: _locate(x, weights, spans[x.storage.key]) for name, x in tensors.items()}
         except NpusimError:
             raise
         except Exception as error:  # pickle documents that damaged data may raise anything
@@ -105,9 +105,9 @@ def _read_stream(file: IO[bytes]) -> tuple[_Tensors, _Spans]:
     return tensors, spans
 
 
-def _locate(tensor: _Tensor, path: Path, span: range) -> Stored:
+def _locate(tensor: _Tensor, weights: WeightFile, span: range) -> Stored:
     dtype = tensor.storage.dtype
     offset = span.start + tensor.start * dtype.numpy.itemsize
-    stored = Stored(path, TensorType(tensor.shape, dtype), offset, tensor.strides)
+    stored = Stored(weights, TensorType(tensor.shape, dtype), offset, tensor.strides)
     stored.check_within(span.stop)
     return stored

@@ -1,30 +1,28 @@
 """Tensors that lie in a file, and recipes that are made a block of rows at a time."""
 
-import mmap
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
-from pathlib import Path
 
 import numpy as np
 
-from npusim.errors import NpusimError
 from npusim.ir import Array, Box, Data, Recipe, Shape, Source, TensorType, require
 from npusim.ir.recipes import as_slices
+from npusim.weight_files import WeightFile
 
 
 @dataclass(frozen=True)
 class Stored:
     """Where a tensor's elements are. `offset` counts bytes, and `strides` count elements."""
 
-    path: Path
+    file: WeightFile
     type: TensorType
     offset: int
     strides: Shape
 
     @classmethod
-    def row_major(cls, path: Path, type: TensorType, offset: int) -> "Stored":
-        return cls(path, type, offset, tuple(prod(type.shape[axis + 1 :]) for axis in range(type.rank)))
+    def row_major(cls, file: WeightFile, type: TensorType, offset: int) -> "Stored":
+        return cls(file, type, offset, tuple(prod(type.shape[axis + 1 :]) for axis in range(type.rank)))
 
     def check_within(self, end: int) -> None:
         """Refuses a tensor that reaches past this byte of the file."""
@@ -39,13 +37,9 @@ class Stored:
         """A copy of the box. The file is mapped only meanwhile, so that its pages do not stay resident."""
         dtype = self.type.dtype.numpy
         strides = [stride * dtype.itemsize for stride in self.strides]
-        try:
-            with self.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as pages:
-                return np.array(
-                    np.ndarray(self.type.shape, dtype, pages, self.offset, strides)[as_slices(box)]
-                )
-        except (OSError, TypeError, ValueError) as error:
-            raise NpusimError(f"{self.path} has changed since it was opened: {error}") from None
+        with self.file.unchanged():
+            whole = np.ndarray(self.type.shape, dtype, self.file.mapped(), self.offset, strides)
+            return np.array(whole[as_slices(box)])
 
 
 def by_rows(type: TensorType, make: Callable[[slice], Data]) -> Recipe:

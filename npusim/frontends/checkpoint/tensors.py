@@ -10,6 +10,7 @@ from npusim.frontends.checkpoint.pickles import pickled_tensors
 from npusim.frontends.checkpoint.stored import Stored
 from npusim.ir import DType, Recipe, Shape, Source, TensorType, require
 from npusim.limits import MAX_TEXT_BYTES
+from npusim.weight_files import WeightFile
 
 
 class CheckpointTensors:
@@ -34,7 +35,7 @@ class CheckpointTensors:
         held = stored.type
         require(
             held.shape == shape and (held.dtype is dtype if dtype else held.is_float),
-            f"{stored.path}: '{name}' is {held}, but config.json calls for {dtype or 'float'}{list(shape)}",
+            f"{stored.file.path}: '{name}' is {held}, but config.json calls for {dtype or 'float'}{list(shape)}",
         )
         self.unused.discard(name)
         return Source(held, stored.read)
@@ -45,7 +46,7 @@ def open_tensors(folder: Path) -> CheckpointTensors | None:
     stored: dict[str, Stored] = {}
     for path in _weight_files(folder):
         try:
-            stored |= _safetensors(path) if path.suffix == ".safetensors" else pickled_tensors(path)
+            stored |= (_safetensors if path.suffix == ".safetensors" else pickled_tensors)(WeightFile(path))
         except (NpusimError, OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
             raise NpusimError(f"{path} cannot be read: {error}; download or save it again") from None
     return CheckpointTensors(folder, stored) if stored else None
@@ -73,10 +74,10 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[int, int]
 
 
-def _safetensors(path: Path) -> dict[str, Stored]:
+def _safetensors(weights: WeightFile) -> dict[str, Stored]:
     """The header is read here because the library does not tell where a tensor lies."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
+    size = weights.size
+    with weights.path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         require(0 < length <= min(size - 8, MAX_TEXT_BYTES), "it does not start with a safetensors header")
         header = msgspec.json.decode(file.read(length), type=dict[str, object])
@@ -85,6 +86,6 @@ def _safetensors(path: Path) -> dict[str, Stored]:
     for name, entry in msgspec.convert(header, dict[str, _Entry]).items():
         require(entry.dtype.lower() in list(DType), f"{name!r} is {entry.dtype}, which is not implemented")
         start, stop = (8 + length + offset for offset in entry.data_offsets)
-        tensors[name] = Stored.row_major(path, TensorType(entry.shape, DType(entry.dtype.lower())), start)
+        tensors[name] = Stored.row_major(weights, TensorType(entry.shape, DType(entry.dtype.lower())), start)
         tensors[name].check_within(min(stop, size))
     return tensors

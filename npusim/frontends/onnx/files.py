@@ -6,7 +6,6 @@ are cut out before parsing and replaced by an external-data entry that points ba
 
 import mmap
 import os
-from contextlib import suppress
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -14,8 +13,7 @@ from onnx import ModelProto, TensorProto
 
 from npusim.errors import MissingWeights, NpusimError
 from npusim.limits import MAX_NESTING
-
-Buffer = bytes | mmap.mmap
+from npusim.weight_files import Buffer, WeightFile
 
 _LARGE = 4096  # bytes: a shorter message is left as it is
 _READ_WHOLE = 4 * 2**20  # bytes: a shorter file is read, so that it may be overwritten afterwards
@@ -32,34 +30,22 @@ _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 
 
-def _stamp(path: Path) -> tuple[int, int, int]:
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def _mapped(path: Path) -> Buffer:
-    with path.open("rb") as file:
-        empty = os.fstat(file.fileno()).st_size == 0
-        return b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-
-
 class ModelFiles:
     """The file of a model and the weight files beside it. A model given in memory has no path."""
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
         self._own: Buffer = b""
-        self._found: dict[str, tuple[Path, tuple[int, int, int]] | None] = {}
+        self._found: dict[str, WeightFile | None] = {}
 
     def parse(self) -> ModelProto:
         assert self._path is not None
         try:
             if not self._path.is_file():
                 raise NpusimError("there is no such file")
-            short = self._path.stat().st_size < _READ_WHOLE
-            self._own = self._path.read_bytes() if short else _mapped(self._path)
-            self._found[self._path.name] = self._path.absolute(), _stamp(self._path)
-            self._path = self._path.absolute()
+            own = self._found[self._path.name] = WeightFile(self._path)
+            self._path = own.path
+            self._own = own.path.read_bytes() if own.size < _READ_WHOLE else own.mapped()
             return ModelProto.FromString(self._stripped("model", 0, len(self._own), 0))
         except OSError as error:
             raise NpusimError(error.strerror) from None
@@ -74,27 +60,20 @@ class ModelFiles:
         """The length of a weight file, or None if it is missing."""
         if location not in self._found:
             path = self._checked(location)
-            self._found[location] = (path, _stamp(path)) if path and os.path.isfile(path) else None
+            self._found[location] = WeightFile(path) if path and os.path.isfile(path) else None
         found = self._found[location]
-        return found[1][1] if found else None
+        return found.size if found else None
 
     def contents(self, location: str) -> Buffer:
         found = self._found[location]
         if found is None:
             remedy = "put it beside the model" if self._path else "load the model by its path"
             raise MissingWeights(f"the weights file {location!r} is missing; {remedy}, or use `estimate`")
-        path, stamp = found
-        changed = NpusimError(f"{path} has changed since it was loaded; load the model again")
-        if path == self._path:
-            # A mapping outlives the deletion or replacement of its file, but sees what is written into it.
-            with suppress(OSError):
-                if isinstance(self._own, mmap.mmap) and (now := _stamp(path)) != stamp and now[0] == stamp[0]:
-                    raise changed
-            return self._own
-        with suppress(OSError):
-            if _stamp(path) == stamp:
-                return _mapped(path)
-        raise changed
+        if found.path != self._path:
+            return found.mapped()
+        if isinstance(self._own, mmap.mmap):
+            found.check(held_open=True)
+        return self._own
 
     def _checked(self, location: str) -> Path | None:
         outside = NpusimError(
