@@ -3,10 +3,11 @@
 from typing import Literal
 
 from npusim.frontends.onnx.builder import NodeBuilder
-from npusim.frontends.onnx.converters.common import as_matrix, axis_of, plus, times
+from npusim.frontends.onnx.converters.common import plus, times
 from npusim.frontends.onnx.registry import converts
 from npusim.ir import Value, require
 from npusim.ops.idioms import log1p, reshaped, widened
+from npusim.ops.layout import as_matrix, axis_of
 
 
 def normalising(b: NodeBuilder, kind: str, x: Value, axis: int | None, opset: int) -> Value:

@@ -5,11 +5,12 @@ from math import inf
 from typing import Literal
 
 from npusim.frontends.onnx.builder import NodeBuilder
-from npusim.frontends.onnx.converters.common import along, as_float, broadcast, joined, padded, plus
+from npusim.frontends.onnx.converters.common import as_float, plus
 from npusim.frontends.onnx.registry import converts
 from npusim.ir import BOOL, I64, DType, Value, require
 from npusim.ops.elements import places
 from npusim.ops.idioms import reshaped, sliced
+from npusim.ops.layout import along, broadcast, joined, padded
 
 
 def split_heads(b: NodeBuilder, x: Value, heads: int | None) -> Value:

@@ -6,12 +6,13 @@ from typing import Literal
 import numpy as np
 
 from npusim.frontends.onnx.builder import NodeBuilder
-from npusim.frontends.onnx.converters.common import axis_of, plus
+from npusim.frontends.onnx.converters.common import plus
 from npusim.frontends.onnx.registry import converts
 from npusim.ir import F32, I32, U8, Box, Recipe, TensorType, Value, require
 from npusim.ir.recipes import as_slices
 from npusim.ops.groupwise import Grouped, scale_type
 from npusim.ops.idioms import reshaped
+from npusim.ops.layout import axis_of
 from npusim.ops.matmul import activation_format
 from npusim.quant import Format, Quantised, pack, unpack
 from npusim.quant.format import ZeroKind

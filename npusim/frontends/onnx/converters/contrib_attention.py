@@ -11,11 +11,12 @@ from npusim.frontends.onnx.converters.attention import (
     rotary_embedding,
     split_heads,
 )
-from npusim.frontends.onnx.converters.common import as_scalar, joined, plus, split
+from npusim.frontends.onnx.converters.common import plus
 from npusim.frontends.onnx.converters.linear_quantisation import matmul_integer_to_float
 from npusim.frontends.onnx.registry import Ints, converts
 from npusim.ir import I64, Value, require
 from npusim.ops.idioms import reshaped
+from npusim.ops.layout import as_scalar, joined, split
 
 
 class Heads(TypedDict, total=False):

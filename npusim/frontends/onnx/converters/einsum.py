@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from math import prod
 
 from npusim.frontends.onnx.builder import NodeBuilder
-from npusim.frontends.onnx.converters.common import transposed
 from npusim.frontends.onnx.converters.products import product
 from npusim.frontends.onnx.converters.reductions import summed
 from npusim.frontends.onnx.registry import converts
 from npusim.ir import Value, require
 from npusim.ops.idioms import reshaped, sliced
+from npusim.ops.layout import transposed
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 

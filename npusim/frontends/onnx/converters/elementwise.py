@@ -4,9 +4,10 @@ from functools import partial, reduce
 from math import inf
 
 from npusim.frontends.onnx.builder import NodeBuilder
-from npusim.frontends.onnx.converters.common import as_float, as_scalar, broadcast
+from npusim.frontends.onnx.converters.common import as_float
 from npusim.frontends.onnx.registry import converts
 from npusim.ir import BOOL, I32, DType, Value, require
+from npusim.ops.layout import as_scalar, broadcast
 
 _UNARY = ["Abs", "Neg", "Not", "Ceil", "Floor", "Round", "Sqrt"]
 _UNARY += ["Exp", "Log", "Sin", "Cos", "Tanh", "Relu", "Sigmoid"]

@@ -13,12 +13,12 @@ from npusim.frontends.onnx.converters.attention import (
     split_heads,
     visible_keys,
 )
-from npusim.frontends.onnx.converters.common import broadcast, joined, padded, split
 from npusim.frontends.onnx.converters.indexing import scatter_nd
 from npusim.frontends.onnx.registry import converts
 from npusim.ir import I64, Value, require
 from npusim.ops.elements import places
 from npusim.ops.idioms import reshaped, sliced
+from npusim.ops.layout import broadcast, joined, padded, split
 
 
 def _cache(b: NodeBuilder, past: Value | None, new: Value, first: Value | int, capacity: int) -> Value:

@@ -4,12 +4,12 @@ from math import prod
 from typing import Literal
 
 from npusim.frontends.onnx.builder import NodeBuilder
-from npusim.frontends.onnx.converters.common import along, axis_of, broadcast
 from npusim.frontends.onnx.converters.elementwise import mod
 from npusim.frontends.onnx.registry import converts
 from npusim.ir import BOOL, F32, I32, I64, U8, Value, require
 from npusim.ops.elements import element_indices, flat_offset, with_own_places
 from npusim.ops.idioms import reshaped, sliced
+from npusim.ops.layout import along, axis_of, broadcast
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 

@@ -1,12 +1,13 @@
 """ONNX's quantisation: integer tensors, with scales and zero points as tensors of their own."""
 
 from npusim.frontends.onnx.builder import NodeBuilder
-from npusim.frontends.onnx.converters.common import along, as_float, as_scalar, axis_of, broadcast, plus
+from npusim.frontends.onnx.converters.common import as_float, plus
 from npusim.frontends.onnx.converters.products import with_vectors
 from npusim.frontends.onnx.registry import converts
 from npusim.ir import F32, U8, DType, Value, require
 from npusim.ops.groupwise import Grouped
 from npusim.ops.idioms import reshaped, sliced
+from npusim.ops.layout import along, as_scalar, axis_of, broadcast
 
 
 def _spread(b: NodeBuilder, parameter: Value, x: Value, axis: int, block_size: int) -> Value:

@@ -4,10 +4,11 @@ from math import prod
 from typing import Literal
 
 from npusim.frontends.onnx.builder import NodeBuilder
-from npusim.frontends.onnx.converters.common import along, as_float, axis_of, broadcast, plus
+from npusim.frontends.onnx.converters.common import as_float, plus
 from npusim.frontends.onnx.registry import converts
 from npusim.ir import F32, I32, DType, Value, require
 from npusim.ops.idioms import reshaped, widened
+from npusim.ops.layout import along, axis_of, broadcast
 
 
 def _from(axis: int, x: Value) -> range:

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from functools import partial
 
 from npusim.frontends.onnx.builder import NodeBuilder
-from npusim.frontends.onnx.converters.common import as_float, plus, times, transposed
+from npusim.frontends.onnx.converters.common import as_float, plus, times
 from npusim.frontends.onnx.registry import converts
 from npusim.ir import Value, require
 from npusim.ops.idioms import reshaped
+from npusim.ops.layout import transposed
 
 
 def with_vectors(b: NodeBuilder, x: Value, w: Value, multiply: Callable[[Value, Value], Value]) -> Value:

@@ -5,11 +5,12 @@ from functools import partial
 from math import prod
 
 from npusim.frontends.onnx.builder import NodeBuilder
-from npusim.frontends.onnx.converters.common import along, as_float, axes_of, axis_of, flipped, padded
+from npusim.frontends.onnx.converters.common import as_float
 from npusim.frontends.onnx.converters.elementwise import is_nan
 from npusim.frontends.onnx.registry import Ints, converts
 from npusim.ir import BOOL, I32, I64, U8, Value, require
 from npusim.ops.idioms import reduced, reshaped, sliced
+from npusim.ops.layout import along, axes_of, axis_of, flipped, padded
 
 # Reduces each of the axes to size 1.
 Reducer = Callable[[NodeBuilder, Value, Sequence[int]], Value]

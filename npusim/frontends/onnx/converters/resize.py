@@ -8,10 +8,11 @@ from typing import Literal
 import numpy as np
 
 from npusim.frontends.onnx.builder import NodeBuilder
-from npusim.frontends.onnx.converters.common import along, as_float, axes_of
+from npusim.frontends.onnx.converters.common import as_float
 from npusim.frontends.onnx.registry import Floats, Ints, converts
 from npusim.ir import BOOL, F32, I32, Array, Value, require
 from npusim.ops.idioms import reshaped
+from npusim.ops.layout import along, axes_of
 
 Coordinates = Literal[
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",

@@ -6,19 +6,12 @@ from typing import Literal
 import numpy as np
 
 from npusim.frontends.onnx.builder import NodeBuilder
-from npusim.frontends.onnx.converters import common
-from npusim.frontends.onnx.converters.common import (
-    as_matrix,
-    as_scalar,
-    axes_of,
-    axis_of,
-    broadcast,
-    transposed,
-)
 from npusim.frontends.onnx.registry import Ints, converts
 from npusim.ir import I32, Value, require
+from npusim.ops import layout
 from npusim.ops.elements import places
 from npusim.ops.idioms import reshaped
+from npusim.ops.layout import as_matrix, as_scalar, axes_of, axis_of, broadcast, transposed
 from npusim.ops.rules import broadcast_shapes
 
 
@@ -75,7 +68,7 @@ def tile(b: NodeBuilder, x: Value, repeats: Ints) -> Value:
 
 @converts("Concat")
 def concat(b: NodeBuilder, first: Value, *rest: Value, axis: int) -> Value:
-    return common.joined(b, (first, *rest), axis)
+    return layout.joined(b, (first, *rest), axis)
 
 
 @converts("Split")
@@ -89,7 +82,7 @@ def split(
         each = -(-size // count)
         split = tuple(min(each, max(size - part * each, 0)) for part in range(count))
     require(len(split) == count, f"it has {len(split)} sizes for {count} outputs")
-    return common.split(b, x, axis, split)
+    return layout.split(b, x, axis, split)
 
 
 @converts("Slice")
@@ -127,11 +120,11 @@ def pad(
     require(len(pads) == 2 * len(axes), f"expected {2 * len(axes)} pads, not {len(pads)}")
     for axis, before, after in zip(axes, pads, pads[len(axes) :]):
         if mode == "constant":
-            x = common.padded(
+            x = layout.padded(
                 b, x, axis, before, after, as_scalar(b, fill) if fill and fill.type.size else value
             )
             continue
-        x = common.padded(b, x, axis, min(before, 0), min(after, 0))
+        x = layout.padded(b, x, axis, min(before, 0), min(after, 0))
         added = max(before, 0), max(after, 0)
         if any(added):
             b.reserve(x.shape[axis] + sum(added))

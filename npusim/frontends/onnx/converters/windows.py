@@ -9,11 +9,12 @@ from typing import Any, Literal, TypedDict, Unpack
 import numpy as np
 
 from npusim.frontends.onnx.builder import NodeBuilder
-from npusim.frontends.onnx.converters.common import along, flipped, padded, plus
+from npusim.frontends.onnx.converters.common import plus
 from npusim.frontends.onnx.converters.elementwise import is_nan
 from npusim.frontends.onnx.registry import Ints, converts
 from npusim.ir import F32, I64, Array, Value, require
 from npusim.ops.idioms import reshaped, widened
+from npusim.ops.layout import along, flipped, padded
 
 
 class Window(TypedDict, total=False):
