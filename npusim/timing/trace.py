@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, islice
+from math import inf, nextafter
 from typing import Any
 
 from npusim.tiles import QUEUES, Command, TileProgram
@@ -36,18 +37,26 @@ def trace(
         if quota >= 0:
             slices += _instructions(timings[index], starts[index], quota)
 
-    microseconds = 1e6 / program.target.clock_hz
+    nanoseconds = 1e9 / program.target.clock_hz
     events: list[dict[str, Any]] = [
         {"ph": "M", "pid": 0, "tid": tid, "name": "thread_name", "args": {"name": name}}
         for tid, name in enumerate(_TRACKS)
     ]
     events.append({"ph": "M", "pid": 0, "name": "process_name", "args": {"name": program.target.name}})
     for track, name, start, end in slices:
-        times = {"ts": start * microseconds, "dur": (end - start) * microseconds}
+        # Perfetto rounds `ts` and `dur` apart, and drops a slice that then overlaps its neighbour.
+        first, last = round(start * nanoseconds), round(end * nanoseconds)
+        times = {"ts": _microseconds(first), "dur": _microseconds(last - first)}
         where = {"ph": "X", "pid": 0, "tid": _TRACKS.index(track), "cat": track, "name": name}
         events.append(where | times | {"args": {"start": start, "cycles": end - start}})
     about = {"format": FORMAT, "clock_hz": program.target.clock_hz, "cycles": starts[-1]}
     return {"traceEvents": events, "displayTimeUnit": "ns", "otherData": about}
+
+
+def _microseconds(nanoseconds: int) -> float:
+    """A number that gives these nanoseconds back, whether its reader rounds or truncates."""
+    value = nanoseconds / 1000
+    return value if value * 1000 >= nanoseconds else nextafter(value, inf)
 
 
 def _instructions(timed: Timed, start: int, quota: int) -> Iterator[_Slice]:

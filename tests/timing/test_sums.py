@@ -161,3 +161,16 @@ def test_a_trace_is_bounded_and_reaches_the_end(graph, limit):
     timeline = trace(program, max_slices=limit)
     assert sum(event["ph"] == "X" for event in timeline["traceEvents"]) <= limit
     assert sum(slices(timeline, "ops")[-1]) == time_program(program).cycles
+
+
+@pytest.mark.parametrize("whole", [round, int])
+@pytest.mark.parametrize("clock_hz", [1.3e9, 0.94e9, 7e9])
+def test_slices_of_a_track_do_not_overlap_in_whole_nanoseconds(clock_hz, whole):
+    """Perfetto reads `ts` and `dur` one by one, by rounding or by truncating."""
+    ends = {}
+    for event in trace(schedule(linear(900, 700, 500), toy(clock_hz=clock_hz)))["traceEvents"]:
+        if event["ph"] == "X":
+            start = whole(event["ts"] * 1000)
+            assert start >= ends.get(event["tid"], 0)
+            assert abs(start - event["args"]["start"] * 1e9 / clock_hz) <= 0.5001
+            ends[event["tid"]] = start + whole(event["dur"] * 1000)
