@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, reduce
 from math import prod
+from operator import or_
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from npusim.ir import Array, Op, Value
 from npusim.ops.tiling import SUMMED, visible_keys
 from npusim.schedule.candidates import Candidates, grains
 from npusim.schedule.routines import commands, memory_of, slot_bytes
+from npusim.tiles.program import Memory
 from npusim.timing.counts import Count, larger, smaller, tile_shape
 from npusim.timing.engines import matrix_op_cycles
 from npusim.timing.prices import Price, Prices
@@ -31,7 +33,7 @@ class Variant(NamedTuple):
     order: tuple[str, ...]
     buffers: int
     cycles: Array
-    needs: dict[str, Count]
+    needs: dict[Memory, Count]
     """Bytes, by memory."""
 
 
@@ -88,12 +90,13 @@ class Forecast:
         times = {node: repeats(node.dims, node.queue == "matrix") for node in self.nodes}
         work = {node: times[node] * node.price.work for node in self.nodes}
         busiest, turns = reduce(larger, self._resources(times, work)), list(self._turns(times, work))
-        once: dict[str, Count] = defaultdict(int)
-        again: dict[str, Count] = defaultdict(int)
+        once: dict[Memory, Count] = defaultdict(int)
+        again: dict[Memory, Count] = defaultdict(int)
         for value, size in self.slots.items():
             memory = memory_of(self.pipeline, value, self.target)
             once[memory] = once[memory] + size
-            again[memory] = again[memory] + size * (repeats(self.pipeline.filled_by(value), False) > 1)
+            refilled = reduce(or_, (self.loops[dim] for dim in self.pipeline.filled_by(value)), False)
+            again[memory] = again[memory] + size * refilled
         for count in buffers:
             cycles = reduce(larger, (ends + rest / count for ends, rest in turns), busiest)
             needs = {memory: once[memory] + (count - 1) * again[memory] for memory in once}

@@ -99,7 +99,10 @@ class _Scheduler:
         if (key, room) not in self.choices:
             self.choices[key, room] = self.searches[key].best(room)
         choice = self.choices[key, room]
-        assert choice, "the smallest pieces fit, and they are a candidate"
+        if choice is None:
+            raise NpusimError(
+                f"no tiling of {op!r} fits {room:,} bytes of scratchpad; pin fewer buffers, or raise scratchpad.bytes"
+            )
         return choice.routine
 
     def _least_room(self, op: Op, pin: Pin) -> int | None:

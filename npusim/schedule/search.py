@@ -1,6 +1,6 @@
 """Choosing a plan: a forecast ranks all candidates, and events decide among the best."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from math import inf
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from npusim.schedule.plans import Cut, Pin, Plan
 from npusim.schedule.routines import build_routine, needs
 from npusim.target import Target
 from npusim.tiles import Routine
+from npusim.tiles.program import Memory
 from npusim.tiles.stages import Pipeline
 from npusim.timing.events import Timer
 from npusim.timing.prices import Prices
@@ -65,12 +66,19 @@ class Search:
         self.error = _SMALL_ERROR if small else 0.0
         dma = self.target.dma
         self.overhead = prices.launch + dma.load_latency_cycles + dma.store_latency_cycles
+        self.routines: dict[Plan, Routine] = {}
         self.timed: dict[Plan, Choice] = {}
 
     def best(self, room: int) -> Choice | None:
         """None if nothing fits `room` bytes of scratchpad."""
-        best = None
-        for count, (forecast, plan) in enumerate(self._ranked(room)):
+        best, limits = None, {"scratchpad": room, "accumulator": self.target.accumulator.bytes}
+        # The forecast only guesses at a plan's bytes. Its routine decides whether it fits.
+        fitting = (
+            (forecast, plan)
+            for forecast, plan in self._ranked(limits)
+            if all(self._routine(plan).bytes_in(memory) <= size for memory, size in limits.items())
+        )
+        for count, (forecast, plan) in enumerate(fitting):
             hoped = forecast - self.error * (forecast - self.overhead)
             if best and (hoped >= _GOOD_ENOUGH * best.cycles or count >= self.max_timed):
                 break
@@ -81,14 +89,18 @@ class Search:
 
     def time(self, plan: Plan) -> Choice:
         if plan not in self.timed:
-            routine = build_routine(self.prices.task, plan, self.target)
+            routine = self._routine(plan)
             self.timed[plan] = Choice(
                 routine, Timer(self.prices, routine, self.prices.pipeline.capacities).outcome().cycles
             )
         return self.timed[plan]
 
-    def _ranked(self, room: int) -> Iterator[tuple[float, Plan]]:
-        limits = {"scratchpad": room, "accumulator": self.target.accumulator.bytes}
+    def _routine(self, plan: Plan) -> Routine:
+        if plan not in self.routines:
+            self.routines[plan] = build_routine(self.prices.task, plan, self.target)
+        return self.routines[plan]
+
+    def _ranked(self, limits: Mapping[Memory, int]) -> Iterator[tuple[float, Plan]]:
         scores = np.stack([variant.cycles for variant in self.variants])
         for score, variant in zip(scores, self.variants):
             for memory, need in variant.needs.items():

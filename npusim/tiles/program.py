@@ -144,6 +144,11 @@ class TileProgram:
         """What the steps compute: `source`, but with the composites that do not fit in their parts."""
         return self.split.graph
 
+    def padded(self, extents: Mapping[str, int]) -> dict[str, int]:
+        """The extents that the chip works on, when these are valid."""
+        capacities, policy = self.graph.extents, self.target.policy
+        return {name: policy.padded(size, int(capacities[name])) for name, size in extents.items()}
+
     def __str__(self) -> str:
         from npusim.tiles.printer import to_text
 

@@ -50,7 +50,10 @@ def tile_shape(tiling: Tiling, value: Value, steps: Mapping[str, Count]) -> list
         elif axis.plain:
             shape.append(steps[axis.dim])
         else:
-            shape.append(smaller(size, (up(steps[axis.dim] / axis.per) - 1) * axis.stride + axis.span))
+            reach = (up(steps[axis.dim] / axis.per) - 1) * axis.stride + axis.span
+            # A dimension that is not cut takes the whole axis, even rows that a stride passes over.
+            uncut = steps[axis.dim] >= int(tiling.dims[axis.dim].size)
+            shape.append(smaller(size, larger(reach, size * uncut)))
     return shape
 
 

@@ -34,9 +34,8 @@ class Timeline:
         self._timers: dict[Hashable, Timer] = {}
 
     def run(self, extents: Mapping[str, int] | None = None) -> Iterator[Timed]:
-        graph, policy = self.program.graph, self.program.target.policy
-        valid = resolve_extents(graph, extents)
-        padded = {name: policy.padded(size, int(graph.extents[name])) for name, size in valid.items()}
+        valid = resolve_extents(self.program.graph, extents)
+        padded = self.program.padded(valid)
         known: dict[Hashable, tuple[Timer, int]] = {}
         slack = 0
         for step in self.program.steps:

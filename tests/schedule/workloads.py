@@ -83,6 +83,14 @@ def convolution(b, size):
     return [y, b.pool(x, kind="max", window=(taps, 2), **place | {"pads": (0, 1, 0, 1)})]
 
 
+def strided_convolution(b, size):
+    """Its windows may leave the last rows and columns of the image unread."""
+    taps, strides, channels = size(3), (size(3), size(3)), size(48)
+    x = b.input("x", (1, channels, size(14) + 2, size(14) + 2))
+    place = {"strides": strides, "pads": (size(2) - 1,) * 4, "dilations": (1, 1)}
+    return [b.conv(x, b.constant(floats(size(32), channels, taps, taps)), **place)]
+
+
 def attention(b, size):
     shared, heads, queries, keys = size(3), size(2), size(40), size(120)
     q = b.input("q", (1, heads * shared, queries, 8))
@@ -118,7 +126,7 @@ def movement(b, size):
 
 
 ONE_OP = (matmul, batched_matmul, integer_matmul, quantised_linear, gated_linear, add_norm, attention)
-ALL = (*ONE_OP, long_rows, convolution, decoder, movement)
+ALL = (*ONE_OP, long_rows, convolution, strided_convolution, decoder, movement)
 
 
 def build(kind, size):

@@ -1,3 +1,5 @@
+import re
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
 
@@ -9,12 +11,22 @@ from hypothesis import strategies as st
 
 import npusim
 from npusim.errors import HazardError
+from npusim.ir import Extent
 from npusim.ops.samples import sample_inputs
 from npusim.quant import Quantised
 from npusim.target.strategies import targets
 from npusim.testing.strategies import graphs
 from npusim.tiles import Command, Loop, unroll
-from tests.schedule.workloads import inputs_for, short_extents, workloads
+from tests.schedule.workloads import (
+    attention,
+    convolution,
+    decoder,
+    floats,
+    inputs_for,
+    short_extents,
+    strided_convolution,
+    workloads,
+)
 
 
 def bits(outputs):
@@ -41,6 +53,54 @@ def test_cut_ops_give_the_bits_of_whole_ones(graph, target, short):
 @given(graphs(), targets())
 def test_drawn_graphs_give_the_same_bits(graph, target):
     assert_same_bits(npusim.compile(graph, target), sample_inputs)
+
+
+@settings(max_examples=30)
+@given(workloads([strided_convolution, convolution, attention, decoder]), targets(600, 12_000))
+def test_a_schedule_for_a_small_scratchpad_is_safe_or_refused(graph, target):
+    program = npusim.compile(graph, target, passes=[])
+    try:
+        peaks = program.estimate().peak_bytes
+    except npusim.NpusimError as refusal:
+        assert re.search(r"raise (scratchpad|accumulator)\.bytes", str(refusal))
+        return
+    assert peaks["scratchpad"] <= target.scratchpad.bytes
+    if next(islice(unroll(program.tiles), 3000, None), None) is None:
+        assert_same_bits(program, inputs_for)
+
+
+def strided(b):
+    x, w = b.input("x", (1, 32, 14, 14)), b.constant(floats(32, 32, 1, 1))
+    return b.conv(x, w, strides=(2, 2), pads=(0, 0, 0, 0), dilations=(1, 1))
+
+
+def windowed(b):
+    k, v = (b.input(name, (1, 2, 256, 64)) for name in "kv")
+    return b.attention(b.input("q", (1, 2, 64, 64)), k, v, scale=0.1, causal=True, window=40, key_block=128)
+
+
+@pytest.mark.parametrize(("make", "cores", "kibibytes"), [(strided, 1, 32), (windowed, 2, 128)])
+def test_buffers_fit_whatever_a_stride_or_a_mask_leaves_out(make, cores, kibibytes):
+    b = npusim.Builder()
+    keys = {"cores": cores, "scratchpad.bytes": kibibytes * 1024}
+    program = npusim.compile(b.build({"y": make(b)}), set=keys)
+    assert program.estimate().peak_bytes["scratchpad"] <= kibibytes * 1024
+    assert_same_bits(program, inputs_for)
+
+
+@pytest.mark.parametrize(("block", "safe"), [(1, True), (8, True), (32, False), (0, False)])
+def test_the_padding_that_is_timed_is_run(block, safe):
+    b = npusim.Builder()
+    graph = b.build({"y": b.neg(b.input("x", (Extent(64, "tokens"), 16)))})
+    pins = {"*": {"tile": {"d0": 64, "d1": 16}}}
+    program = npusim.compile(graph, set={"policy.extent_block": block}, pins=pins)
+    (step,) = program.tiles.steps
+    for_8_tokens = {name: x._replace(slot_bytes=8 * 16 * 4) for name, x in step.routine.buffers.items()}
+    step = replace(step, routine=replace(step.routine, buffers=for_8_tokens))
+    program.tiles = replace(program.tiles, steps=(step,))
+    with nullcontext() if safe else pytest.raises(HazardError, match="overrun"):
+        outputs = program.run({"x": floats(5, 16)}, 1, True, {"tokens": 5}).outputs
+        assert np.array_equal(outputs["y"], -floats(5, 16))
 
 
 def two_layers(buffers=2, **keys):

@@ -14,6 +14,7 @@ from npusim.runtime.executable import Executable
 from npusim.runtime.ports import Port, check_input_names
 from npusim.runtime.strict.memory import Memory
 from npusim.runtime.strict.order import Event, Order
+from npusim.runtime.strict.stores import Stores
 from npusim.runtime.strict.tensors import TensorStore
 from npusim.tiles import TensorBox, Tile, TileProgram, unroll
 
@@ -29,7 +30,10 @@ def run_strictly(
     check_input_names(inputs, graph)
     ports = {name: Port(name, value.type, name in graph.states) for name, value in graph.inputs.items()}
     given = {name: port.accept(inputs[name], sizes) for name, port in ports.items()}
-    tensors = TensorStore({graph.inputs[name]: port.wrap(given[name]) for name, port in ports.items()}, sizes)
+    tensors = TensorStore({graph.inputs[name]: port.wrap(given[name]) for name, port in ports.items()})
+    if (padded := program.padded(sizes)) != sizes:
+        # The chip works on the padding too. Its values are thrown away, but its hazards are real.
+        _Machine(program, None, threads).run(padded)
     _Machine(program, tensors, threads).run(sizes)
 
     outputs = {
@@ -48,7 +52,9 @@ def _copies(data: Data) -> list[Any]:
 
 
 class _Machine:
-    def __init__(self, program: TileProgram, tensors: TensorStore, threads: int | None) -> None:
+    """Without `tensors` it makes every access, and computes nothing."""
+
+    def __init__(self, program: TileProgram, tensors: TensorStore | None, threads: int | None) -> None:
         self.program, self.tensors, self.threads = program, tensors, threads
         target = program.target
         sizes = {"scratchpad": target.scratchpad.bytes, "accumulator": target.accumulator.bytes}
@@ -64,18 +70,24 @@ class _Machine:
         batches = groupby(unroll(program, extents), key=lambda instruction: instruction.step)
         number, instructions = next(batches, (-1, ()))
         for index, step in enumerate(program.steps):
-            self.tensors.begin_step(step.op.results)
+            self.stores = Stores(step.op.results, extents)
+            if self.tensors:
+                self.tensors.begin_step(step.op.results)
             if number == index:  # a step on empty tensors has no instructions
                 for instruction in instructions:
                     self._execute(order.begin(instruction))
                 number, instructions = next(batches, (-1, ()))
-            self.tensors.end_step(step.op.name, dying[index])
+            self.stores.check_complete(step.op.name)
+            if self.tensors:
+                self.tensors.end_step(dying[index])
             self.executables.clear()
 
     def _execute(self, event: Event) -> None:
         instruction = event.instruction
         data = [self._read(event, source) for source in instruction.reads]
-        if (piece := instruction.piece) is not None:
+        if not self.tensors:
+            data = [None] * len(instruction.writes)
+        elif (piece := instruction.piece) is not None:
             if piece not in self.executables:
                 self.executables[piece] = Executable(piece)
             data = list(self.executables[piece].run(dict(zip(piece.inputs, data)), self.threads).values())
@@ -100,7 +112,7 @@ class _Machine:
         if source.home and base.type.size:
             for core in self.cores:
                 core[source.home.memory].read(event, source.home, base)
-        return self.tensors.read(source.value, source.box)
+        return self.tensors and self.tensors.read(source.value, source.box)
 
     def _write(self, event: Event, destination: Tile | TensorBox, data: Data) -> None:
         if isinstance(destination, Tile):
@@ -118,4 +130,6 @@ class _Machine:
                 claim = core[home.memory].share if value in self.housed else core[home.memory].write
                 claim(event, home, value)
             self.housed.add(value)
-        self.tensors.write(event, value, destination.box, data)
+        self.stores.add(event, value, destination.box)
+        if self.tensors:
+            self.tensors.write(value, destination.box, data)
