@@ -9,6 +9,7 @@ import msgspec
 
 from npusim.errors import OUT_OF_MEMORY, NpusimError
 from npusim.files import read_text
+from npusim.forking import delaying_forks
 from npusim.ir import Extents, Graph, resolve_extents
 from npusim.passes import Lowered, Options, Plugin, lower
 from npusim.target import Target, load_target
@@ -61,6 +62,7 @@ class Program:
 
     def __init__(self, lowered: Lowered, target: Target, pins: "Pins | None" = None) -> None:
         self.lowered, self.graph, self.target, self._pins = lowered, lowered.graph, target, pins
+        self._executable: Executable | None = None
 
     def __repr__(self) -> str:
         return f"<Program of {len(self.graph.ops)} ops for {self.target.name}>"
@@ -72,11 +74,14 @@ class Program:
 
         return schedule(self.graph, self.target, self._pins)
 
-    @cached_property
+    @property
     def executable(self) -> "Executable":
-        from npusim.runtime import Executable
+        if self._executable is None:
+            with delaying_forks():
+                from npusim.runtime import Executable
 
-        return Executable(self.graph)
+                self._executable = Executable(self.graph)
+        return self._executable
 
     def run(
         self,
@@ -89,9 +94,10 @@ class Program:
         against a modelled scratchpad, and raises a `HazardError` if the schedule is unsafe."""
         try:
             if strict:
-                from npusim.runtime.strict import run_strictly
+                with delaying_forks():  # It plans each tile as it goes.
+                    from npusim.runtime.strict import run_strictly
 
-                return Result(run_strictly(self.tiles, inputs, threads, extents), self, extents)
+                    return Result(run_strictly(self.tiles, inputs, threads, extents), self, extents)
             return Result(self.executable.run(inputs, threads, extents), self, extents)
         except MemoryError as error:
             raise NpusimError(f"{OUT_OF_MEMORY} ({error})") from None

@@ -12,6 +12,7 @@ from weakref import ref
 import numpy as np
 
 from npusim.errors import NpusimError
+from npusim.forking import delaying_forks
 from npusim.ir import Array, Data, Extent, Extents, Graph, resolve_extents
 from npusim.kernels.isa import host
 from npusim.runtime.execution.image import Image, Workspace
@@ -50,7 +51,7 @@ class Executable:
 
     def prepare(self, threads: int | None = None, progress: Progress | None = None) -> Image:
         """Plans the graph, loads its kernels and makes its weights. The first run does this if need be."""
-        with self._preparing:
+        with delaying_forks(), self._preparing:
             self._image = self._image or self._link(_checked_threads(threads), progress)
         return self._image
 

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,16 @@ table, out, index = np.array([5, 6, 7]), np.zeros(1, np.int64), np.array([2])
 axes, starts = np.array([1, 0, 0, 0]), np.array([array.ctypes.data for array in (table, index, out)])
 gather("i64").run(1, bounds=(3, 0, 0), nest=(1, axes.ctypes.data, starts.ctypes.data), share=(1, 1), stride=8, run=8)
 print(out[0], "compiled" if "numba" in sys.modules else "loaded")
+"""
+
+A_PRODUCT = """
+import numpy as np
+from npusim.ir import I8, Builder
+from npusim.runtime import Executable
+
+b, x = Builder(), np.arange(-128, 128, dtype=np.int8).reshape(8, 32)
+graph = b.build({"y": b.matmul(b.input("x", x.shape, I8), b.constant(x.T))})
+print(np.array_equal(Executable(graph).run({"x": x}, threads=1)["y"], x.astype(int) @ x.T))
 """
 
 
@@ -108,3 +119,20 @@ def test_warm_refuses_a_cache_that_it_cannot_write(tmp_path, monkeypatch, cli):
     result = cli("warm")
     assert result.code == 2
     assert "set NUMBA_CACHE_DIR to a writable folder" in result.err
+
+
+@pytest.mark.parametrize("setting", ["NUMBA_DISABLE_JIT=1", "NUMBA_ENABLE_AVX=0"])
+def test_numba_settings_for_other_code_leave_the_values_right(tmp_path, setting):
+    name, value = setting.split("=")
+    assert printed(start(A_PRODUCT, NUMBA_CACHE_DIR=tmp_path, **{name: value})) == ["True"]
+
+
+def test_a_setting_that_numba_got_elsewhere_does_not_abort(tmp_path):
+    script = "from numba.core import config; config.ENABLE_AVX = 0" + A_PRODUCT
+    assert printed(start(script, NUMBA_CACHE_DIR=tmp_path)) == ["True"]
+
+
+def test_the_compilers_whose_internals_we_use_are_bounded():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    bounded = {line.partition(">")[0] for line in declared if "<" in line}
+    assert {"numba", "llvmlite"} <= bounded

@@ -2,12 +2,14 @@ import os
 import signal
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from npusim.ir import Builder
+import npusim
+from npusim.ir import F32, Builder, Source, TensorType
 from npusim.runtime import Executable
 from npusim.runtime.execution.team import TEAM
 
@@ -40,19 +42,52 @@ def test_callers_on_any_number_of_threads_get_the_same_bits():
         assert all(pool.map(call, range(4)))
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def holds_in_a_child(check):
+    if not hasattr(os, "fork"):
+        pytest.skip("needs fork")
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        child = os.fork()
+    if not child:
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(30)
+            os._exit(0 if check() else 1)
+        finally:
+            os._exit(2)
+    return os.waitpid(child, 0)[1] == 0
+
+
 def test_a_forked_child_gets_workers_of_its_own():
     executable = make_executable()
     wanted = executable.run(inputs(0), threads=2)["y"]
-    if not (child := os.fork()):
-        try:
-            signal.alarm(60)
-            same = np.array_equal(executable.run(inputs(0), threads=2)["y"], wanted)
-            os._exit(0 if same and threading.active_count() == 2 else 1)
-        finally:
-            os._exit(2)
-    assert os.waitpid(child, 0)[1] == 0
+    assert holds_in_a_child(
+        lambda: (
+            np.array_equal(executable.run(inputs(0), threads=2)["y"], wanted)
+            and threading.active_count() == 2
+        )
+    )
+
+
+@pytest.mark.parametrize("columns", [64, 1 << 18])  # The weights are made by the caller, or by a pool.
+def test_a_fork_during_another_threads_first_run_leaves_a_child_that_runs(columns):
+    reading, b = threading.Event(), Builder()
+
+    def slowly(box):
+        reading.set()
+        time.sleep(0.2)
+        return np.full([len(indices) for indices in box], 3, np.float32)
+
+    weights = b.constant(Source(TensorType((8, columns), F32), slowly))
+    program = npusim.compile(b.build({"y": b.add(b.input("x", (8, 1)), weights)}), passes=[])
+
+    def runs():
+        return (program.run({"x": np.ones((8, 1), np.float32)}, threads=2).outputs["y"] == 4).all()
+
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(runs)
+        assert reading.wait(60)
+        assert holds_in_a_child(runs)
+        assert first.result()
 
 
 def test_idle_workers_go_to_sleep():

@@ -83,7 +83,7 @@ def _surroundings(source: str) -> str:
         new = _scan(pending.pop())[1] - found
         found |= new
         pending += new
-    machine = [str(current_isa()), host.triple(), host.cpu_name(), *sorted(host.features())]
+    machine = [str(current_isa()), host.triple(), host.cpu_name(), host.feature_flags()]
     return " ".join([llvmlite.__version__, *machine, *sorted(_scan(path)[0] for path in found)])
 
 

@@ -1,23 +1,53 @@
 """Turns a kernel into object code that runs without Numba. The only module that imports Numba."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 import numba
 from llvmlite import ir
 from numba import extending, types
-from numba.core import compiler
+from numba.core import codegen, compiler, config
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
-llvm.initialize_native_asmparser()  # For the one line of assembly, the spin hint.
+from npusim.kernels.isa import host
+
+llvm.initialize_native_asmparser()  # For the spin hint and the empty assembly that pins values.
 
 Function = Callable[..., Any]
 
 _RESULTS = {None: types.void, "word": types.int64, "pointer": types.CPointer(types.int64)}
 _WORD = ir.IntType(64)
+
+
+class _HostCodegen(codegen.JITCPUCodegen):
+    """Compiles for the CPU that the kernels were written for, whatever Numba's own settings say."""
+
+    def _get_host_cpu_name(self) -> str:
+        return host.cpu_name()
+
+    def _get_host_cpu_features(self) -> str:
+        return host.feature_flags()
+
+
+@cache
+def _codegen() -> Any:
+    return _HostCodegen("npusim")
+
+
+@contextmanager
+def _jit_enabled() -> Iterator[None]:
+    """`NUMBA_DISABLE_JIT` is for debugging a user's own functions. Kernels cannot run as Python."""
+    config.reload_config()
+    disabled, config.DISABLE_JIT = config.DISABLE_JIT, 0
+    try:
+        yield
+    finally:
+        config.DISABLE_JIT = disabled
 
 
 def compile_emitter(emit: Function, entry: str) -> bytes:
@@ -39,9 +69,9 @@ def compile_function(function: Function, words: int | None, entry: str) -> bytes
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     flags.error_model = "numpy"
     signature = (types.int64,) * (3 if words is None else 2 + words)
-    with global_compiler_lock:
+    with global_compiler_lock, _jit_enabled():
         typing, target = cpu_target.typing_context, cpu_target.target_context
-        library = target.codegen().create_library(function.__name__)
+        library = _codegen().create_library(function.__name__)
         library.enable_object_caching()
         body = compiler.compile_extra(typing, target, function, signature, types.void, flags, {}, library)
         library.add_ir_module(_entry_module(body, words, entry))

@@ -20,7 +20,6 @@ private to the calling thread.
 import ctypes
 import inspect
 import itertools
-import os
 import struct
 import sys
 import threading
@@ -31,6 +30,7 @@ from typing import Annotated, Any, Literal, ParamSpec, TypeAlias, TypeVar, cast,
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from npusim.forking import delaying_forks
 from npusim.kernels.codegen import cache
 from npusim.kernels.codegen.emitter import Emitter
 from npusim.kernels.codegen.vector import F32, I32, I64, Val
@@ -48,10 +48,6 @@ _C_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c
 
 _families: list[Callable[[], Iterator["Kernel"]]] = []
 _loading = threading.RLock()
-if hasattr(os, "register_at_fork"):  # A child must not inherit a half-made kernel.
-    os.register_at_fork(
-        before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release
-    )
 
 
 class Kernel:
@@ -79,13 +75,14 @@ class Kernel:
     @property
     def address(self) -> int:
         """Where the machine code starts. The first use loads it from disk, or else compiles it."""
-        with _loading:
-            if not self._address:
-                self._engine = _link(self.object_code())
-                self._address = self._engine.get_function_address(_ENTRY)
+        if not self._address:
+            with delaying_forks(), _loading:
+                if not self._address:
+                    self._engine = _link(self.object_code())
+                    self._address = self._engine.get_function_address(_ENTRY)
         return self._address
 
-    @cached_property
+    @property
     def entry(self) -> Callable[[Any, int, int], None]:
         """The machine code as a Python function, which releases the GIL."""
         return _C_SIGNATURE(self.address)
@@ -95,8 +92,9 @@ class Kernel:
         words = self.words(arguments)
         packed = struct.pack(f"{len(words)}q", *words)
         memory = ctypes.create_string_buffer(scratch + 128)
+        entry = self.entry
         for chunk in range(chunks):
-            self.entry(packed, chunk, ctypes.addressof(memory) + 63 & -64)
+            entry(packed, chunk, ctypes.addressof(memory) + 63 & -64)
 
     @cached_property
     def key(self) -> str:

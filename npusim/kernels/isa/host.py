@@ -1,4 +1,4 @@
-"""The CPU that kernels are compiled for, as Numba sees it but without importing Numba."""
+"""The CPU that kernels are compiled for, which Numba's environment variables may lower."""
 
 import os
 from functools import cache
@@ -7,20 +7,29 @@ import llvmlite.binding as llvm
 
 
 @cache
-def cpu_name() -> str:
-    return os.environ.get("NUMBA_CPU_NAME") or str(llvm.get_host_cpu_name())
+def _without_avx() -> bool:
+    return os.environ.get("NUMBA_ENABLE_AVX", "").strip() == "0"
 
 
 @cache
-def features() -> frozenset[str]:
-    """The instruction set extensions that kernels may use, by LLVM's names."""
+def cpu_name() -> str:
+    return "generic" if _without_avx() else os.environ.get("NUMBA_CPU_NAME") or str(llvm.get_host_cpu_name())
+
+
+@cache
+def feature_flags() -> str:
+    """The instruction set extensions that kernels may and may not use, as LLVM lists them."""
+    if _without_avx():
+        return ""
     flags = os.environ.get("NUMBA_CPU_FEATURES", "" if cpu_name().lower() == "generic" else None)
-    if flags is None:
-        try:
-            flags = llvm.get_host_cpu_features().flatten()
-        except RuntimeError:  # LLVM cannot read them on every system.
-            flags = ""
-    return frozenset(flag[1:] for flag in flags.split(",") if flag.startswith("+"))
+    try:
+        return str(llvm.get_host_cpu_features().flatten()) if flags is None else flags
+    except RuntimeError:  # LLVM cannot read them on every system.
+        return ""
+
+
+def features() -> set[str]:
+    return {flag[1:] for flag in feature_flags().split(",") if flag.startswith("+")}
 
 
 @cache
