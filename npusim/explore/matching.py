@@ -21,6 +21,8 @@ class Match:
 
     before: Sequence[OpReport]
     after: Sequence[OpReport]
+    periods: tuple[float, float]
+    """The seconds of one cycle, before and after."""
 
     @property
     def name(self) -> str:
@@ -35,11 +37,23 @@ class Match:
         return after - before
 
     @property
+    def seconds(self) -> tuple[float, float]:
+        before, after = self.totals()
+        return before * self.periods[0], after * self.periods[1]
+
+    @property
+    def delay(self) -> float:
+        """The change in time. Unlike that in cycles, it tells slower from faster whatever the clocks."""
+        before, after = self.seconds
+        return after - before
+
+    @property
     def status(self) -> str:
         if not (self.before and self.after):
             return "added" if self.after else "removed"
         same_ops = [op.op for op in self.before] == [op.op for op in self.after]
-        return "same" if same_ops and all(a == b for a, b in map(self.totals, OP_FIGURES)) else "changed"
+        same_work = all(a == b for a, b in map(self.totals, OP_FIGURES))
+        return "same" if same_ops and same_work and not self.delay else "changed"
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -47,6 +61,7 @@ class Match:
             "status": self.status,
             "ops": _pair([op.name for op in self.before], [op.name for op in self.after]),
             "sources": list(dict.fromkeys(s for op in (*self.before, *self.after) for s in op.sources)),
+            "seconds": _pair(*self.seconds),
             **{figure: _pair(*self.totals(figure)) for figure in OP_FIGURES},
         }
 
@@ -74,11 +89,15 @@ def diff(before: Report, after: Report) -> Diff:
     groups += _pairs(left, lambda op: op.name)
     groups += [[place] for place in left]
     groups.sort(key=lambda group: max(group)[1] / len(sides[max(group)[0]]))
-    matches = [
-        Match(*([ops[index] for s, index in sorted(group) if s == side] for side, ops in enumerate(sides)))
-        for group in groups
-    ]
+    matches = []
+    for group in groups:
+        old, new = ([ops[index] for s, index in sorted(group) if s == side] for side, ops in enumerate(sides))
+        matches.append(Match(old, new, (_period(before), _period(after))))
     return Diff(before, after, matches)
+
+
+def _period(report: Report) -> float:
+    return 1 / report.clock_hz if report.clock_hz else float(f"{report.seconds / max(report.cycles, 1):.12g}")
 
 
 def diff_phases(before: Mapping[str, Report], after: Mapping[str, Report]) -> dict[str, Diff]:

@@ -29,7 +29,7 @@ _TOTALS: list[Figure] = [
 
 @dataclass(frozen=True)
 class DiffRow:
-    """The matches of one op in all layers."""
+    """The matches of one op in all layers where it changes in one direction."""
 
     name: str
     op: str
@@ -38,15 +38,16 @@ class DiffRow:
     @property
     def whole(self) -> Match:
         before = [op for match in self.matches for op in match.before]
-        return Match(before, [op for match in self.matches for op in match.after])
+        return Match(before, [op for match in self.matches for op in match.after], self.matches[0].periods)
 
 
 def print_diff(diff: Diff, console: Console, title: str) -> None:
     """Prints the ops that differ, with repeated layers folded, and the totals."""
     console.print(plain(title, "bold"))
-    shown, rest = largest(changed_rows(diff), lambda row: abs(row.whole.change))
-    if rest:
-        shown.append(DiffRow("(all others)", "", [match for row in rest for match in row.matches]))
+    shown, rest = largest(changed_rows(diff), lambda row: abs(row.whole.delay))
+    for direction in dict.fromkeys(_direction(row.whole) for row in rest):
+        matches = [match for row in rest for match in row.matches if _direction(match) == direction]
+        shown.append(DiffRow(f"(others, {direction})", "", matches))
     if shown:
         print_table(diff_table(shown), console)
     print_facts(diff_facts(diff), console)
@@ -60,15 +61,26 @@ def changed_rows(diff: Diff) -> list[DiffRow]:
     groups = defaultdict(list)
     for match in diff.matches:
         if match.status != "same":
-            groups[pattern(match.name), _arrow(_kinds(match.before), _kinds(match.after))].append(match)
-    return [DiffRow(common_name(m.name for m in group), kinds, group) for (_, kinds), group in groups.items()]
+            kinds = _arrow(_kinds(match.before), _kinds(match.after))
+            groups[kinds, pattern(match.name), _direction(match)].append(match)
+    return [DiffRow(common_name(m.name for m in group), key[0], group) for key, group in groups.items()]
+
+
+def _direction(match: Match) -> str:
+    return "slower" if match.delay > 0 else "faster" if match.delay else "as fast"
+
+
+def measured(match: Match) -> tuple[str, float, float]:
+    """A unit, and the cost in it before and after: cycles, unless the clocks differ."""
+    return ("cycles", *match.totals()) if len(set(match.periods)) == 1 else ("seconds", *match.seconds)
 
 
 def diff_table(rows: Sequence[DiffRow]) -> Table:
-    cells = []
+    cells, unit = [], "cycles"
     for row in rows:
         whole = row.whole
-        (before, after), change = whole.totals(), whole.change
+        unit, before, after = measured(whole)
+        show, change = "{:,}".format if unit == "cycles" else units.duration, after - before
         limits = (cycles_by_bound(ops)[0][0] if ops else "none" for ops in (whole.before, whole.after))
         cells.append(
             [
@@ -76,12 +88,16 @@ def diff_table(rows: Sequence[DiffRow]) -> Table:
                 Cell(row.op),
                 Cell(_arrow(*limits)),
                 Cell(f"{len(row.matches):,}", len(row.matches)),
-                Cell(f"{before:,}", before),
-                Cell(f"{after:,}", after),
-                Cell(f"{change:+,}", change, tone="bad" if change > 0 else "good" if change else ""),
+                Cell(show(before), before),
+                Cell(show(after), after),
+                Cell(
+                    "+" * (change >= 0) + show(change),
+                    change,
+                    tone="bad" if change > 0 else "good" if change else "",
+                ),
             ]
         )
-    caption = "Cycles. Repeated layers share a row. Open a name to see its ops and source nodes."
+    caption = f"In {unit}. Repeated layers share a row. Open a name to see its ops and source nodes."
     return Table(
         "Ops that differ", caption, ["name", "op", "limit", "count", "before", "after", "change"], cells
     )

@@ -93,3 +93,23 @@ def test_files_that_cannot_be_compared_are_refused(op, report, run_diff):
     ]:
         code, _, err = run_diff(good, other)
         assert code == 2 and cause in err
+
+
+def test_other_clocks_are_compared_in_time(op, report, run_diff):
+    before = report([op("fc", 1000), op("same", 1000)])
+    after = report([op("fc", 1500), op("same", 1000)], clock_hz=2e9).to_dict() | {"seconds": 1.25e-6}
+    out = run_diff(before.to_dict(), after)[1]
+    assert re.search(r"fc +matmul +matrix +1 +1 us +750 ns +-250 ns", out)
+    assert re.search(r"same +matmul +matrix +1 +1 us +500 ns +-500 ns", out)
+    ops = json.loads(run_diff(before.to_dict(), after, "--json")[1])["ops"]
+    assert ops[0]["seconds"] == pytest.approx({"before": 1e-6, "after": 7.5e-7})
+
+
+def test_a_slower_layer_is_not_folded_among_faster_ones(op, report, run_diff):
+    before, after = (
+        report([op(f"layer.{i}/fc", n) for i, n in enumerate(cycles)])
+        for cycles in ([900, 900, 900], [100, 1500, 100])
+    )
+    out = run_diff(before.to_dict(), after.to_dict())[1]
+    assert re.search(r"layer\.1/fc +matmul +matrix +1 +900 +1,500 +\+600", out)
+    assert re.search(r"layer\.\*/fc +matmul +matrix +2 +1,800 +200 +-1,600", out)
