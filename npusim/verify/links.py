@@ -20,6 +20,7 @@ from npusim.verify.weights import Weights, plain
 
 # Distances between sketches. Unrelated tensors are at about 0.7.
 _SAME, _DIFFERENT, _UNRELATED = 2.0**-16, 2.0**-8, 0.25
+_NEARBY = 16  # source values on either side, in each of two orders, that a value is compared with
 _DRESSING = ("reshape", "transpose", "cast")
 _MATRIX_KINDS = ("matmul", "conv", "matmul_integer", "conv_integer", "gather")
 
@@ -230,6 +231,36 @@ def _key(op: Op, operands: Sequence[Hashable]) -> tuple[Hashable, ...]:
     return op.kind, repr(op.attrs), *operands
 
 
+class _Candidates:
+    """The source values of one size. Comparing each value with all of them would take quadratic time."""
+
+    def __init__(self, values: list[Value], known: Mapping[Value, Array]) -> None:
+        self._values, self._table = values, np.stack([known[x] for x in values])
+        self.shapes = {x.shape for x in values}
+        self._order = np.argsort(keys := _sort_key(self._table))
+        self._keys = keys[self._order]
+        self._latest = 0
+
+    def like(self, sample: Array) -> list[tuple[Value, float]]:
+        """Those that resemble a sketch: an equal one sorts beside it, and a rough one follows the last match."""
+        indices = np.arange(len(self._values))
+        if len(indices) > 8 * _NEARBY:
+            place = int(np.searchsorted(self._keys, _sort_key(sample)))
+            windows = (
+                order[max(at - _NEARBY, 0) : at + _NEARBY]
+                for order, at in ((self._order, place), (indices, self._latest))
+            )
+            indices = np.union1d(*windows)
+        apart = distances(sample, self._table[indices])
+        if apart.min() < _UNRELATED:
+            self._latest = int(indices[apart.argmin()])
+        return [(self._values[index], float(d)) for index, d in zip(indices, apart) if d < _UNRELATED]
+
+
+def _sort_key(samples: Array) -> Array:
+    return np.asarray(np.arcsinh(np.nan_to_num(samples)) @ np.linspace(1, 2, samples.shape[-1]))
+
+
 class _Likeness:
     """The distance of each lowered value from each source value that it could stand for."""
 
@@ -238,7 +269,7 @@ class _Likeness:
         sized: dict[int, list[Value]] = defaultdict(list)
         for value in known:
             sized[value.type.size] += [value] if value.recipe is None and value.type.size else []
-        self._sized = {size: (xs, np.stack([known[x] for x in xs])) for size, xs in sized.items() if xs}
+        self._sized = {size: _Candidates(xs, known) for size, xs in sized.items() if xs}
         self._near: dict[Value, dict[Link, float]] = {}
         self._nearest: dict[Value, float] = defaultdict(lambda: 1.0)  # by source value
 
@@ -246,13 +277,12 @@ class _Likeness:
         found = self._near[value] = {}
         if data.size not in self._sized:
             return
-        candidates, table = self._sized[data.size]
-        for perm in _layouts(data.shape, {x.shape for x in candidates}):
-            apart = distances(sketch(data if perm is None else data.transpose(perm)), table)
-            for index in np.flatnonzero(apart < _UNRELATED):
-                if self._allows(value, theirs := candidates[index]):
-                    found[Link(theirs, perm)] = float(apart[index])
-                    self._nearest[theirs] = min(self._nearest[theirs], apart[index])
+        candidates = self._sized[data.size]
+        for perm in _layouts(data.shape, candidates.shapes):
+            for theirs, apart in candidates.like(sketch(data if perm is None else data.transpose(perm))):
+                if self._allows(value, theirs):
+                    found[Link(theirs, perm)] = apart
+                    self._nearest[theirs] = min(self._nearest[theirs], apart)
             if self.least(value) < _DIFFERENT:
                 break
         if not np.ptp(np.nan_to_num(sketch(data)) / 2):

@@ -1,5 +1,7 @@
 """Lowerings that are right, however little they look like their source."""
 
+from functools import reduce
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -9,7 +11,8 @@ from benchmarks.verify import LOWERINGS, false_alarms
 from npusim.ir import F16, F32, I8, U8, Builder, Extent
 from npusim.testing import assert_same_values, assert_verified
 from npusim.testing.strategies import graphs
-from npusim.verify import verify
+from npusim.verify import links, verify
+from npusim.verify.measure import distances
 
 RNG = np.random.default_rng(0)
 W, V = RNG.standard_normal((2, 16, 16), np.float32) / 4
@@ -128,3 +131,16 @@ def test_batch_norm_may_be_folded_and_then_narrowed(dtype, spread):
 
     assert_verified(built(source), folded(-1))
     assert not verify(built(source), folded(1), with_cycles=False).ok
+
+
+def test_the_work_of_linking_a_long_sum_grows_linearly(monkeypatch):
+    def comparisons(terms):
+        b, rows = Builder(), []
+        graph = b.build({"y": reduce(b.add, [b.input(f"x{index}", (4,)) for index in range(terms)])})
+        monkeypatch.setattr(
+            links, "distances", lambda one, table: rows.append(len(table)) or distances(one, table)
+        )
+        assert verify(graph, graph, with_cycles=False).ok
+        return sum(rows)
+
+    assert comparisons(400) < 5 * comparisons(100)
