@@ -100,15 +100,16 @@ def _outcome(reports: Sequence[Report], request: llm.Estimate | None) -> Outcome
     def total(figure: str) -> Any:
         return sum(getattr(report, figure) for report in reports)
 
-    peaks = {
-        memory: max(report.peak_bytes[memory] for report in reports) for memory in ("dram", "scratchpad")
-    }
+    def peak(memory: str) -> int:
+        return max(report.peak_bytes.get(memory, 0) for report in reports)
+
     hosted = max(len(report.host_ops) for report in reports)
     status: Status = "ok"
     reason = None
-    if not all(report.fits for report in reports):
-        capacity = reports[0].capacity_bytes["dram"]
-        status, reason = "too large", f"it needs {peaks['dram']:,} bytes of DRAM, and has {capacity:,}"
+    if full := [(name, size) for name, size in reports[0].capacity_bytes.items() if peak(name) > size]:
+        memory, size = full[0]
+        status = "too large"
+        reason = f"it needs {peak(memory):,} bytes of {memory.replace('dram', 'DRAM')}, and has {size:,}"
     elif hosted:
         status, reason = "incomplete", "some ops run on the host, and their time is not counted"
     last = reports[-1] if reports[-1].cycles else reports[0]
@@ -121,8 +122,8 @@ def _outcome(reports: Sequence[Report], request: llm.Estimate | None) -> Outcome
         joules_per_token=last.joules / tokens if tokens and last.joules is not None else None,
         joules=None if last.joules is None else total("joules"),
         bound=next((bound for bound, _ in cycles_by_bound(last.ops)), None),
-        peak_scratchpad_bytes=peaks["scratchpad"],
-        peak_dram_bytes=peaks["dram"],
+        peak_scratchpad_bytes=peak("scratchpad"),
+        peak_dram_bytes=peak("dram"),
         weight_bytes=last.weight_bytes,
         host_ops=hosted,
         **{figure: total(figure) for figure in ("seconds", "cycles", "macs", "dram_bytes")},

@@ -38,7 +38,7 @@ class FormatRow(msgspec.Struct, frozen=True, kw_only=True):
     top_token_agreement: float
     first_token_seconds: float
     tokens_per_second: float | None
-    fits: bool
+    fits: bool | None
     kind_divergences: dict[str, float]
     """The KL divergence that each kind of linear causes alone, greatest first."""
     layer_errors: dict[str, float]

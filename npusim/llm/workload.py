@@ -97,8 +97,8 @@ class Estimate:
         return max(report.peak_bytes["dram"] for report in (self.prefill, self.decode))
 
     @property
-    def fits(self) -> bool:
-        return self.prefill.fits and self.decode.fits
+    def fits(self) -> bool | None:
+        return False if self.decode.fits is False else self.prefill.fits
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -100,10 +100,10 @@ def _kind_cells(row: FormatRow, kind: str) -> list[Cell]:
 
 def _format_cells(row: FormatRow) -> list[Cell]:
     ratio, rate = row.perplexity_ratio, row.tokens_per_second
-    size = units.size(row.weight_bytes) + ("" if row.fits else " (does not fit)")
+    size = units.size(row.weight_bytes) + (" (does not fit)" if row.fits is False else "")
     return [
         Cell(row.weights),
-        Cell(size, row.weight_bytes, "" if row.fits else "bad"),
+        Cell(size, row.weight_bytes, "bad" if row.fits is False else ""),
         _interval(row.perplexity, "{:.2f}"),
         _interval(Interval(ratio.value - 1, ratio.low - 1, ratio.high - 1), "{:+.1%}"),
         Cell(f"{row.kl_divergence:z.4f}", row.kl_divergence),

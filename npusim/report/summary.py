@@ -35,7 +35,7 @@ def facts(report: Report, tokens: int = 0) -> list[Fact]:
     for memory, peak in report.peak_bytes.items():
         if peak:
             capacity = report.capacity_bytes.get(memory)
-            detail = f"of {units.size(capacity)}" if capacity else ""
+            detail = f"of {units.size(capacity)}" if capacity else "the target states no capacity"
             found.append(Fact(f"Peak {'DRAM' if memory == 'dram' else memory}", units.size(peak), detail))
     if report.joules is not None:
         each = f"{units.energy(report.joules / tokens)} per token" if tokens else ""

@@ -80,9 +80,11 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
         return sum(op.dram_bytes for op in self.ops)
 
     @property
-    def fits(self) -> bool:
-        """Whether every memory is large enough."""
-        return all(self.peak_bytes.get(memory, 0) <= size for memory, size in self.capacity_bytes.items())
+    def fits(self) -> bool | None:
+        """Whether every memory is large enough. None if that depends on a size that the target does not state."""
+        if any(self.peak_bytes.get(memory, 0) > size for memory, size in self.capacity_bytes.items()):
+            return False
+        return all(memory in self.capacity_bytes for memory, peak in self.peak_bytes.items() if peak) or None
 
     def _repr_html_(self) -> str:
         # By name, because pages are a layer above timing.

@@ -35,7 +35,7 @@ def compare_page(comparison: Comparison) -> str:
     section = Section(
         "",
         facts,
-        [f"{row.weights} does not fit the target's memory." for row in comparison.rows if not row.fits],
+        [f"{row.weights} does not fit the target's memory." for row in comparison.rows if row.fits is False],
         charts,
         [replace(formats_table(comparison), title="Formats"), layers_table(comparison, WORST_LAYERS)],
         [Notes("Refused", [f"{name}: {reason}" for name, reason in comparison.refused.items()])],
