@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from npusim.errors import NpusimError
+from npusim.files import note_input
 
 Buffer = bytes | mmap.mmap
 
@@ -26,6 +27,7 @@ class WeightFile:
     """A file as it was when this was made, so make it before reading the file's header."""
 
     def __init__(self, path: Path) -> None:
+        note_input(path)
         self.path, self._stamp = path.absolute(), _Stamp.of(path)
         self.size = self._stamp.size
 

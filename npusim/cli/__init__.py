@@ -12,6 +12,7 @@ import typer
 
 from npusim.cli.console import fail
 from npusim.errors import OUT_OF_MEMORY, NpusimError
+from npusim.files import command
 
 COMMANDS = (
     "run",
@@ -57,10 +58,12 @@ for _name in COMMANDS:
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 0 on success, 1 when a check fails, and 2 for bad input."""
     if isinstance(sys.stdout, TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # JSON and IR text are UTF-8 whatever the locale
+        # JSON and IR text are UTF-8 whatever the locale, and whatever bytes a file's name has.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     gc.set_threshold(200_000)  # a command builds many small objects and frees few, so looking is wasted
     try:
-        app(arguments, prog_name="npusim")
+        with command():
+            app(arguments, prog_name="npusim")
     except (NpusimError, OSError) as error:
         fail(str(error))
         sys.exit(2)

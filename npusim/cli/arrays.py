@@ -1,18 +1,16 @@
 """Tensors on the command line: `.npy` and `.npz` files in, `.npz` files out."""
 
 import json
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from tokenize import TokenError
 from typing import Any
-from zipfile import BadZipFile, ZipFile
+from zipfile import ZipFile
 
 import numpy as np
 
-from npusim.cli.options import pairs
+from npusim.cli.pairs import pairs
 from npusim.errors import NpusimError
-from npusim.files import replacing
+from npusim.files import note_input, replacing
 from npusim.ir import BF16, I4, U4, Array, Data
 from npusim.quant import Quantised
 
@@ -22,15 +20,16 @@ _SAVED_AS = {BF16.numpy: np.float32, I4.numpy: np.int8, U4.numpy: np.uint8}
 
 def read_arrays(path: str | Path, name: str = "") -> dict[str, Array]:
     """The arrays of an `.npz` file by their own names, or that of an `.npy` file as `name`."""
+    note_input(path)
     try:
         loaded = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return {name: np.array(loaded)}
         with loaded:
-            return {key: np.asarray(loaded[key]) for key in loaded}
-    except OSError as error:
+            return {key: loaded[key].view() for key in loaded}  # a member that is no array has no view
+    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise NpusimError(f"cannot read {path}: {error.strerror}") from None
-    except (BadZipFile, EOFError, SyntaxError, TokenError, ValueError, zlib.error):
+    except Exception:  # NumPy, zipfile and each decompressor have errors of their own for damaged bytes
         raise NpusimError(
             f"{path} is not a whole .npy or .npz file of numbers; write it with numpy.save"
         ) from None
@@ -75,9 +74,10 @@ def plain_arrays(outputs: Mapping[str, Data]) -> dict[str, Array]:
     }
 
 
-def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+def write_arrays(path: Path, arrays: Mapping[str, Array], comment: str = "") -> None:
     # numpy.savez would mistake an output named "file" for its own argument.
     with replacing(path) as draft, ZipFile(draft, "w") as archive:
+        archive.comment = comment.encode()
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, np.asarray(array, _SAVED_AS.get(array.dtype)))

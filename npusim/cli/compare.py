@@ -9,6 +9,7 @@ from typer import Option
 from npusim.cli.checkpoints import FOR_GRAPHS, Checkpoint, KvCache, NewTokens, PromptTokens, given
 from npusim.cli.console import console, print_json, progress_bar
 from npusim.cli.options import Html, Json, ModelOptions, Threads, with_model_options
+from npusim.files import read_text, reserve, write_text
 
 
 @with_model_options(without=FOR_GRAPHS)
@@ -31,9 +32,9 @@ def compare(
     Without any, it compares int8, int4:g32, int4:g128 and int4.
     """
     from npusim import llm
-    from npusim.files import read_text, write_text
     from npusim.report.llm import print_comparison
 
+    reserve(html)
     formats = [name for entry in options.weights or () if "=" not in entry for name in entry.split(",")]
     shared = replace(options, weights=[entry for entry in options.weights or () if "=" in entry])
     with progress_bar("Reading the text") as progress:

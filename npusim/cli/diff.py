@@ -7,6 +7,7 @@ from typer import Argument, Exit, Option
 
 from npusim.cli.console import console, fail, print_json
 from npusim.cli.options import Html, Json
+from npusim.files import reserve, write_text
 
 
 def diff(
@@ -23,11 +24,11 @@ def diff(
 ) -> None:
     """Compare two JSON reports, op by op."""
     from npusim.explore import diff_phases
-    from npusim.files import write_text
     from npusim.report.diffs import print_diff
     from npusim.report.units import duration
     from npusim.timing import load_reports
 
+    reserve(html)
     diffs = diff_phases(load_reports(before), load_reports(after))
     if json:
         data = {phase: each.to_dict() for phase, each in diffs.items()}

@@ -28,6 +28,7 @@ def estimate(model: Model, options: ModelOptions, request: Request, timing: Timi
     """
     from npusim.frontends import model_kind
 
+    timing.reserve()
     if model_kind(model) == "checkpoint" and not (
         options.shape or options.constant or options.fuse_functions
     ):

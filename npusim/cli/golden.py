@@ -7,6 +7,8 @@ import numpy as np
 from npusim.errors import NpusimError, suggest
 from npusim.ir import Array, DType
 
+_MASK_SIZE, _MASK_GAP = 1000, 64  # a value this large, and this many times the next smaller one, is a mask
+
 
 def mismatches(outputs: Mapping[str, Array], golden: Mapping[str, Array], tolerance: float) -> list[str]:
     """A line for each stored array that its output does not match. Integers must be equal."""
@@ -23,6 +25,14 @@ def mismatches(outputs: Mapping[str, Array], golden: Mapping[str, Array], tolera
     return found
 
 
+def _typical(sizes: Array) -> float:
+    """What an element near zero is judged against, since it may be a difference of ordinary ones."""
+    sizes = np.unique(np.append(sizes, 0))
+    jumps = np.flatnonzero((sizes[1:] >= _MASK_SIZE) & (sizes[1:] / _MASK_GAP > sizes[:-1]))
+    ordinary = sizes[1 : jumps[0] + 1 if jumps.size else None]
+    return float(max(ordinary[ordinary.size // 2], ordinary[-1] / 100)) if ordinary.size else 0.0
+
+
 def _difference(got: Array, expected: Array, tolerance: float) -> str | None:
     if got.shape != expected.shape:
         return f"has the shape {list(got.shape)}; expected {list(expected.shape)}"
@@ -31,12 +41,13 @@ def _difference(got: Array, expected: Array, tolerance: float) -> str | None:
         gaps = np.nan_to_num(np.abs(ours - theirs), nan=np.inf, posinf=np.inf)
     gaps = np.where((ours == theirs) | (np.isnan(ours) & np.isnan(theirs)), 0, gaps)
     if DType.of(got.dtype).is_float:
-        wrong = ~(gaps <= tolerance * np.abs(theirs[np.isfinite(theirs)]).max(initial=0))
+        sizes = np.nan_to_num(np.abs(theirs), posinf=0)
+        wrong = gaps > tolerance * np.maximum(sizes, _typical(sizes))
     else:
         wrong = got != expected
     if not wrong.any():
         return None
-    worst = np.unravel_index(np.argmax(gaps + wrong), got.shape)
+    worst = np.unravel_index(np.argmax(np.where(wrong, gaps, -1)), got.shape)
     return (
         f"differs in {wrong.sum():,} of {got.size:,} elements, most at {list(map(int, worst))}: "
         f"{got[worst]} where {expected[worst]} is expected"

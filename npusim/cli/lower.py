@@ -9,6 +9,7 @@ from typer import Option
 
 from npusim.cli.console import print_json
 from npusim.cli.options import Json, Model, ModelOptions, with_model_options
+from npusim.files import reserve
 
 if TYPE_CHECKING:
     from npusim.passes import Lowered
@@ -27,8 +28,11 @@ def lower(
     """Print a model's IR after the passes."""
     from npusim import passes
     from npusim.ir.text import save, to_text
+    from npusim.ir.text.weights import weights_path
     from npusim.target import load_target
 
+    reserve(output)
+    reserve(output and weights_path(output))
     arguments = options.arguments()
     target = load_target(arguments.pop("target"), arguments.pop("set"))
     del arguments["plugin"]

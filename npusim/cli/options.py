@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from npusim.errors import NpusimError
+from npusim.cli.pairs import pairs
 
 if TYPE_CHECKING:
     from npusim.ir import Array, Graph
@@ -129,17 +129,6 @@ class ModelOptions:
         from npusim.program import compile
 
         return compile(graph, **{**self.arguments(), "plugin": [self.plugins], **more})
-
-
-def pairs(texts: Iterable[str] | None, option: str, example: str) -> list[tuple[str, str]]:
-    """The two sides of each `name=value`."""
-    found = []
-    for text in texts or ():
-        name, equals, value = text.partition("=")
-        if not (name and equals):
-            raise NpusimError(f"{option} {text}: expected a name and a value, as in {example}")
-        found.append((name.strip(), value.strip()))
-    return found
 
 
 def with_model_options(

@@ -9,6 +9,7 @@ from npusim.cli.console import console, progress_bar
 from npusim.cli.options import Inputs, Model, ModelOptions, Threads, with_model_options
 from npusim.cli.timing import TimingOptions, exit_on
 from npusim.errors import HazardError, NpusimError
+from npusim.files import reserve
 
 if TYPE_CHECKING:
     from npusim.ir import Array
@@ -24,7 +25,7 @@ def run(
         Path | None, Option(metavar="FILE.npz", help="Exit with 1 unless the outputs match these.")
     ] = None,
     tolerance: Annotated[
-        float, Option(min=0, metavar="X", help="For --expect: the largest difference over the largest value.")
+        float, Option(min=0, metavar="X", help="For --expect: the relative difference of each element.")
     ] = 1e-4,
     strict: Annotated[
         bool, Option("--strict", help="Run the timed tile program, and exit with 1 on a hazard.")
@@ -39,6 +40,8 @@ def run(
     from npusim.cli.golden import mismatches
     from npusim.ops.samples import sample_inputs
 
+    reserve(output)
+    timing.reserve()
     given, extents = read_inputs(inputs), timing.extents()
     golden = read_arrays(expect) if expect else None
     if golden is not None and not golden:

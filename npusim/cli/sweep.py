@@ -7,8 +7,9 @@ from typer import Exit, Option
 
 from npusim.cli.checkpoints import Batch, KvCache, MaxContext, MaxPrompt, NewTokens, PromptTokens
 from npusim.cli.console import console, fail, print_json, progress_bar
-from npusim.cli.options import Html, Json, Model, ModelOptions, Texts, pairs, with_model_options
-from npusim.errors import NpusimError
+from npusim.cli.options import Html, Json, Model, ModelOptions, Texts, with_model_options
+from npusim.cli.pairs import pairs
+from npusim.files import check_unnamed, reserve, write_text
 
 
 @with_model_options()
@@ -23,9 +24,9 @@ def sweep(
     ],
     options: ModelOptions,
     output: Annotated[
-        Path,
-        Option("--output", "-o", metavar="FILE.csv", help="One row a design. A file of this sweep resumes."),
-    ] = Path("sweep.csv"),
+        Path | None,
+        Option("--output", "-o", metavar="FILE.csv", help="The rows, to resume from. Default: sweep.csv."),
+    ] = None,
     restart: Annotated[bool, Option("--restart", help="Replace the file instead of resuming it.")] = False,
     goal: Annotated[
         Texts, Option(metavar="'COLUMN>=N'", help="Show the smallest designs that reach this, or <= it.")
@@ -58,7 +59,7 @@ def sweep(
     """
     from npusim import explore
     from npusim.cli.arrays import read_constants
-    from npusim.files import write_text
+    from npusim.explore.store import is_sweep
     from npusim.report.pages.sweep import check_picture, save_plot, sweep_page
     from npusim.report.sweeps import print_sweep
 
@@ -67,8 +68,11 @@ def sweep(
         axes[key] = f"{axes[key]},{values}" if key in axes else values
     if plot:
         check_picture(plot)
-    if output.resolve() in [path.resolve() for path in (Path(model), html, plot) if path]:
-        raise NpusimError(f"{output} is named twice; give the CSV file a name of its own")
+    if output is None:
+        output = Path("sweep.csv")
+        if restart or output.is_symlink():  # otherwise, reading it to resume tells what it is
+            check_unnamed(output, is_sweep, "the rows of a sweep")
+    reserve(output, html, plot)
     with progress_bar("Sweeping") as progress:
         result = explore.sweep(
             model,

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from npusim.cli.console import console, fail, print_json
-from npusim.cli.options import Html, Json, ModelOptions, Texts, pairs
+from npusim.cli.options import Html, Json, ModelOptions, Texts
+from npusim.cli.pairs import pairs
 from npusim.errors import NpusimError
+from npusim.files import reserve, write_text
 
 if TYPE_CHECKING:
     from npusim.ir import Graph
@@ -39,6 +41,9 @@ class TimingOptions:
     html: Html = None
     json: Json = False
 
+    def reserve(self) -> None:
+        reserve(self.save_tiles, self.trace, self.html)
+
     def extents(self) -> dict[str, int]:
         bound = dict(pairs(self.extent, "--extent", "tokens=17"))
         try:
@@ -54,8 +59,6 @@ class TimingOptions:
     def show(self, program: "Program", model: str) -> list[str]:
         """Prints the report and writes the files that were asked for. Gives the checks that fail."""
         import msgspec
-
-        from npusim.files import write_text
 
         extents = self.extents()
         report = program.estimate(extents)

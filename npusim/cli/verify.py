@@ -12,10 +12,13 @@ from npusim.cli.console import console, print_json
 from npusim.cli.options import Html, Inputs, Json, Model, ModelOptions, Texts, Threads, with_model_options
 from npusim.cli.timing import TimingOptions
 from npusim.errors import NpusimError
+from npusim.files import check_unnamed, reserve, spell_name, write_text
 
 if TYPE_CHECKING:
     from npusim.ir import Graph
     from npusim.verify import Reduced
+
+_REDUCED = "written by npusim verify --reduce"
 
 
 @with_model_options()
@@ -49,6 +52,9 @@ def verify(
     from npusim.report.verdicts import print_verdict
     from npusim.verify import Check
 
+    reserve(html, reduce)
+    if reduce:
+        _reserve_beside(reduce, second=bool(lowered))
     given = read_inputs(inputs)
     source = options.load(model, given)
     second = _load_lowered(lowered, source, options) if lowered else None
@@ -62,9 +68,8 @@ def verify(
         check = Check(source, second, inputs=given, seed=seed, threads=threads, **arguments)
     if reduce and (reduced := check.reduced()):
         with options.plugins.scope():
-            check.verdict.reduced = _write(reduced, reduce, [model, lowered or model])
+            check.verdict.reduced = _write(reduced, reduce)
     if html:
-        from npusim.files import write_text
         from npusim.report.pages.verify import verify_page
 
         write_text(html, verify_page(check.verdict, Path(model).name))
@@ -85,18 +90,33 @@ def _load_lowered(model: str, source: "Graph", options: ModelOptions) -> "Graph"
     return options.load(model)
 
 
-def _write(reduced: "Reduced", path: Path, models: list[str]) -> list[str]:
+def _reserve_beside(path: Path, second: bool) -> None:
+    """The files that --reduce writes beside the one that the user names."""
+    from npusim.ir.text.weights import weights_path
+
+    def is_ours(file: Path) -> bool:
+        """The mark begins a text, and ends an archive."""
+        with file.open("rb") as data:
+            head = data.read(64)
+            data.seek(max(file.stat().st_size - 64, 0))
+            return _REDUCED.encode() in head + data.read()
+
+    texts, inputs = [path.with_suffix(".lowered.mlir")] * second, path.with_suffix(".npz")
+    for each in (*texts, inputs):
+        check_unnamed(each, is_ours, "a part of a reduced program")
+    reserve(*texts, inputs, *map(weights_path, (path, *texts)))
+
+
+def _write(reduced: "Reduced", path: Path) -> list[str]:
     from npusim.cli.arrays import plain_arrays, write_arrays
     from npusim.ir.text import save
 
-    graphs = {path: reduced.graph} | (
-        {path.with_suffix(".lowered.mlir"): reduced.lowered} if reduced.lowered else {}
-    )
-    for each in graphs:
-        if any(each.resolve() == Path(model).resolve() for model in models):
-            raise NpusimError(f"--reduce would write over {each}; give it another name")
-    for each, graph in graphs.items():
-        save(graph, each)
+    written = [path]
+    save(reduced.graph, path, _REDUCED)
+    if reduced.lowered:
+        written.append(path.with_suffix(".lowered.mlir"))
+        save(reduced.lowered, written[-1], _REDUCED)
     if reduced.inputs:
-        write_arrays(path.with_suffix(".npz"), plain_arrays(reduced.inputs))
-    return [str(each) for each in (*graphs, *([path.with_suffix(".npz")] if reduced.inputs else ()))]
+        written.append(path.with_suffix(".npz"))
+        write_arrays(written[-1], plain_arrays(reduced.inputs), _REDUCED)
+    return list(map(spell_name, written))

@@ -117,8 +117,8 @@ def sweep(
     store = Store(Path(output), axes, setup.checkpoint, setup.identity) if output else None
     outcomes = store.read(grid) if store and not restart else {}
     resumed = len(outcomes)
+    check_lowers(setup, grid)  # also when all is resumed, since loading tells which files are inputs
     if batches := _batches(setup, grid, outcomes):
-        check_lowers(setup, grid)
         if store:
             store.write((Row(grid[index], outcome) for index, outcome in outcomes.items()), marked=False)
         progress(resumed, len(grid))

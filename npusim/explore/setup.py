@@ -13,6 +13,7 @@ import numpy as np
 
 from npusim.errors import NpusimError
 from npusim.explore.space import SHAPE, TOKEN_KEYS, Axes, Design, is_target_key, spelled
+from npusim.files import note_input
 from npusim.frontends import model_kind, parse_sizes
 from npusim.frontends.checkpoint import open_checkpoint
 from npusim.ir import Graph
@@ -132,6 +133,7 @@ def _fingerprint(model: str, inline: bool, checkpoint: bool, options: Mapping[st
 def _content(path: Any) -> Any:
     if not isinstance(path, str | Path):
         return path
+    note_input(path)
     try:
         with open(path, "rb") as file:
             return file_digest(file, "sha256").hexdigest()

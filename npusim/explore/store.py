@@ -17,12 +17,17 @@ from npusim.errors import NpusimError
 from npusim.explore.rows import Outcome, Row, outcome_columns
 from npusim.explore.setup import digest
 from npusim.explore.space import Design, spelled
-from npusim.files import read_text, write_text
+from npusim.files import check_output, read_text, spell_name, write_text
 
 FORMAT = 1
 
 _FORMULA_STARTS = tuple("=+-@\t\r\n'")
 _ELSE = "write to another file, or add --restart to replace this one"
+
+
+def is_sweep(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"format,design,check" in file.readline(2**16)
 
 
 class Store:
@@ -32,6 +37,7 @@ class Store:
         self.path, self.keys, self.identity = path, list(keys), identity
         if path.exists() and not path.is_file():
             raise NpusimError(f"{path} is not a regular file; name a CSV file, or print the rows with --json")
+        check_output(path)
         self.fields = outcome_columns(checkpoint)
         self.header = [*self.keys, "pareto", *self.fields, "format", "design", "check"]
 
@@ -69,7 +75,7 @@ class Store:
         return [*values, mark, *cells, str(FORMAT), identity, digest([identity, cells])]
 
     def _records(self) -> Iterator[tuple[int, dict[str, str]]]:
-        text = read_text(self.path)
+        text = read_text(self.path, protect=False)
         reader = csv.reader(io.StringIO(text))
         try:
             lines = [(reader.line_num, row) for raw in reader if any(row := [cell.strip() for cell in raw])]
@@ -113,7 +119,7 @@ class Store:
 
 
 def _cell(value: Any) -> str:
-    text = spelled(value).strip()
+    text = spell_name(spelled(value)).strip()
     return "'" + text if isinstance(value, str) and text.startswith(_FORMULA_STARTS) else text
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from npusim.errors import NpusimError
+from npusim.files import note_input
 from npusim.ir import Graph, require
 
 if TYPE_CHECKING:
@@ -32,6 +33,11 @@ def load(
     dimension (`{"sequence_length": 128}`). For ONNX, `constants` fixes the values of inputs, and
     `fuse_functions` keeps each call of a model-local function as one fused op.
     """
+    if isinstance(model, str | PathLike):
+        note_input(fspath(model))
+    elif type(model).__name__ != "ModelProto":  # by name, so that a refusal need not import onnx
+        hint = "it is loaded already" if isinstance(model, Graph) else "give the path of a model's file"
+        raise NpusimError(f"cannot load an object of the type {type(model).__name__}; {hint}")
     if not isinstance(model, str | PathLike) or (kind := model_kind(model)) == "onnx":
         from npusim.frontends.onnx import load_onnx
 

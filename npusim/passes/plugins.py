@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from npusim.errors import NpusimError
+from npusim.files import note_input, spell_name
 from npusim.ir import Graph, OpDef, verify_graph
 from npusim.ir.registry import op_scope
 from npusim.ir.rewrite import Rule
@@ -45,6 +46,7 @@ def _load(path: Path, ops: dict[str, OpDef]) -> list[Pass]:
     """The passes of a file, whose ops join `ops`. Rules that are in none form a pass named after the file."""
     if not path.is_file():
         raise NpusimError(f"there is no plugin file {path}")
+    note_input(path)
     known = dict(ops)
     with op_scope(ops), _blaming(f"the plugin {path}"):
         declared = runpy.run_path(str(path), run_name=_MODULE).values()
@@ -52,7 +54,7 @@ def _load(path: Path, ops: dict[str, OpDef]) -> list[Pass]:
     taken = {rule for each in passes for rule in each.rules}
     rules = [each for each in declared if isinstance(each, Rule) and each.replace.__module__ == _MODULE]
     if loose := [rule for rule in dict.fromkeys(rules) if rule not in taken]:
-        passes.insert(0, rule_pass(path.stem, loose))
+        passes.insert(0, rule_pass(spell_name(path.stem), loose))
     if not passes and ops == known:
         raise NpusimError(
             f"the plugin {path} declares nothing; decorate a function with @rule, @graph_pass or @composite"

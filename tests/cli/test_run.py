@@ -1,6 +1,8 @@
 import json
+import os
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +10,7 @@ import onnx
 import pytest
 
 import npusim
+from npusim.cli.arrays import read_arrays
 
 ROOT = Path(__file__).parents[2]
 SAMPLE = ROOT / "tests" / "samples" / "program-v1.mlir"
@@ -128,3 +131,69 @@ def test_a_run_that_no_machine_could_hold_is_refused_but_estimated():
     with pytest.raises(npusim.NpusimError, match="too little memory"):
         program.run({"x": np.ones(4, np.float32)})
     assert program.estimate().dram_bytes >= 2**45
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9, -3e38, -np.inf])
+@pytest.mark.parametrize("masked", [1, 2])
+def test_a_masked_logit_hides_no_other_element(cli, mask, masked):
+    text = '<ir_version: 9, opset_import: ["" : 17]> g (float[n] x) => (float[n] y) {y = Identity(x)}'
+    onnx.save(onnx.parser.parse_model(text), "same.onnx")
+    logits, masks = np.array([1.118, -1.387, 0.427]), mask * np.linspace(1, 1.001, masked**4)
+    np.save("x.npy", np.append(logits, masks))
+    for factor, code in ((1.00002, 0), (1.001, 1), (-1, 1)):
+        np.savez("golden.npz", y=np.append(logits * factor, masks))
+        assert cli("run", "same.onnx", "--input", "x=x.npy", "--expect", "golden.npz").code == code
+
+
+@pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
+def test_any_damaged_byte_of_an_npz_is_harmless_or_refused(write):
+    write("x.npz", x=X)
+    whole, refusals = Path("x.npz").read_bytes(), 0
+    for place, flip in product(range(len(whole)), (1, 0x63)):
+        Path("bad.npz").write_bytes(whole[:place] + bytes([whole[place] ^ flip]) + whole[place + 1 :])
+        try:
+            assert all(np.array_equal(array, X) for array in read_arrays("bad.npz").values())
+        except npusim.NpusimError:
+            refusals += 1
+    assert refusals > len(whole)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "run {0}.onnx --html {0}.html --trace {0}.json --save-tiles {0}.tiles --output {0}.npz",
+        "estimate {0}.onnx --json --target {0}.toml",
+        "run {0}.mlir --target {0}.toml",
+        "lower {0}.onnx -o {0}.mlir",
+        "verify {0}.onnx {0}.mlir --html {0}.html --json --target {0}.toml",
+        "verify {0}.onnx --plugin {0}.py --reduce small{0}.mlir --json",
+        "sweep {0}.onnx --vary cores=1,2 --jobs 1 -o {0}.csv --html {0}.html --target {0}.toml",
+    ],
+)
+def test_file_names_need_not_be_utf8(cli, arguments):
+    name = os.fsdecode(b"caf\xe9")
+    text = (
+        '<ir_version: 9, opset_import: ["" : 17]> g (float[1, 64] x) => (float[1, 64] y) {y = MatMul(x, w)}'
+    )
+    model = onnx.parser.parse_model(text)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(64, dtype=np.float32), "w"))
+    Path(f"{name}.onnx").write_bytes(model.SerializeToString())
+    Path(f"{name}.toml").write_text('format = 1\nname = "chip"\nextends = "generic"\n')
+    Path(f"{name}.py").write_text(
+        "from npusim.passes import op, rule\nwrong = rule(op('matmul', 'x', 'w'))(lambda b, m: b.neg(m['x']))"
+    )
+    assert cli("lower", f"{name}.onnx", "-o", f"{name}.mlir").code == 0
+    assert cli(*arguments.format(name).split()).code == ("--plugin" in arguments)
+
+
+@pytest.mark.parametrize("thing", [None, 3, b"bytes", {"a": 1}, np.ones(2), npusim.Builder().build({})])
+def test_load_names_an_object_that_it_does_not_know(thing):
+    with pytest.raises(npusim.NpusimError, match=f"of the type {type(thing).__name__}"):
+        npusim.load(thing)
+
+
+@pytest.mark.parametrize(("capacity", "fits"), [(None, None), ("1GiB", False), ("64GiB", True)])
+def test_fits_needs_a_stated_capacity(cli, capacity, fits):
+    options = ["--set", f"dram.bytes={capacity}"] if capacity else []
+    model = "llama-2-7b:num_hidden_layers=2"
+    assert json.loads(cli("estimate", model, "--new-tokens", "2", "--json", *options).out)["fits"] is fits

@@ -14,7 +14,7 @@ from npusim.errors import NpusimError
 from npusim.explore.calibration import fitting
 from npusim.explore.calibration.cases import Cases, Schedules
 from npusim.explore.calibration.measurements import Measurement, Work, hold_out, read_measurements
-from npusim.explore.calibration.writing import check_output, write_target
+from npusim.explore.calibration.writing import check_target_output, write_target
 from npusim.ir import Array, require
 from npusim.target import Target, check_key, flatten, load_target
 from npusim.target.evidence import fingerprint
@@ -87,7 +87,7 @@ def calibrate(
     chip, names = load_target(target, set), list(dict.fromkeys(keys))
     starts = [_start(chip, name) for name in names]
     if output:
-        check_output(target, Path(output))
+        check_target_output(target, Path(output))
     held, cases = np.array(hold_out(rows)), Cases(rows, chip)
     used = [row for row, out in zip(rows, held) if not out]
     require(used or not names, "every row is held out; clear held_out for some, or fit no key")

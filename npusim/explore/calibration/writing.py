@@ -9,19 +9,18 @@ import msgspec
 import tomlkit
 
 from npusim.errors import NpusimError
-from npusim.files import read_text, replacing
+from npusim.files import check_output, read_text, write_text
 from npusim.target import load_target, shipped_targets
 from npusim.target.keys import nest, owner
 from npusim.target.spec import FORMAT, Calibration
 
 
-def check_output(base: str | Path, output: Path) -> None:
+def check_target_output(base: str | Path, output: Path) -> None:
     """Refuse what would fail after the fit, before it."""
     if output.suffix.lower() != ".toml":
         raise NpusimError(f"a target file is TOML; name it {output.stem}.toml")
-    if output.is_dir() or not output.parent.is_dir():
-        raise NpusimError(f"cannot write {output}; name a file in a folder that exists")
     _document(base, output)
+    check_output(output, _is_base(base, output))
 
 
 def write_target(
@@ -43,13 +42,16 @@ def write_target(
     table.comment("written by `npusim calibrate`; each error is of rows that took no part in the fit")
     table.update({"statement": calibration.statement} if not evidence else {})
     table.update({"fingerprint": calibration.fingerprint, "evidence": evidence or []})
-    with replacing(output) as draft:
-        draft.write_text(tomlkit.dumps(document), encoding="utf-8")
+    write_text(output, tomlkit.dumps(document), _is_base(base, output))
+
+
+def _is_base(base: str | Path, output: Path) -> bool:
+    return shipped_targets().get(str(base).lower(), Path(base)).resolve() == output.resolve()
 
 
 def _document(base: str | Path, output: Path) -> tomlkit.TOMLDocument:
     shipped = shipped_targets().get(str(base).lower())
-    if (shipped or Path(base)).resolve() == output.resolve():
+    if _is_base(base, output):
         return tomlkit.parse(read_text(output))
     if output.resolve() in _ancestors(shipped or Path(base)):
         raise NpusimError(f"{base} extends {output}, which cannot also extend it; choose another --output")

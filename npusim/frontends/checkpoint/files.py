@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from npusim.errors import NpusimError, suggest
-from npusim.files import read_text
+from npusim.files import note_input, read_text
 from npusim.frontends.checkpoint.families import FAMILIES
 from npusim.ir import require
 
@@ -19,6 +19,8 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _OTHER_MODELS = (".onnx", ".mlir", ".csv")
 _GPTQ_CONFIG = "quantize_config.json"  # where AutoGPTQ kept its settings before transformers knew them
 _TEXT_FILES = ["*.json", "chat_template.jinja", "tokenizer.model"]
+# An estimate reads none of these, and must not write over them either.
+_OWN_FILES = ["*model*.safetensors*", "pytorch_model*.bin*", "*config.json", "tokenizer*", "chat_template.*"]
 
 
 @cache
@@ -48,6 +50,7 @@ def find_checkpoint(model: str, weights: bool) -> tuple[dict[str, Any], str, Pat
             return _described(model), model, None
         path = _download(model, weights)
     config = path / "config.json" if path.is_dir() else path
+    note_input(*(file for pattern in _OWN_FILES for file in config.parent.glob(pattern)))
     written = read_json(config, dict[str, Any])
     if "quantization_config" not in written and (own := config.with_name(_GPTQ_CONFIG)).exists():
         written["quantization_config"] = {"quant_method": "gptq", **read_json(own, dict[str, Any])}

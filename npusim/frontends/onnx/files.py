@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
 from npusim.errors import MissingWeights, NpusimError
+from npusim.files import spell_name
 from npusim.limits import MAX_NESTING
 from npusim.weight_files import Buffer, WeightFile
 
@@ -43,7 +44,7 @@ class ModelFiles:
         try:
             if not self._path.is_file():
                 raise NpusimError("there is no such file")
-            own = self._found[self._path.name] = WeightFile(self._path)
+            own = self._found[spell_name(self._path.name)] = WeightFile(self._path)
             self._path = own.path
             self._own = own.path.read_bytes() if own.size < _READ_WHOLE else own.mapped()
             return ModelProto.FromString(self._stripped("model", 0, len(self._own), 0))
@@ -123,7 +124,7 @@ class ModelFiles:
     def _reference(self, offset: int, length: int) -> bytes:
         assert self._path is not None
         tensor = TensorProto(data_location=TensorProto.EXTERNAL)
-        for key, value in (("location", self._path.name), ("offset", offset), ("length", length)):
+        for key, value in (("location", spell_name(self._path.name)), ("offset", offset), ("length", length)):
             tensor.external_data.add(key=key, value=str(value))
         return tensor.SerializeToString()
 

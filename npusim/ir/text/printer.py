@@ -5,14 +5,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from npusim.errors import NpusimError
 from npusim.files import replacing
 from npusim.ir.graph import Graph, Op, Value
 from npusim.ir.names import Names
 from npusim.ir.recipes import Recipe
 from npusim.ir.registry import definition
 from npusim.ir.text.spelling import DTYPE_NAMES, VERSION, quote, spell_float
-from npusim.ir.text.weights import write_weights
+from npusim.ir.text.weights import weights_path, write_weights
 from npusim.ir.types import DType, Extent, TensorType
 from npusim.quant import Format
 
@@ -23,14 +22,13 @@ def to_text(graph: Graph) -> str:
     return _Printer(graph).text
 
 
-def save(graph: Graph, path: str | Path) -> None:
-    """Writes `x.mlir` and `x.safetensors`."""
-    printer, weights = _Printer(graph), Path(path).with_suffix(".safetensors")
-    if weights == Path(path):
-        raise NpusimError(f"the weights take the name {weights}; end the name of the text with .mlir")
-    with replacing(path) as text_draft, replacing(weights) as weights_draft:
-        text_draft.write_text(printer.text, encoding="utf-8")
-        write_weights({name: recipe for recipe, name in printer.weights.items()}, weights_draft)
+def save(graph: Graph, path: str | Path, comment: str = "") -> None:
+    """Writes `x.mlir` and `x.safetensors`. It may replace a pair that it wrote, but no other input."""
+    printer, weights = _Printer(graph), weights_path(path)
+    again = weights.exists() and not Path(path).is_symlink()
+    with replacing(path, again) as text_draft, replacing(weights, again) as weights_draft:
+        text_draft.write_text((comment and f"// {comment}\n") + printer.text, "utf-8", "backslashreplace")
+        write_weights({name: recipe for recipe, name in printer.weights.items()}, weights_draft, path)
 
 
 def spell_type(type: TensorType) -> str:

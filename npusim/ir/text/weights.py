@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from npusim.errors import MissingWeights, NpusimError, suggest
+from npusim.files import check_unnamed, note_input
 from npusim.ir.recipes import Box, Recipe, Source, as_slices
 from npusim.ir.types import I4, I8, U4, U8, Array, Data, DType, TensorType
 from npusim.quant import Quantised
@@ -31,14 +32,36 @@ def _layout(name: str, type: TensorType) -> dict[str, TensorType]:
     return parts
 
 
-def write_weights(constants: Mapping[str, Recipe], path: Path) -> None:
+def weights_path(text: str | Path) -> Path:
+    """Where the weights of this IR file go. Any other file in that place, such as a checkpoint's, is refused."""
+
+    def is_ours(path: Path) -> bool:
+        try:
+            with safe_open(path, framework="np") as file:
+                return bool(file.metadata() == _mark(text))
+        except (SafetensorError, OSError):
+            return False
+
+    path = Path(text).with_suffix(".safetensors")
+    if path == Path(text):
+        raise NpusimError(f"the weights take the name {path}; end the name of the text with .mlir")
+    check_unnamed(path, is_ours, f"the weights of {text}")
+    return path
+
+
+def _mark(text: str | Path) -> dict[str, str]:
+    """The suffix alone names the owner, so that the two files can be renamed together."""
+    return {"npusim.weights_of": ascii(Path(text).suffix)}
+
+
+def write_weights(constants: Mapping[str, Recipe], path: Path, text: str | Path) -> None:
     tensors = {}
     for name, recipe in constants.items():
         arrays = _arrays(recipe)
         for (key, type), array in zip(_layout(name, recipe.type).items(), arrays, strict=True):
             tensors[key] = np.asarray(array, type.dtype.numpy, order="C")
     try:
-        save_file(tensors, path)
+        save_file(tensors, path, _mark(text))
     except SafetensorError as error:
         raise NpusimError(f"cannot write the weights: {error}") from None
 
@@ -59,6 +82,7 @@ class WeightsFile:
 
     def __init__(self, path: Path | None) -> None:
         self.path = path
+        note_input(path or "")
 
     @cached_property
     def _file(self) -> Any:
