@@ -26,10 +26,12 @@ from npusim.ir.types import (
     TensorType,
 )
 from npusim.ir.verifier import verify_graph
+from npusim.ir.walk import inline, interpret
 
 __all__ = [
     "BF16", "BOOL", "F16", "F32", "I4", "I8", "I16", "I32", "I64", "U4", "U8",
     "Array", "Axes", "Axis", "Box", "Builder", "DType", "Data", "Extent", "Extents", "Graph", "Held", "Op", "OpDef",
     "Recipe", "Shape", "Source", "Stacked", "TensorType", "Value",
-    "bind_extents", "decomposition", "definition", "definitions", "require", "resolve_extents", "verify_graph",
+    "bind_extents", "decomposition", "definition", "definitions", "inline", "interpret", "require",
+    "resolve_extents", "verify_graph",
 ]  # fmt: skip

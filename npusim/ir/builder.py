@@ -13,6 +13,7 @@ from npusim.ir.names import Names
 from npusim.ir.recipes import Held, Recipe
 from npusim.ir.registry import OpDef, definition
 from npusim.ir.types import F32, Data, DType, TensorType
+from npusim.ir.walk import inline
 from npusim.limits import MAX_NODES
 from npusim.quant import Format
 
@@ -106,14 +107,12 @@ class Builder:
 
     def inline(self, graph: Graph, operands: Sequence[Value]) -> tuple[Value, ...]:
         """Adds the ops of a graph, applied to `operands`. Inside `at` they take its name and sources."""
-        values = dict(zip(graph.inputs.values(), operands, strict=True))
-        for op in graph.ops:
-            inner = [values.get(operand, operand) for operand in op.operands]
+
+        def add(op: Op, inner: list[Value]) -> tuple[Value, ...]:
             name, sources = self._origin or (op.name, op.sources)
-            values.update(
-                zip(op.results, self.emit(op.kind, inner, op.attrs, name=name, sources=sources).results)
-            )
-        return tuple(values.get(output, output) for output in graph.outputs.values())
+            return self.emit(op.kind, inner, op.attrs, name=name, sources=sources).results
+
+        return inline(graph, operands, add)
 
     @contextmanager
     def at(self, name: str, sources: Sequence[str] | None = None) -> Iterator[None]:

@@ -1,12 +1,14 @@
 """Binding extents: from capacities to the sizes of one run."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from npusim.errors import NpusimError, suggest
 from npusim.ir.builder import Builder
-from npusim.ir.graph import Graph, Value
+from npusim.ir.graph import Graph, Op, Value
 from npusim.ir.types import I32, Extent
+from npusim.ir.walk import interpret
 
 Extents = Mapping[str, int] | None  # as a caller gives them: any that are left out are at capacity
 
@@ -35,19 +37,16 @@ def bind_extents(graph: Graph, extents: Mapping[str, int]) -> Graph:
             return bind_extents(attr, extents)
         return extents[attr.name] if isinstance(attr, Extent) else attr
 
-    b = Builder()
-    values: dict[Value, Value] = {
-        value: b.input(name, bound(value.shape), value.type.element) for name, value in graph.inputs.items()
-    }
-    for constant in graph.constants:
+    def cropped(constant: Value) -> Value:
         assert constant.recipe is not None
         shape = bound(constant.shape)
         recipe = constant.recipe.crop(tuple(map(range, shape)))
-        values[constant] = Value(constant.type.with_shape(shape), constant.name, recipe=recipe)
-    for op in graph.ops:
+        return Value(constant.type.with_shape(shape), constant.name, recipe=recipe)
+
+    def add(op: Op, operands: list[Value]) -> tuple[Value, ...]:
         attrs = {name: bound(attr) for name, attr in op.attrs.items()}
-        if op.kind == "extent":
-            values[op.result] = b.scalar(attrs["of"], I32)
-        else:
-            values.update(zip(op.results, b.copy(op, [values[x] for x in op.operands], **attrs).results))
-    return b.build({name: values[value] for name, value in graph.outputs.items()}, graph.states)
+        return (b.scalar(attrs["of"], I32),) if op.kind == "extent" else b.copy(op, operands, **attrs).results
+
+    b = Builder()
+    inputs = [b.input(name, bound(value.shape), value.type.element) for name, value in graph.inputs.items()]
+    return b.build(dict(zip(graph.outputs, interpret(graph, inputs, add, cache(cropped)))), graph.states)

@@ -1,28 +1,40 @@
 """What the IR knows of each kind of op. The ops themselves are declared in `npusim.ops` and in plugins."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import import_module
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from npusim.errors import NpusimError, suggest
 from npusim.ir.attributes import Converter, converter
+from npusim.ir.graph import Op
+from npusim.ir.types import Shape
+
+if TYPE_CHECKING:
+    from npusim.ops.bounds.arithmetic import BoundRule
+    from npusim.ops.declare import Cost
+    from npusim.ops.tiling.rules import TilingRule
 
 Family = Literal[
     "elementwise", "view", "source", "movement", "reduction", "quantisation", "matrix", "composite"
 ]
 REQUIRED = inspect.Parameter.empty
 
+# What a primitive must state. A composite's facts follow from its decomposition.
+_FACTS = ("reference", "ulps", "bound", "tiling", "cost")
+_FAMILY_FACTS = {"elementwise": ("commutative",), "movement": ("access",), "matrix": ("macs",)}
+
 
 @dataclass(frozen=True, eq=False)
 class OpDef:
-    """A primitive has a type rule and a reference. A composite's rule is its decomposition.
+    """All that is known of one kind of op. Passes, timing and checks ask here, and keep no lists of names.
 
-    The rule's positional parameters are the operands, and its keyword-only ones are the attributes.
+    The rule of a primitive gives its result types, and that of a composite is its decomposition. The rule's
+    positional parameters are the operands, and its keyword-only ones are the attributes.
     """
 
     kind: str
@@ -30,10 +42,55 @@ class OpDef:
     doc: str
     rule: Callable[..., Any]
     reference: Callable[..., Any] | None = None
+    ulps: float | Callable[[Op], float] | None = None
+    """The most that a float result is off, in units of its last place."""
+    bound: "BoundRule | None" = None
+    tiling: "TilingRule | None" = None
+    cost: "Cost | None" = None
+    macs: Callable[[Op, Sequence[Shape]], int] | None = None
+    """The useful multiply-adds, given the valid shapes of the result and of each operand."""
+    commutative: bool | None = None
+    access: Literal["whole", "reads part", "writes part"] | None = None
+    """How much of its first operand an op that moves data touches."""
+    fixed: tuple[str, ...] = ()
+    """The operands whose dtype no pass may change."""
+    wide: tuple[str, ...] = ()
+    """The operands that only meet the op's wide arithmetic, so that narrowing them gains nothing."""
+    widens: bool = False
+    """Whether the op widens a half type by itself, and rounds only its result to it."""
+    norm: bool = False
+
+    def __post_init__(self) -> None:
+        needed = () if self.composite else (*_FACTS, *_FAMILY_FACTS.get(self.family, ()))
+        needed += ("bound", "tiling") if self.matrix else ()
+        if missing := dict.fromkeys(fact for fact in needed if getattr(self, fact) is None):
+            raise NpusimError(f"the declaration of '{self.kind}' must state its {', '.join(missing)}")
+        if unknown := {*self.fixed, *self.wide}.difference(inspect.signature(self.rule).parameters):
+            raise NpusimError(
+                f"the declaration of '{self.kind}' names an operand '{min(unknown)}' that it lacks"
+            )
 
     @property
     def composite(self) -> bool:
         return self.family == "composite"
+
+    @property
+    def matrix(self) -> bool:
+        """Whether the matrix engine runs it."""
+        return self.macs is not None
+
+    @property
+    def inlinable(self) -> bool:
+        """Whether its decomposition gives the same bits. A matrix op's kernel has its own order of sums."""
+        return self.composite and not self.matrix
+
+    @property
+    def arity(self) -> int:
+        return len(self.operands)
+
+    def places(self, count: int, *names: str) -> list[int]:
+        """Where the operands of these names stand among `count`."""
+        return [index for index in range(count) if self.operands[min(index, self.arity - 1)].name in names]
 
     @cached_property
     def _parameters(self) -> list[inspect.Parameter]:
@@ -56,7 +113,7 @@ class OpDef:
     def check_arity(self, count: int) -> None:
         least = sum(p.default is REQUIRED and p.kind is not p.VAR_POSITIONAL for p in self.operands)
         open_ended = any(p.kind is p.VAR_POSITIONAL for p in self.operands)
-        if count < least or (count > len(self.operands) and not open_ended):
+        if count < least or (count > self.arity and not open_ended):
             names = ", ".join(p.name if p.default is REQUIRED else f"[{p.name}]" for p in self.operands)
             raise NpusimError(f"expected the operands ({names}), but got {count}")
 

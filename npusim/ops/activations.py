@@ -3,7 +3,7 @@
 from math import pi, sqrt
 
 from npusim.ir import Builder, Graph, Value, require
-from npusim.ops.declare import composite
+from npusim.ops.declare import composite, composite_with
 from npusim.ops.idioms import widened
 
 
@@ -19,20 +19,20 @@ def relu(b: Builder, x: Value) -> Value:
     return b.max(x, 0)
 
 
-@composite
+@composite_with(widens=True)
 def leaky_relu(b: Builder, x: Value, *, slope: float = 0.01) -> Value:
     """`x`, times `slope` where it is negative."""
     wide = widened(b, x)
     return b.convert(b.select(b.lt(wide, 0), b.mul(wide, slope), wide), x.dtype)
 
 
-@composite
+@composite_with(widens=True)
 def sigmoid(b: Builder, x: Value) -> Value:
     """`1 / (1 + exp(-x))`."""
     return b.convert(b.div(1, b.add(b.exp(b.neg(widened(b, x))), 1)), x.dtype)
 
 
-@composite
+@composite_with(widens=True)
 def silu(b: Builder, x: Value) -> Value:
     """`x / (1 + exp(-x))`."""
     wide = widened(b, x)
@@ -46,7 +46,7 @@ def swiglu(b: Builder, gate: Value, up: Value) -> Value:
     return b.convert(b.mul(b.silu(widened(b, gate)), widened(b, up)), gate.dtype)
 
 
-@composite
+@composite_with(widens=True)
 def gelu(b: Builder, x: Value, *, approximate: bool = False) -> Value:
     """`x` times the normal distribution function of `x`: by `erf`, or if `approximate` by `tanh`."""
     wide = widened(b, x)

@@ -1,11 +1,18 @@
 """Attention and rotary position embedding."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from math import inf
 
-from npusim.ir import F32, Builder, Shape, TensorType, Value, require
-from npusim.ops.declare import composite
+from npusim.ir import F32, Builder, Op, Shape, TensorType, Value, require
+from npusim.ops.bounds import Arithmetic
+from npusim.ops.bounds.interval import Enclosure
+from npusim.ops.bounds.walk import decomposed
+from npusim.ops.declare import composite, composite_with
 from npusim.ops.idioms import size_of, sliced, widened
 from npusim.ops.rules import broadcast_shapes, check_start, split_start
+from npusim.ops.tiling.rules import TiledAxes, TilingRule, Window, aligned, derived
+from npusim.ops.tiling.tiles import Placement
 
 
 @composite
@@ -28,7 +35,51 @@ def rope(b: Builder, x: Value, cos: Value, sin: Value, *, interleaved: bool = Fa
     return b.convert(b.concat(*parts, axis=-1) if len(parts) > 1 else parts[0], x.dtype)
 
 
-@composite
+def _attention_axes(op: Op, result: TiledAxes, summed: Window | None) -> list[TiledAxes]:
+    (q, k), rest, (batch, heads, rows) = op.operands[:2], op.operands[3:], result[:3]
+    shared, resumed = derived(heads, per=q.shape[1] // k.shape[1]), op.attrs["resume"]
+    queries, keys = (batch, heads if shared else None, rows, None), (batch, shared, summed, None)
+    masks = [aligned(mask, (*queries[:3], summed)) for mask in rest[: len(rest) - resumed]]
+    return [queries, keys, keys, *masks, *[queries] * resumed]
+
+
+def _tile_shift(op: Op, tile: Placement) -> dict[str, int]:
+    return {"shift": op.attrs["shift"] + tile.beyond(op.operands[1], 2) - tile.beyond(op.result, 2)}
+
+
+def _attention_bound(op: Op, operands: Sequence[Enclosure], arithmetic: Arithmetic) -> Sequence[Enclosure]:
+    keys = op.operands[1].shape[2]
+    rescales = -(-keys // (op.attrs["key_block"] or keys or 1)) + op.attrs["resume"]
+    return decomposed(
+        op, operands, replace(arithmetic, rescales=rescales) if arithmetic.typed else arithmetic
+    )
+
+
+def _attention_macs(op: Op, shapes: Sequence[Shape]) -> int:
+    """Hidden keys count for nothing."""
+    (batch, heads, queries, depth), (_, _, keys, size), window = shapes[1], shapes[3], op.attrs["window"]
+
+    def before(offset: int) -> int:
+        """The pairs of a query and a key that stands before that query's place plus `offset`."""
+        first: int = keys - queries + op.attrs["shift"] + offset
+        low, high = (min(max(bound, 0), keys) for bound in (first, first + queries))
+        return (high - low) * (low + high - 1) // 2 + keys * min(max(first + queries - keys, 0), queries)
+
+    pairs = (before(1) if op.attrs["causal"] else queries * keys) - (before(1 - window) if window else 0)
+    return batch * heads * pairs * (depth + size)
+
+
+@composite_with(
+    bound=_attention_bound,
+    tiling=TilingRule(
+        _attention_axes,
+        _tile_shift,
+        summed=lambda op: (op.operands[1].shape[2], op.attrs["key_block"]) if op.attrs["key_block"] else None,
+        names=lambda rank: ["b", "h", "m", "d"],
+    ),
+    macs=_attention_macs,
+    wide=("mask",),
+)
 def attention(
     b: Builder,
     q: Value,

@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
+from inspect import signature
 from typing import Any
 
 import numpy as np
 
 from npusim.ir import BOOL, Array, DType, Op, TensorType, require
-from npusim.ir.registry import OpDef, register
-from npusim.ops.declare import primitive
+from npusim.ops.bounds import pointwise as bounds
+from npusim.ops.bounds.pointwise import IntervalRule, monotonic, rising
+from npusim.ops.declare import DIVISION, EXACT, ROUNDED, SIMPLE, TRANSCENDENTAL, Cost, Function, primitive
 from npusim.ops.rules import broadcast_shapes
+from npusim.ops.tiling.rules import BY_ELEMENT
 
 _ACCEPTED = {
     "float": {dtype for dtype in DType if dtype.is_float},
@@ -19,9 +23,19 @@ _ACCEPTED = {
 }
 
 
-def _declare(
-    kind: str, accepts: str, function: Callable[..., Any], doc: str, gives: DType | None = None
+def declare_elementwise(
+    kind: str,
+    function: Callable[..., Any],
+    accepts: str,
+    ulps: float,
+    interval: IntervalRule,
+    cost: Cost,
+    doc: str,
+    gives: DType | None = None,
+    commutative: bool | None = None,
 ) -> None:
+    """Declares a primitive by its NumPy function, whose arity it takes. One of two operands states `commutative`."""
+
     def unary(x: TensorType) -> TensorType:
         require(x.dtype in _ACCEPTED[accepts], f"expected {accepts} operands")
         return x.with_element(gives or x.dtype)
@@ -30,10 +44,25 @@ def _declare(
         require(x.dtype is y.dtype, "expected operands of one dtype; add a cast")
         return unary(x).with_shape(broadcast_shapes(x.shape, y.shape))
 
-    rule = binary if kind in BINARY else unary
-    register(
-        OpDef(kind, "elementwise", f"{doc} Takes {accepts} operands.", rule, lambda op, *xs: function(*xs))
-    )
+    def reference(op: Op, *operands: Array) -> Any:
+        return function(*operands)
+
+    reference.__doc__ = f"{doc} Takes {accepts} operands."
+    arity = function.nin if isinstance(function, np.ufunc) else len(signature(function).parameters)
+    rule, commutative = {1: (unary, False), 2: (binary, commutative)}[arity]
+    _elementwise(kind, rule, ulps, interval, cost, commutative)(reference)
+
+
+def _elementwise(
+    kind: str, rule: Any, ulps: float, interval: IntervalRule, cost: Cost, commutative: bool | None = False
+) -> Callable[[Function], Function]:
+    facts = {
+        "ulps": ulps,
+        "bound": partial(bounds.pointwise, interval),
+        "cost": cost,
+        "commutative": commutative,
+    }
+    return primitive(kind, "elementwise", rule, tiling=BY_ELEMENT, **facts)
 
 
 def _remainder(x: Array, y: Array) -> Any:
@@ -58,40 +87,39 @@ def _erf(x: Array) -> Any:
     return erf(x)
 
 
-BINARY = {"add", "sub", "mul", "div", "rem", "pow", "max", "min", "eq", "lt", "le", "and", "or", "xor"}
+_symmetric = partial(declare_elementwise, commutative=True)
+_declare = partial(declare_elementwise, commutative=False)
 
-_declare("add", "numeric", np.add, "`x + y`.")
-_declare("sub", "numeric", np.subtract, "`x - y`.")
-_declare("mul", "numeric", np.multiply, "`x * y`.")
-_declare("div", "numeric", _divide, "`x / y`. Integers round toward zero, and give 0 where `y` is 0.")
-_declare(
-    "rem",
-    "numeric",
-    _remainder,
-    "The remainder of `div`, with the sign of `x`. Integers give 0 where `y` is 0.",
-)
-_declare("pow", "numeric", _power, "`x` to the power `y`. Integers round toward zero.")
-_declare("max", "numeric", np.maximum, "The greater operand, or NaN if either is.")
-_declare("min", "numeric", np.minimum, "The lesser operand, or NaN if either is.")
-_declare("neg", "numeric", np.negative, "`-x`.")
-_declare("abs", "numeric", np.abs, "The magnitude.")
-_declare("floor", "float", np.floor, "Rounds down.")
-_declare("ceil", "float", np.ceil, "Rounds up.")
-_declare("round", "float", np.rint, "Rounds to the nearest integer, ties to even.")
-_declare("sqrt", "float", np.sqrt, "The square root.")
-_declare("exp", "float", np.exp, "e to the power `x`.")
-_declare("log", "float", np.log, "The natural logarithm.")
-_declare("erf", "float", _erf, "The error function.")
-_declare("tanh", "float", np.tanh, "The hyperbolic tangent.")
-_declare("sin", "float", np.sin, "The sine.")
-_declare("cos", "float", np.cos, "The cosine.")
-_declare("eq", "plain", np.equal, "`x == y`, as bool.", BOOL)
-_declare("lt", "numeric", np.less, "`x < y`, as bool.", BOOL)
-_declare("le", "numeric", np.less_equal, "`x <= y`, as bool.", BOOL)
-_declare("and", "bool", np.logical_and, "True where both are.")
-_declare("or", "bool", np.logical_or, "True where either is.")
-_declare("xor", "bool", np.logical_xor, "True where exactly one is.")
-_declare("not", "bool", np.logical_not, "True where `x` is false.")
+_symmetric("add", np.add, "numeric", ROUNDED, rising, SIMPLE, "`x + y`.")
+_declare("sub", np.subtract, "numeric", ROUNDED, monotonic, SIMPLE, "`x - y`.")
+_symmetric("mul", np.multiply, "numeric", ROUNDED, bounds.product, SIMPLE, "`x * y`.")
+_declare("div", _divide, "numeric", ROUNDED, bounds.quotient, DIVISION,
+          "`x / y`. Integers round toward zero, and give 0 where `y` is 0.")  # fmt: skip
+_declare("rem", _remainder, "numeric", ROUNDED, bounds.remainder, DIVISION,
+          "The remainder of `div`, with the sign of `x`. Integers give 0 where `y` is 0.")  # fmt: skip
+_declare("pow", _power, "numeric", 1, bounds.power, TRANSCENDENTAL,
+          "`x` to the power `y`. Integers round toward zero.")  # fmt: skip
+_symmetric("max", np.maximum, "numeric", EXACT, rising, SIMPLE, "The greater operand, or NaN if either is.")
+_symmetric("min", np.minimum, "numeric", EXACT, rising, SIMPLE, "The lesser operand, or NaN if either is.")
+_declare("neg", np.negative, "numeric", EXACT, monotonic, SIMPLE, "`-x`.")
+_declare("abs", np.abs, "numeric", EXACT, bounds.magnitude, SIMPLE, "The magnitude.")
+_declare("floor", np.floor, "float", EXACT, rising, SIMPLE, "Rounds down.")
+_declare("ceil", np.ceil, "float", EXACT, rising, SIMPLE, "Rounds up.")
+_declare("round", np.rint, "float", EXACT, rising, SIMPLE, "Rounds to the nearest integer, ties to even.")
+_declare("sqrt", np.sqrt, "float", ROUNDED, rising, DIVISION, "The square root.")
+_declare("exp", np.exp, "float", 1, rising, TRANSCENDENTAL, "e to the power `x`.")
+_declare("log", np.log, "float", 1, rising, TRANSCENDENTAL, "The natural logarithm.")
+_declare("erf", _erf, "float", 3, rising, TRANSCENDENTAL, "The error function.")
+_declare("tanh", np.tanh, "float", 3, rising, TRANSCENDENTAL, "The hyperbolic tangent.")
+_declare("sin", np.sin, "float", 1, bounds.wave, TRANSCENDENTAL, "The sine.")
+_declare("cos", np.cos, "float", 1, bounds.wave, TRANSCENDENTAL, "The cosine.")
+_symmetric("eq", np.equal, "plain", EXACT, bounds.equality, SIMPLE, "`x == y`, as bool.", BOOL)
+_declare("lt", np.less, "numeric", EXACT, monotonic, SIMPLE, "`x < y`, as bool.", BOOL)
+_declare("le", np.less_equal, "numeric", EXACT, monotonic, SIMPLE, "`x <= y`, as bool.", BOOL)
+_symmetric("and", np.logical_and, "bool", EXACT, rising, SIMPLE, "True where both are.")
+_symmetric("or", np.logical_or, "bool", EXACT, rising, SIMPLE, "True where either is.")
+_symmetric("xor", np.logical_xor, "bool", EXACT, monotonic, SIMPLE, "True where exactly one is.")
+_declare("not", np.logical_not, "bool", EXACT, monotonic, SIMPLE, "True where `x` is false.")
 
 
 def _select_type(condition: TensorType, x: TensorType, y: TensorType) -> TensorType:
@@ -100,7 +128,7 @@ def _select_type(condition: TensorType, x: TensorType, y: TensorType) -> TensorT
     return x.with_shape(broadcast_shapes(condition.shape, x.shape, y.shape))
 
 
-@primitive("select", "elementwise", _select_type)
+@_elementwise("select", _select_type, EXACT, bounds.choice, SIMPLE)
 def _select(op: Op, condition: Array, x: Array, y: Array) -> Array:
     """`x` where the condition holds, and `y` elsewhere."""
     return np.where(condition, x, y)
@@ -111,7 +139,7 @@ def _cast_type(x: TensorType, *, to: DType) -> TensorType:
     return x.with_element(to)
 
 
-@primitive("cast", "elementwise", _cast_type)
+@_elementwise("cast", _cast_type, ROUNDED, bounds.conversion, SIMPLE)
 def _cast(op: Op, x: Array) -> Any:
     """Converts to the dtype `to`. Floats round to nearest even and overflow to inf; integers wrap.
     A float becomes an integer by rounding toward zero and saturating, with 0 for NaN."""

@@ -7,19 +7,28 @@ from typing import Any
 import numpy as np
 
 from npusim.errors import MissingWeights
-from npusim.ir import I32, Array, Box, Builder, Data, Extent, Held, Op, Recipe, Shape, TensorType, Value
+from npusim.ir import (
+    I32,
+    Array,
+    Box,
+    Builder,
+    Data,
+    Extent,
+    Held,
+    Op,
+    Recipe,
+    Shape,
+    TensorType,
+    Value,
+    definition,
+)
 from npusim.ir.builder import Operand
 from npusim.ir.graph import SMALL
 from npusim.ir.recipes import as_slices
+from npusim.ir.traits import is_composite, is_elementwise, is_matrix, is_view, primitives, ulps
+from npusim.ops.declare import ROUNDED
 from npusim.ops.reference import evaluate_op, widen
 from npusim.ops.views import slice_box
-
-_ELEMENTWISE = {
-    "add", "sub", "mul", "div", "rem", "max", "min", "neg", "abs", "floor", "ceil", "round", "sqrt",
-    "eq", "lt", "le", "and", "or", "xor", "not", "select", "cast", "quantize_linear", "dequantize_linear",
-}  # fmt: skip
-_MOVING = {"reshape", "transpose", "slice", "broadcast", "concat", "gather", "iota"}
-_EXACT_ON_INTEGERS = {"reduce", "cumsum", "scatter", "pow"}
 
 # A lazy recipe is evaluated as a tree, so a chain of them must not grow without bound.
 _MAX_STEPS = 64
@@ -42,8 +51,13 @@ class Computed(Recipe):
     def steps(self) -> int:
         return 1 + sum(map(_steps, self.operands))
 
+    @cached_property
+    def _by_element(self) -> bool:
+        b = Builder()
+        return is_elementwise(b.emit(self.kind, list(map(b.constant, self.operands)), dict(self.attrs)))
+
     def make(self, box: Box) -> Data:
-        if self.kind in _ELEMENTWISE:
+        if self._by_element:
             return self._apply([np.asarray(x.make(_within(box, x.type))) for x in self.operands])
         return np.asarray(self._apply([x.array() for x in self.operands])[as_slices(box)])
 
@@ -75,9 +89,9 @@ def _evaluated(op: Op, arrays: list[Array]) -> Array:
 def _may_fold(op: Op) -> bool:
     if op.kind == "dequantize_linear":  # a bias folds, but weights are to stay codes
         return op.result.rank <= 1 or op.operands[0].dtype is I32
-    if op.kind in _EXACT_ON_INTEGERS:
-        return not op.result.type.is_float or op.attrs.get("kind") in ("max", "min")
-    return op.kind in _ELEMENTWISE or op.kind in _MOVING
+    if op.kind == "fused" or any(isinstance(x, Extent) for x in op.attrs.values()):
+        return False
+    return all(ulps(x) <= ROUNDED and not is_matrix(x) for x in primitives([op]))
 
 
 def folded(op: Op) -> Recipe | None:
@@ -100,16 +114,21 @@ def folded(op: Op) -> Recipe | None:
     return _lazy(op, recipes) if sum(map(_steps, recipes)) < _MAX_STEPS else None
 
 
-def _lazy(op: Op, recipes: list[Recipe]) -> Recipe | None:
-    result = op.result.type
+def viewed(op: Op, recipe: Recipe) -> Recipe | None:
+    """A view of a constant, as a constant. A broadcast has none, since it would take more memory."""
     if op.kind == "reshape":
-        return recipes[0].reshape(op.attrs["shape"])
+        return recipe.reshape(op.attrs["shape"])
     if op.kind == "transpose":
-        return recipes[0].transpose(op.attrs["perm"])
-    if op.kind == "slice":
-        return recipes[0].crop(slice_box(op))
+        return recipe.transpose(op.attrs["perm"])
+    return recipe.crop(slice_box(op)) if op.kind == "slice" else None
+
+
+def _lazy(op: Op, recipes: list[Recipe]) -> Recipe | None:
+    if is_view(op):
+        return viewed(op, recipes[0])
+    result = op.result.type
     grows = result.rank > 1 and result.size > SMALL and result.nbytes > sum(x.type.nbytes for x in recipes)
-    if grows or not (op.kind in _ELEMENTWISE or op.kind == "concat"):
+    if grows or not (is_elementwise(op) or is_composite(op) or definition(op.kind).access == "whole"):
         return None
     return Computed(op.kind, tuple(op.attrs.items()), tuple(recipes), result)
 

@@ -4,11 +4,11 @@ from functools import reduce
 from math import prod
 
 from npusim.ir import F32, I8, I32, U8, Builder, DType, Shape, Value, require
-from npusim.ops.declare import composite
+from npusim.ops.declare import composite, composite_with
 from npusim.ops.idioms import reduced, reshaped, widened
 
 
-@composite
+@composite_with(fixed=("scale", "zero"))
 def quantize_linear(b: Builder, x: Value, scale: Value, zero: Value) -> Value:
     """`round(x / scale) + zero`, saturated to the integer dtype of `zero`. Ties round to even."""
     require(zero.dtype.is_integer, "expected an integer zero point")
@@ -16,7 +16,7 @@ def quantize_linear(b: Builder, x: Value, scale: Value, zero: Value) -> Value:
     return b.cast(b.add(steps, b.cast(zero, to=F32)), to=zero.dtype)
 
 
-@composite
+@composite_with(fixed=("x", "scale", "zero"))
 def dequantize_linear(b: Builder, x: Value, scale: Value, zero: Value | None = None) -> Value:
     """`(x - zero) * scale`, in the dtype of `scale`."""
     require(
@@ -45,7 +45,7 @@ def dynamic_quantize_linear(b: Builder, x: Value, *, to: DType = U8) -> tuple[Va
     return b.quantize_linear(wide, scale, zero), scale, zero
 
 
-@composite
+@composite_with(fixed=("scales",))
 def rescale(b: Builder, x: Value, *scales: Value, to: DType = F32) -> Value:
     """Integer sums times the product of float scales, all in f32."""
     require(

@@ -1,13 +1,25 @@
 """Matrix products, and the conversions to and from the groupwise formats that they take."""
 
+from collections.abc import Sequence
+from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from npusim.ir import F16, F32, I8, I32, U8, Array, Data, DType, Op, TensorType, require
-from npusim.ops.declare import primitive
+from npusim.ops.bounds.arithmetic import UNIT, Arithmetic, stretched
+from npusim.ops.bounds.interval import Bound, Enclosure, as_bound
+from npusim.ops.bounds.sums import summed
+from npusim.ops.declare import ACCUMULATED, FREE, ROUNDED, SIMPLE, primitive
 from npusim.ops.rules import broadcast_shapes, check_start
+from npusim.ops.tiling.rules import BY_ELEMENT, TiledAxes, TilingRule, Window, aligned
 from npusim.quant import Format, Quantised, quantise
+
+_conversion = partial(primitive, family="quantisation", cost=SIMPLE)
+
+# Beside the sum itself: a zero point or offset, each operand's scale, and the accumulator that it starts from.
+_EXTRA_STEPS = 4
 
 
 def activation_format(group: int | None) -> Format:
@@ -21,7 +33,31 @@ def _quantize_type(x: TensorType, *, format: Format) -> TensorType:
     return x.with_element(format)
 
 
-@primitive("quantize", "quantisation", _quantize_type)
+def _quantize_bound(op: Op, operands: Sequence[Enclosure], arithmetic: Arithmetic) -> Bound:
+    """Codes times scales. A scale is one quotient; `x / scale` may also be a product with a reciprocal.
+    So a code is uncertain only where `x / scale` is within a few roundings of a tie."""
+    x, length = as_bound(operands[0]), op.result.shape[-1]
+    size = op.result.type.format.group_size(length)
+    if not x.low.size:
+        return x
+
+    def per_group(sizes: Array) -> Array:
+        peaks = np.maximum.reduceat(sizes, np.arange(0, length, size), axis=-1)
+        return np.repeat(np.maximum(peaks / 127, np.finfo(np.float32).tiny), size, axis=-1)[..., :length]
+
+    least = np.where((x.low <= 0) & (x.high >= 0), 0, np.minimum(np.abs(x.low), np.abs(x.high)))
+    greatest = np.maximum(np.abs(x.low), np.abs(x.high))
+    scales = stretched(Bound(per_group(least), per_group(greatest)), 2 * UNIT)
+    steps = stretched(Bound.hull([end / scale for end in x.ends for scale in scales.ends]), 2 * UNIT)
+    codes = [np.clip(np.rint(end), -127, 127) for end in steps.ends]
+    bound = Bound.hull([code * scale for code in codes for scale in scales.ends])
+    return bound.unless(~np.isfinite(scales.high))
+
+
+_BY_GROUP = TilingRule(lambda op, result, _: [result if op.attrs["format"].group else (*result[:-1], None)])
+
+
+@_conversion("quantize", rule=_quantize_type, ulps=1, bound=_quantize_bound, tiling=_BY_GROUP)
 def _quantize(op: Op, x: Array) -> Quantised:
     """Quantises at run time: each group's scale is its largest magnitude over 127, and ties round to even."""
     return quantise(x, op.attrs["format"])
@@ -32,7 +68,11 @@ def _dequantize_type(x: TensorType, *, to: DType = F32) -> TensorType:
     return x.with_element(to)
 
 
-@primitive("dequantize", "quantisation", _dequantize_type)
+def _dequantize_bound(op: Op, operands: Sequence[Enclosure], arithmetic: Arithmetic) -> Bound:
+    return arithmetic.rounded(as_bound(operands[0]), op.result.dtype)
+
+
+@_conversion("dequantize", rule=_dequantize_type, ulps=ROUNDED, bound=_dequantize_bound, tiling=BY_ELEMENT)
 def _dequantize(op: Op, x: Quantised) -> Array:
     """The values that a quantised tensor stands for."""
     return x.dequantise()
@@ -86,11 +126,46 @@ def _matmul_type(
     accumulator, result = product_types(a, b, acc, to)
     check_start(start, resume, TensorType(shape, accumulator))
     if a.quantised and accumulator is I32 and b.format.zero == "offset":
-        require(not (raw or resume), "the offset needs the sum of a whole row, so this product cannot be cut")
+        require(
+            not (raw or resume), "the offset needs the sum of a whole row, so this product cannot be tiled"
+        )
     return TensorType(shape, accumulator if raw else result)
 
 
-@primitive("matmul", "matrix", _matmul_type)
+def _matmul_axes(op: Op, result: TiledAxes, summed: Window | None) -> list[TiledAxes]:
+    (a, b), (m, n) = op.operands[:2], result[-2:]
+    weights = (n, summed) if op.attrs["transpose_b"] else (summed, n)
+    return [(*aligned(a, result[:-2], -2), m, summed), (*aligned(b, result[:-2], -2), *weights)]
+
+
+def _matmul_sum(op: Op) -> tuple[int, int] | None:
+    a, b = (x.type for x in op.operands[:2])
+    whole_rows = a.quantised and (b.format.group, b.format.zero) == (None, "offset")
+    return None if whole_rows else (a.shape[-1], 1)  # an offset multiplies the sum of a whole row
+
+
+def _matmul_bound(op: Op, operands: Sequence[Enclosure], arithmetic: Arithmetic) -> Bound:
+    steps: Any
+    if (a := op.operands[0].type).quantised:
+        steps = 2 * a.format.groups(a.shape[-1])  # codes sum exactly
+    else:  # Adding a zero is exact, so a sparse row has a tight bound.
+        rows = as_bound(operands[0])
+        steps = np.count_nonzero((rows.low != 0) | (rows.high != 0), axis=-1, keepdims=True)
+    return summed(op, operands, arithmetic, steps + _EXTRA_STEPS, op.attrs["acc"])
+
+
+@primitive(
+    "matmul",
+    "matrix",
+    _matmul_type,
+    ulps=ACCUMULATED,
+    bound=_matmul_bound,
+    tiling=TilingRule(
+        _matmul_axes, summed=_matmul_sum, names=lambda rank: [*(f"b{i}" for i in range(rank - 2)), "m", "n"]
+    ),
+    cost=FREE,
+    macs=lambda op, shapes: prod(shapes[0]) * shapes[1][-1],
+)
 def _matmul(op: Op, a: Data, b: Data, start: Array | None = None) -> Any:
     """`a @ b` over broadcast batch axes, with `b` as `[N, K]` if `transpose_b`. Floats are summed in order of
     k by fused multiply-adds that round to `acc`. Any mix of i8 and u8 gives i32. `b` may be a half type
@@ -104,7 +179,7 @@ def _matmul(op: Op, a: Data, b: Data, start: Array | None = None) -> Any:
 
 
 def _per_channel(op: Op, a: Quantised, b: Quantised, start: Array | None) -> Any:
-    """With one scale a row the accumulator is an integer, and the scales apply after the last piece."""
+    """With one scale a row the accumulator is an integer, and the scales apply after the last tile."""
     codes, weights, zeros = a.unpacked_codes(), b.unpacked_codes().astype(np.int16), b.unpacked_zeros()
     if zeros is not None and b.format.zero == "point":
         weights = weights - zeros

@@ -1,14 +1,23 @@
 """Primitives that move elements into a new tensor."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 from npusim.errors import NpusimError
 from npusim.ir import BOOL, F32, I32, I64, Array, Axis, Data, Op, TensorType, require
-from npusim.ops.declare import primitive
+from npusim.ops.bounds import Arithmetic
+from npusim.ops.bounds.interval import Enclosure, as_bound
+from npusim.ops.bounds.walk import moved
+from npusim.ops.declare import EXACT, ROUNDED, SIMPLE, primitive
+from npusim.ops.reductions import COMBINE, combining
 from npusim.ops.rules import require_fixed
+from npusim.ops.tiling.rules import ACROSS_AXIS, UNTILED
 from npusim.quant import Quantised
+
+_movement = partial(primitive, family="movement", cost=SIMPLE, tiling=UNTILED)
 
 
 def _concat_type(first: TensorType, *rest: TensorType, axis: Axis) -> TensorType:
@@ -21,7 +30,7 @@ def _concat_type(first: TensorType, *rest: TensorType, axis: Axis) -> TensorType
     return first.with_axis(axis, sum(sizes))
 
 
-@primitive("concat", "movement", _concat_type)
+@_movement("concat", rule=_concat_type, ulps=EXACT, bound=moved, access="whole", tiling=ACROSS_AXIS)
 def _concat(op: Op, *parts: Array) -> Array:
     """Joins the operands along `axis`."""
     return np.concatenate(parts, op.attrs["axis"])
@@ -40,7 +49,16 @@ def _gather_type(x: TensorType, indices: TensorType, *, axis: Axis = 0) -> Tenso
     return TensorType(x.shape[:axis] + indices.shape + x.shape[axis + 1 :], F32 if x.quantised else x.dtype)
 
 
-@primitive("gather", "movement", _gather_type)
+def _gather_bound(op: Op, operands: Sequence[Enclosure], arithmetic: Arithmetic) -> Enclosure:
+    rows = moved(op, operands, arithmetic)
+    return arithmetic.rounded(as_bound(rows), F32) if op.operands[0].type.quantised else rows
+
+
+def _gather_ulps(op: Op) -> float:
+    return ROUNDED if op.operands[0].type.quantised else EXACT
+
+
+@_movement("gather", rule=_gather_type, ulps=_gather_ulps, bound=_gather_bound, access="reads part")
 def _gather(op: Op, x: Data, indices: Array) -> Any:
     """The entries of `axis` at `indices`, whose shape replaces that axis. Negative indices count from
     the end, and one out of range is an error. Rows of a quantised table come out as f32."""
@@ -66,10 +84,10 @@ def _scatter_type(
     return TensorType(x.shape, x.dtype)
 
 
-_COMBINE: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+_SCATTERING = combining(lambda op: (op.attrs["mode"], op.operands[1].shape[0], op.result.dtype))
 
 
-@primitive("scatter", "movement", _scatter_type)
+@_movement("scatter", rule=_scatter_type, access="writes part", **_SCATTERING)
 def _scatter(op: Op, x: Array, indices: Array, rows: Array) -> Array:
     """`x` with each of `rows`, in order, written to or combined with the row at its index."""
     _check_indices(op, indices, len(x))
@@ -77,7 +95,7 @@ def _scatter(op: Op, x: Array, indices: Array, rows: Array) -> Array:
     if op.attrs["mode"] == "set":
         result[indices] = rows
     else:
-        _COMBINE[op.attrs["mode"]].at(result, indices, rows)
+        COMBINE[op.attrs["mode"]].at(result, indices, rows)
     return result
 
 
@@ -89,7 +107,7 @@ def _update_type(cache: TensorType, new: TensorType, *, axis: Axis) -> TensorTyp
     return cache
 
 
-@primitive("update", "movement", _update_type)
+@_movement("update", rule=_update_type, ulps=EXACT, bound=moved, access="writes part", fixed=("cache", "new"))
 def _update(op: Op, cache: Data, new: Data) -> Data:
     """`cache` with its last valid entries along `axis` replaced by `new`. A state is updated in place."""
     axis = op.attrs["axis"]

@@ -1,11 +1,11 @@
 """Composites that reduce along axes. Half types widen to `acc` once and narrow once."""
 
 from npusim.ir import F32, Axes, Axis, Builder, DType, Value, require
-from npusim.ops.declare import composite
+from npusim.ops.declare import composite_with
 from npusim.ops.idioms import averaged, log1p, reduced, widened
 
 
-@composite
+@composite_with(widens=True)
 def mean(b: Builder, x: Value, *, axes: Axes, acc: DType = F32) -> Value:
     """The mean over `axes`, each kept as size 1."""
     return b.convert(averaged(b, widened(b, x, acc), axes, acc), x.dtype)
@@ -16,14 +16,14 @@ def _below_maximum(b: Builder, x: Value, axis: int, acc: DType) -> Value:
     return b.sub(wide, reduced(b, wide, "max", [axis]))
 
 
-@composite
+@composite_with(widens=True)
 def softmax(b: Builder, x: Value, *, axis: Axis = -1, acc: DType = F32) -> Value:
     """`exp(x)` over its sum along `axis`. A row that is all -inf gives NaN."""
     weights = b.exp(_below_maximum(b, x, axis, acc))
     return b.convert(b.mul(weights, b.div(1, reduced(b, weights, "sum", [axis], acc))), x.dtype)
 
 
-@composite
+@composite_with(widens=True)
 def log_softmax(b: Builder, x: Value, *, axis: Axis = -1, acc: DType = F32) -> Value:
     """The logarithm of `softmax`, without its underflow."""
     shifted = _below_maximum(b, x, axis, acc)
@@ -48,7 +48,7 @@ def _normalised(
     return y
 
 
-@composite
+@composite_with(norm=True, widens=True, wide=("gamma", "beta"))
 def layer_norm(
     b: Builder,
     x: Value,
@@ -66,7 +66,7 @@ def layer_norm(
     return b.convert(_normalised(b, centred, gamma, beta, axes, epsilon, acc), x.dtype)
 
 
-@composite
+@composite_with(norm=True, widens=True, wide=("gamma",))
 def rms_norm(
     b: Builder,
     x: Value,

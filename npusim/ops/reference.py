@@ -5,23 +5,14 @@ no float is ever rounded: casts between float types do nothing, and the result i
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from npusim.errors import NpusimError
-from npusim.ir import (
-    Array,
-    Data,
-    DType,
-    Graph,
-    Op,
-    Value,
-    bind_extents,
-    decomposition,
-    definition,
-    resolve_extents,
-)
+from npusim.ir import Array, Data, DType, Graph, Op, Value, decomposition, definition, interpret
+from npusim.ir.extents import bind_extents, resolve_extents
 from npusim.quant import Quantised
 
 
@@ -43,13 +34,19 @@ def constant_data(value: Value) -> Data:
     return widen(value.recipe.read())
 
 
+def raw_result(op: Op, *operands: Data) -> Any:
+    """What a primitive's reference gives, before floats round and integers wrap."""
+    reference = definition(op.kind).reference
+    assert reference
+    return reference(op, *operands)
+
+
 def evaluate_op(op: Op, operands: Sequence[Data], rounded: bool = False) -> tuple[Data, ...]:
     """The results of one op without extents, from widened operands."""
-    reference = definition(op.kind).reference
-    if reference is None:
+    if definition(op.kind).composite:
         return _run(decomposition(op), operands, rounded)
     with np.errstate(all="ignore"):
-        results = reference(op, *operands)
+        results = raw_result(op, *operands)
         results = results if isinstance(results, tuple) else (results,)
         return tuple(_settle(data, value, rounded) for data, value in zip(results, op.results))
 
@@ -72,18 +69,7 @@ def evaluate(
 
 
 def _run(graph: Graph, inputs: Sequence[Data], rounded: bool) -> tuple[Data, ...]:
-    held = dict(zip(graph.inputs.values(), inputs))
-    outputs = set(graph.outputs.values())
-
-    def read(value: Value) -> Data:
-        return held[value] if value in held else constant_data(value)
-
-    for op in graph.ops:
-        held.update(zip(op.results, evaluate_op(op, [read(x) for x in op.operands], rounded)))
-        for operand in op.operands:
-            if graph.users[operand][-1] is op and operand not in outputs:
-                held.pop(operand, None)
-    return tuple(map(read, graph.outputs.values()))
+    return interpret(graph, inputs, partial(evaluate_op, rounded=rounded), constant_data)
 
 
 def _settle(result: Any, value: Value, rounded: bool) -> Data:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from npusim.ir import BOOL, Array, Data, Graph, TensorType, Value, decomposition, definition
+from npusim.ir.traits import index_operands
 from npusim.quant import Quantised
 
 _SMALL = 8  # wide integers of unknown meaning stay below this
@@ -66,7 +67,7 @@ def _index_limit(graph: Graph, start: Value, extents: Mapping[str, int]) -> int 
         if not reached:
             continue
         offset = max(offsets[op.operands[index]] for index in reached)
-        if op.kind in ("gather", "gather_elements", "scatter") and 1 in reached:
+        if 1 in reached and index_operands(op) == [1]:
             size = op.operands[0].shape[op.attrs.get("axis", 0)]
             limits.append(extents.get(getattr(size, "name", ""), int(size)) - offset)
             if reached == [1]:

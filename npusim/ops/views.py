@@ -1,13 +1,24 @@
 """Views, which only change how a tensor is indexed, and the two ops that have no operand."""
 
+from functools import partial
 from math import prod
 
 import numpy as np
 
 from npusim.ir import I32, Array, Axes, Box, DType, Extent, Op, Shape, TensorType, require
 from npusim.ir.recipes import as_slices
-from npusim.ops.declare import primitive
+from npusim.ops.bounds.walk import moved
+from npusim.ops.declare import EXACT, FREE, SIMPLE, primitive
 from npusim.ops.rules import broadcast_shapes, require_fixed
+from npusim.ops.tiling.rules import BY_ELEMENT, UNTILED, TiledAxes, TilingRule, Window
+from npusim.ops.tiling.tiles import Placement
+
+_view = partial(primitive, family="view", ulps=EXACT, bound=moved, cost=FREE)
+_source = partial(primitive, family="source", ulps=EXACT, bound=moved, cost=SIMPLE)
+
+
+def _resized(op: Op, tile: Placement) -> dict[str, Shape]:
+    return {"shape" if "shape" in op.attrs else "sizes": tile.shape(op.result)}
 
 
 def _extent_places(shape: Shape) -> list[tuple[int, int]]:
@@ -21,7 +32,14 @@ def _reshape_type(x: TensorType, *, shape: Shape) -> TensorType:
     return result
 
 
-@primitive("reshape", "view", _reshape_type)
+def _reshape_axes(op: Op, result: TiledAxes, summed: Window | None) -> list[TiledAxes]:
+    """Only an axis that the reshape leaves alone can be tiled."""
+    new, old = op.result.shape, op.operands[0].shape
+    kept = {(prod(new[:index]), size): result[index] for index, size in enumerate(new)}
+    return [tuple(kept.get((prod(old[:index]), size)) for index, size in enumerate(old))]
+
+
+@_view("reshape", rule=_reshape_type, tiling=TilingRule(_reshape_axes, _resized))
 def _reshape(op: Op, x: Array) -> Array:
     """The same elements in row-major order under a new shape."""
     return x.reshape(op.attrs["shape"])
@@ -32,7 +50,11 @@ def _transpose_type(x: TensorType, *, perm: Axes) -> TensorType:
     return TensorType(tuple(x.shape[axis] for axis in perm), x.dtype)
 
 
-@primitive("transpose", "view", _transpose_type)
+def _transpose_axes(op: Op, result: TiledAxes, summed: Window | None) -> list[TiledAxes]:
+    return [tuple(result[op.attrs["perm"].index(axis)] for axis in range(len(result)))]
+
+
+@_view("transpose", rule=_transpose_type, tiling=TilingRule(_transpose_axes))
 def _transpose(op: Op, x: Array) -> Array:
     """Axis `i` of the result is axis `perm[i]` of `x`."""
     return x.transpose(op.attrs["perm"])
@@ -58,7 +80,12 @@ def slice_box(op: Op) -> Box:
     return tuple(range(start, start + size * step, step) for start, size, step in axes)
 
 
-@primitive("slice", "view", _slice_type)
+def _slice_axes(op: Op, result: TiledAxes, summed: Window | None) -> list[TiledAxes]:
+    axes = zip(result, op.operands[0].shape, op.attrs["sizes"], op.attrs["steps"])
+    return [tuple(axis if (size, step) == (held, 1) else None for axis, held, size, step in axes)]
+
+
+@_view("slice", rule=_slice_type, tiling=TilingRule(_slice_axes, _resized))
 def _slice(op: Op, x: Array) -> Array:
     """From each axis, `sizes` entries that begin at `starts` and lie `steps` apart. A step may be negative."""
     return x[as_slices(slice_box(op))]
@@ -69,7 +96,7 @@ def _broadcast_type(x: TensorType, *, shape: Shape) -> TensorType:
     return TensorType(shape, x.dtype)
 
 
-@primitive("broadcast", "view", _broadcast_type)
+@_view("broadcast", rule=_broadcast_type, tiling=TilingRule(BY_ELEMENT.operands, _resized, repeats=True))
 def _broadcast(op: Op, x: Array) -> Array:
     """Repeats `x` along new leading axes and axes of size 1."""
     return np.broadcast_to(x, op.attrs["shape"])
@@ -80,7 +107,9 @@ def _iota_type(*, size: int, to: DType = I32) -> TensorType:
     return TensorType((size,), to)
 
 
-@primitive("iota", "source", _iota_type)
+@_source(
+    "iota", rule=_iota_type, tiling=UNTILED._replace(attrs=lambda op, x: {"size": x.shape(op.result)[0]})
+)
 def _iota(op: Op) -> Array:
     """The vector 0, 1, ... of `size` entries, which may be an extent."""
     return np.arange(op.attrs["size"])
@@ -90,7 +119,7 @@ def _extent_type(*, of: Extent) -> TensorType:
     return TensorType((), I32)
 
 
-@primitive("extent", "source", _extent_type)
+@_source("extent", rule=_extent_type, tiling=UNTILED)
 def _extent(op: Op) -> Array:
     """The value that the extent `of` has in this run, as an i32 scalar."""
     return np.array(int(op.attrs["of"]))

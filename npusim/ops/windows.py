@@ -1,16 +1,19 @@
 """Primitives that slide a window over `[batch, channels, ...]` with one to three spatial axes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
+from math import prod
 from typing import Any, Literal
 
 import numpy as np
 
 from npusim.ir import BOOL, F32, Array, DType, Op, Shape, TensorType, require
-from npusim.ops.declare import primitive
+from npusim.ops.declare import FREE, Cost, primitive
 from npusim.ops.matmul import exact_product, product_types
-from npusim.ops.reductions import COMBINE, identity
+from npusim.ops.reductions import COMBINE, combining, identity
 from npusim.ops.rules import check_start, require_fixed, split_start
+from npusim.ops.tiling.rules import TiledAxes, TilingRule, Window, derived
+from npusim.ops.tiling.tiles import Placement
 
 
 def _positions(x: TensorType, window: Shape, strides: Shape, pads: Shape, dilations: Shape) -> Shape:
@@ -37,6 +40,24 @@ def taps(op: Op, x: Array, window: Shape, fill: Any) -> Iterator[tuple[Shape, Ar
     for tap in product(*map(range, window)):
         seen = (slice(t * gap, t * gap + (n - 1) * step + 1, step) for t, (gap, step, n) in zip(tap, axes))
         yield tap, padded[(slice(None), slice(None), *seen)]
+
+
+def _window_axes(op: Op, result: TiledAxes, window: Sequence[int]) -> TiledAxes:
+    axes = zip(result[2:], window, op.attrs["strides"], op.attrs["dilations"], op.attrs["pads"])
+    return tuple(
+        derived(axis, stride=stride, span=(size - 1) * gap + 1, offset=-pad)
+        for axis, size, stride, gap, pad in axes
+    )
+
+
+def _tile_pads(op: Op, tile: Placement) -> dict[str, Any]:
+    """A tile is padded only where its windows reach past the edge of the whole input."""
+    x, pads = op.operands[0], list(op.attrs["pads"])
+    for index, held in enumerate(tile.shape(x)[2:]):
+        if (wanted := tile.reach(x, 2 + index)) is not None:
+            pads[index] = min(max(-wanted.start, 0), len(wanted))
+            pads[index + x.rank - 2] = len(wanted) - held - pads[index]
+    return {"pads": pads}
 
 
 def _conv_type(
@@ -67,7 +88,37 @@ def _conv_type(
     return TensorType(shape, accumulator if raw else result)
 
 
-@primitive("conv", "matrix", _conv_type)
+def _conv_axes(op: Op, result: TiledAxes, summed: Window | None) -> list[TiledAxes]:
+    (count, depth, *window), filters, channels = op.operands[1].shape, result[1], summed
+    if op.attrs["groups"] > 1:
+        channels = derived(filters, per=count // op.attrs["groups"], stride=depth, span=depth)
+        filters = filters if channels else None
+    return [
+        (result[0], channels, *_window_axes(op, result, window)),
+        (filters, summed, *[None] * len(window)),
+    ]
+
+
+def _conv_tile(op: Op, tile: Placement) -> dict[str, Any]:
+    channels = tile.shape(op.operands[0])[1]
+    groups = channels // op.operands[1].shape[1] if op.attrs["groups"] > 1 and channels else 1
+    return {**_tile_pads(op, tile), "groups": groups}
+
+
+@primitive(
+    "conv",
+    "matrix",
+    _conv_type,
+    tiling=TilingRule(
+        _conv_axes,
+        _conv_tile,
+        summed=lambda op: (op.operands[0].shape[1], 16) if op.attrs["groups"] == 1 else None,
+        names=lambda rank: ["b", "n", *"zyx"[5 - rank :]] if 3 <= rank <= 5 else [],
+    ),
+    cost=FREE,
+    macs=lambda op, shapes: prod(shapes[0]) * prod(shapes[2][1:]),
+    **combining(lambda op: ("sum", prod(op.operands[1].shape[1:]) + 1, op.attrs["acc"])),
+)
 def _conv(op: Op, x: Array, w: Array, *rest: Array) -> Any:
     """Cross-correlates `x` with filters `w` of shape `[outputs, channels / groups, ...]`, in the dtypes of
     `matmul`. `pads` lists the padding before each spatial axis, then after each. It holds `fill`, or 0."""
@@ -94,7 +145,14 @@ def _pool_type(
     return x.with_shape((*x.shape[:2], *_positions(x, window, strides, pads, dilations)))
 
 
-@primitive("pool", "reduction", _pool_type)
+@primitive(
+    "pool",
+    "reduction",
+    _pool_type,
+    tiling=TilingRule(lambda op, x, _: [(*x[:2], *_window_axes(op, x, op.attrs["window"]))], _tile_pads),
+    cost=Cost("simple", lambda op: (op.result, prod(op.attrs["window"]))),
+    **combining(lambda op: (op.attrs["kind"], prod(op.attrs["window"]), F32)),
+)
 def _pool(op: Op, x: Array) -> Any:
     """The maximum or the sum of each window, placed as for `conv`. Padding takes no part."""
     initial = identity(op.attrs["kind"], op.result.dtype)

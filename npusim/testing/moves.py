@@ -7,8 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from npusim.ir import BOOL, F16, F32, I4, I8, I32, I64, U4, U8, Builder, DType, Value, decomposition
-from npusim.ops.elementwise import BINARY
+from npusim.ir import (
+    BOOL,
+    F16,
+    F32,
+    I4,
+    I8,
+    I32,
+    I64,
+    U4,
+    U8,
+    Builder,
+    DType,
+    Value,
+    decomposition,
+    definition,
+)
 from npusim.ops.matmul import activation_format
 from npusim.testing.drawing import Accepts, Drawing, floating, formats, numeric
 
@@ -39,7 +53,7 @@ def _accumulator(d: Drawing, x: Value) -> DType:
 
 def _elementwise(kind: str, accepts: Accepts, d: Drawing) -> Value:
     x = d.operand(accepts)
-    if kind not in BINARY:
+    if definition(kind).arity == 1:
         return d.b.op(kind, d.b.abs(x) if kind in ("sqrt", "log") and d.flip() else x)
     operands = [x, d.b.scalar(d.choice([2, 3, 1]), x.dtype) if kind == "pow" and d.flip() else d.partner(x)]
     return d.b.op(kind, *(operands[::-1] if kind != "pow" and d.flip() else operands))

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from npusim.ir import Op, Value
-from npusim.ops.tiling import MATRIX_KINDS, SUMMED, Tiling
+from npusim.ir.traits import is_matrix
+from npusim.ops.tiling import SUMMED, Tiling
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +83,7 @@ class Pipeline:
             for result in op.results
             if result in self.results or not inside.issuperset(graph.users.get(result, ()))
         ]
-        engine = "matrix" if ops[0].kind in MATRIX_KINDS else "vector"
+        engine = "matrix" if is_matrix(ops[0]) else "vector"
         name = base = ops[0].kind if engine == "matrix" else "vector"
         while name in self.stages:
             name = f"{base}{int(name[len(base) :] or 1) + 1}"

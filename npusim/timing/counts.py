@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from npusim.ir import DType, Op, Value
+from npusim.ir import DType, Op, Value, definition
 from npusim.ops.tiling import Tiling, valid_size
 from npusim.quant import Format
 
@@ -58,21 +58,9 @@ def tile_shape(tiling: Tiling, value: Value, steps: Mapping[str, Count]) -> list
 
 
 def macs(op: Op, extents: Mapping[str, int]) -> int:
-    """The useful multiply-adds of a matmul, conv or attention: none for padding or for hidden keys."""
-    result, a, b, *rest = (
-        [valid_size(size, extents) for size in value.shape] for value in (op.result, *op.operands)
+    """The useful multiply-adds of a matrix op: none for padding or for hidden keys."""
+    count = definition(op.kind).macs
+    assert count
+    return count(
+        op, [tuple(valid_size(size, extents) for size in x.shape) for x in (op.result, *op.operands)]
     )
-    if op.kind == "matmul":
-        return prod(result) * a[-1]
-    if op.kind == "conv":
-        return prod(result) * prod(b[1:])
-    queries, keys, window = a[2], b[2], op.attrs["window"]
-
-    def before(offset: int) -> int:
-        """The pairs of a query and a key that stands before that query's place plus `offset`."""
-        first = keys - queries + op.attrs["shift"] + offset
-        low, high = (min(max(bound, 0), keys) for bound in (first, first + queries))
-        return (high - low) * (low + high - 1) // 2 + keys * min(max(first + queries - keys, 0), queries)
-
-    pairs = (before(1) if op.attrs["causal"] else queries * keys) - (before(1 - window) if window else 0)
-    return prod(a[:2]) * pairs * (a[3] + rest[0][3])

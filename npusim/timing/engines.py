@@ -1,11 +1,11 @@
 """The cycles that the matrix and vector engines need for a piece of work."""
 
 from collections.abc import Callable, Iterable, Sequence
-from math import log2, prod
+from math import prod
 from typing import cast
 
 from npusim.ir import Op, Value, definition
-from npusim.ops.tiling import MATRIX_KINDS, Tiling
+from npusim.ops.tiling import Tiling
 from npusim.target import Target
 from npusim.target.machine import Matrix
 from npusim.target.sections import Operand
@@ -117,12 +117,12 @@ def _attention(op: Op, shape_of: ShapeOf, target: Target) -> tuple[Count, Count]
         *["add"] * (len(op.operands) - attrs["resume"] > 3),
         *["tanh"] * bool(attrs["softcap"]),
     ]
-    per_score = costs.get("attention", sum(costs.get(kind, 1) for kind in kinds))
+    per_score = costs.get("attention", sum(vector_cycles(kind, target) for kind in kinds))
     blocks = up(keys / attrs["key_block"]) if attrs["key_block"] else 1
-    elements = count * rows * (keys * per_score + blocks * v[3] * costs.get("mul", 1))
+    elements = count * rows * (keys * per_score + blocks * v[3] * vector_cycles("mul", target))
     for operand, shape in zip(op.operands[1:3], (k, v)):
         if operand.type.quantised:
-            elements = elements + prod(shape) * costs.get("dequantize", 1)
+            elements = elements + prod(shape) * vector_cycles("dequantize", target)
     return matrix, elements * _SCORE_BYTES / target.vector.bytes_per_cycle
 
 
@@ -130,10 +130,9 @@ def vector_work(tiling: Tiling, target: Target) -> dict[Op, tuple[Value, float]]
     """For each vector op: the value whose elements it visits, and its cycles times bytes for each."""
     costs, work = target.vector.cycles, {}
     for op in tiling.graph.ops:
-        if op.kind not in MATRIX_KINDS and definition(op.kind).family != "view":
-            visited = op.operands[0] if op.kind == "reduce" else op.results[0]
-            width = _width((*op.operands, *op.results))
-            work[op] = visited, costs.get(op.kind, 1) * _passes(op) * width
+        visited, passes = cost.work(op) if (cost := definition(op.kind).cost) else (op.results[0], 0)
+        if passes:
+            work[op] = visited, vector_cycles(op.kind, target) * passes * _width((*op.operands, *op.results))
     for kind, ops in tiling.composites:
         if kind in costs and (parts := [op for op in ops if op in work]):
             widest = max(parts, key=lambda op: work[op][0].type.size)
@@ -142,12 +141,11 @@ def vector_work(tiling: Tiling, target: Target) -> dict[Op, tuple[Value, float]]
     return work
 
 
-def _passes(op: Op) -> float:
-    if op.kind == "pool":
-        return float(prod(op.attrs["window"]))
-    if op.kind == "sort":
-        return log2(max(2, op.operands[0].shape[op.attrs["axis"]]))
-    return 1
+def vector_cycles(kind: str, target: Target) -> float:
+    """The cycles of one vector of a primitive: the target's entry for it, or else that for its class."""
+    costs, cost = target.vector.cycles, definition(kind).cost
+    assert cost
+    return costs.get(kind, costs.get(cost.like, 1))
 
 
 def _width(values: Iterable[Value]) -> float:

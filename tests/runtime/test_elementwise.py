@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from npusim.errors import NpusimError
-from npusim.ir import BF16, BOOL, F16, F32, Builder, DType, Extent, definitions
-from npusim.ops.elementwise import BINARY
+from npusim.ir import BF16, BOOL, F16, F32, Builder, DType, Extent, definition, definitions
 from npusim.runtime import Executable
 
 KINDS = [k for k, d in definitions().items() if d.family == "elementwise" and k not in ("cast", "select")]
@@ -53,7 +52,7 @@ def test_every_op_on_every_pair_of_edge_values(kind):
         inputs = {"x": np.repeat(values, len(values)), "y": np.tile(values, len(values))}
         x, y = (b.input(name, data.shape, dtype) for name, data in inputs.items())
         try:
-            graph = b.build({"z": b.op(kind, x, y) if kind in BINARY else b.op(kind, x)})
+            graph = b.build({"z": b.op(kind, x, y) if definition(kind).arity == 2 else b.op(kind, x)})
         except NpusimError:
             continue
         ran += 1

@@ -17,13 +17,13 @@ from npusim.ir.names import Names
 from npusim.ir.rewrite.patterns import Match, number
 from npusim.ir.rewrite.rules import Rule, Stats
 from npusim.ir.rewrite.sources import Sources
+from npusim.ir.traits import only_presents
 
 SHARING = "common_subexpression"  # the name under which `share` is counted and switched off
 
 _MAX_DEPTH = 100  # rewrites of what an earlier rewrite made
 _MAX_SWEEPS = 8
 _UNNAMED = "?"
-_HELPERS = ("cast", "reshape", "transpose", "slice", "broadcast")
 
 
 def rewrite(
@@ -178,7 +178,7 @@ class _Sweep:
         if not ops:
             self.sources.merge(gone, results[root.results[0]])
             return
-        alike = [op for op in ops if op.kind == root.kind] or [op for op in ops if op.kind not in _HELPERS]
+        alike = [op for op in ops if op.kind == root.kind] or [op for op in ops if not only_presents(op)]
         main = (alike or ops)[-1]
         self.sources.hand_over(gone, main, [op for op in ops if op is not main], root)
         self._name(ops, main, gone)

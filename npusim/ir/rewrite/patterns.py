@@ -10,9 +10,8 @@ from typing import Any
 import ml_dtypes
 
 from npusim.ir.graph import Op, Value
+from npusim.ir.registry import definition
 from npusim.ir.types import DType
-
-COMMUTATIVE = frozenset({"add", "mul", "max", "min", "eq", "and", "or", "xor"})
 
 
 @dataclass(slots=True)
@@ -142,7 +141,7 @@ class _Op(Pattern):
             yield found
             return
         yield from self._from(0, op.operands, found)
-        if op.kind in COMMUTATIVE and op.operands[0] is not op.operands[1]:
+        if definition(op.kind).commutative and op.operands[0] is not op.operands[1]:
             yield from self._from(0, op.operands[::-1], found)
 
     def _from(self, index: int, values: tuple[Value, ...], found: Match) -> Iterator[Match]:

@@ -1,5 +1,6 @@
 """How far one step of float arithmetic may stray."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -7,12 +8,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from npusim.ir import F32, Array, DType
-from npusim.ops.bounds.interval import Bound
+from npusim.ir import F32, Array, DType, Op
+from npusim.ir.traits import ulps
+from npusim.ops.bounds.interval import Bound, Enclosure
 from npusim.ops.reference import round_to
-
-# What the functions that are not correctly rounded may lose, in units of the last place of an f32.
-FUNCTION_ULPS = {"exp": 1, "log": 1, "erf": 3, "tanh": 3, "sin": 1, "cos": 1, "pow": 1}
 
 
 @cache
@@ -52,16 +51,16 @@ class Arithmetic:
         held = (bound.low == bound.high) & (bound.low == round_to(bound.low, F32))
         return bound if held.all() else stretched(bound, np.where(held, 0, UNIT))
 
-    def approximated(self, kind: str, bound: Bound, argument: Bound) -> Bound:
+    def approximated(self, op: Op, bound: Bound, argument: Bound) -> Bound:
         """The result of an elementary function, before it is rounded."""
-        ulps = FUNCTION_ULPS[kind] if self.typed else 0
-        relative: Any = 2 * UNIT * ulps
-        if kind == "exp" and self.rescales:
+        lost = ulps(op) if self.typed else 0
+        relative: Any = 2 * UNIT * lost
+        if op.kind == "exp" and self.rescales:
             # exp(s - m) is made as exp(s - m1) * exp(m1 - m2) * ... Each factor is an exp and a product, and
             # the differences, which add up to s - m, round apart from it. Past 104 the result underflows.
             size = np.minimum(np.nan_to_num(np.abs(argument.low)), 104)
             relative = relative + self.rescales * (relative + UNIT) + 2 * UNIT * size
-        return stretched(bound, relative, (1 + self.rescales) * ulps * SPACING)
+        return stretched(bound, relative, (1 + self.rescales) * lost * SPACING)
 
     def growth(self, steps: Any, acc: DType) -> Any:
         """The relative error of a term that passes through this many roundings."""
@@ -94,3 +93,6 @@ class Arithmetic:
 
 DEVICE = Arithmetic(typed=True)
 ALGEBRA = Arithmetic(typed=False)
+
+BoundRule = Callable[[Op, Sequence[Enclosure], Arithmetic], Enclosure | Sequence[Enclosure]]
+"""Gives the bound of an op's result, or of each of several, from those of its operands."""

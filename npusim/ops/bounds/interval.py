@@ -88,9 +88,13 @@ class Bound:
         )
 
 
-# A quantised tensor whose codes are in doubt is a Bound on the numbers that it stands for.
+# A quantised tensor whose codes are uncertain is a Bound on the numbers that it stands for.
 Enclosure = Bound | Quantised
 
 
 def as_bound(enclosure: Enclosure | Data) -> Bound:
     return enclosure if isinstance(enclosure, Bound) else Bound.exactly(real(enclosure))
+
+
+def as_enclosure(data: Data | Bound) -> Enclosure:
+    return data if isinstance(data, Bound | Quantised) else Bound.exactly(widen(data))

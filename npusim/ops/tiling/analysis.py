@@ -1,4 +1,4 @@
-"""The dimensions along which an op can be cut, derived from the primitives inside it."""
+"""The dimensions along which an op can be tiled, derived from the primitives inside it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from npusim.errors import NpusimError
-from npusim.ir import Box, Builder, Extent, Graph, Op, Value, decomposition, definition
-from npusim.ops.tiling.rules import MATRIX_KINDS, Axes, Window, followed, operand_axes, summed_size
+from npusim.ir import Box, Builder, Extent, Graph, Op, Value, decomposition, definition, inline
+from npusim.ir.traits import is_matrix
+from npusim.ops.tiling.rules import TiledAxes, Window, followed, operand_axes, rule_of
 
 SUMMED = "k"
 """The dimension that is summed over. Its tiles run in order, each from the last one's accumulator."""
 
 Ranges = Mapping[str, range]
-"""A tile: its part of each dimension that is cut. It spans the others whole."""
+"""A tile: its part of each dimension that is tiled. It spans the others whole."""
 
 
 def valid_size(size: int, extents: Mapping[str, int]) -> int:
@@ -38,7 +39,7 @@ def visible_keys(attention: Op, start: Any, stop: Any, extents: Mapping[str, int
 class Dim:
     size: int
     unit: int = 1
-    """Cuts fall on multiples of this."""
+    """Tiles start at multiples of this."""
     shared: int = 1
     """So many neighbours share an operand, as heads share keys. A tile holds whole runs, or part of one."""
 
@@ -59,12 +60,12 @@ class Tiling:
         self.composites: list[tuple[str, Sequence[Op]]] = []
         """The composites that were flattened, inner ones first, each with its primitives."""
         self.graph = self._flatten(op)
-        self.matrix_ops = [inner for inner in self.graph.ops if inner.kind in MATRIX_KINDS]
-        summing = self.matrix_ops or [inner for inner in self.graph.ops if inner.kind == "reduce"]
+        self.matrix_ops = list(filter(is_matrix, self.graph.ops))
+        summing = self.matrix_ops or [inner for inner in self.graph.ops if rule_of(inner).summed]
         self.anchor = summing[0] if len(summing) == 1 else None
-        """The op whose sum may be cut."""
+        """The op whose sum may be tiled."""
         self.dims = self._candidates()
-        self.axes: dict[Value, Axes] = {}
+        self.axes: dict[Value, TiledAxes] = {}
         while lost := self._propagate():
             self.dims = {name: dim for name, dim in self.dims.items() if name not in lost}
         self._align()
@@ -94,10 +95,9 @@ class Tiling:
 
     @property
     def band(self) -> Op | None:
-        """The anchor, if it is an attention whose keys are cut and whose queries see only some."""
-        if self.anchor and self.anchor.kind == "attention" and SUMMED in self.dims:
-            return self.anchor if self.anchor.attrs["causal"] or self.anchor.attrs["window"] else None
-        return None
+        """The anchor, if it is an attention whose keys are tiled and whose queries see only some."""
+        attrs = self.anchor.attrs if self.anchor and SUMMED in self.dims else {}
+        return self.anchor if attrs.get("causal") or attrs.get("window") else None
 
     @property
     def band_dim(self) -> str | None:
@@ -116,24 +116,26 @@ class Tiling:
         b = Builder()
 
         def expand(inner: Op, operands: Sequence[Value]) -> Sequence[Value]:
-            if inner.kind in MATRIX_KINDS or not definition(inner.kind).composite:
+            if not definition(inner.kind).inlinable:
                 return b.emit(inner.kind, operands, inner.attrs).results
-            body, start = decomposition(inner), len(b.ops)
-            values = dict(zip(body.inputs.values(), operands))
-            for part in body.ops:
-                values.update(zip(part.results, expand(part, [values.get(x, x) for x in part.operands])))
+            start = len(b.ops)
+            results = inline(decomposition(inner), operands, expand)
             self.composites.append((inner.kind, b.ops[start:]))
-            return [values.get(output, output) for output in body.outputs.values()]
+            return results
 
         inputs = [b.input(f"in{index}", x.shape, x.type.element) for index, x in enumerate(op.operands)]
         return b.build({f"out{index}": result for index, result in enumerate(expand(op, inputs))})
 
     def _candidates(self) -> dict[str, Dim]:
         self._shape = max(self.graph.outputs.values(), key=lambda value: value.type.size).shape
-        self._names = _dim_names(self.matrix_ops[0].kind if self.matrix_ops else "", len(self._shape))
+        rank = len(self._shape)
+        names = rule_of(self.matrix_ops[0]).names(rank) if self.matrix_ops else []
+        self._names = names if len(names) == rank else [f"d{axis}" for axis in range(rank)]
         dims = {name: Dim(size) for name, size in zip(self._names, self._shape) if size > 1}
-        if self.anchor and (summed := summed_size(self.anchor)) and summed[0] > summed[1]:
-            dims[SUMMED] = Dim(*summed)
+        if (op := self.anchor) and (length := rule_of(op).summed):
+            summed = None if op.attrs["raw"] or op.attrs["resume"] else length(op)
+            if summed and summed[0] > summed[1]:
+                dims[SUMMED] = Dim(*summed)
         return dims
 
     def _propagate(self) -> set[str]:
@@ -141,7 +143,7 @@ class Tiling:
         self.axes.clear()
         lost: set[str] = set()
 
-        def demand(value: Value, axes: Axes) -> None:
+        def demand(value: Value, axes: TiledAxes) -> None:
             for old, new in zip(self.axes.setdefault(value, axes), axes):
                 if old != new:
                     lost.update(axis.dim for axis in (old, new) if axis)
@@ -166,7 +168,7 @@ class Tiling:
         # Giving up the sum is the smaller loss, and may settle the other conflicts too.
         return {SUMMED} if SUMMED in lost and self.matrix_ops else lost
 
-    def _seed(self, output: Value) -> Axes:
+    def _seed(self, output: Value) -> TiledAxes:
         if output.rank != len(self._shape):
             return (None,) * output.rank
         axes = zip(self._names, output.shape, self._shape)
@@ -184,20 +186,10 @@ class Tiling:
         return any(x.producer in before - {anchor} for x in (*after, *self.graph.outputs.values()))
 
     def _align(self) -> None:
-        """Keep cuts off the inside of quantisation groups and of bytes."""
+        """Keep the edges of tiles off the inside of quantisation groups and of bytes."""
         for value, axes in self.axes.items():
             for index, axis in enumerate(axes):
                 if axis:
                     dim, grouped = self.dims[axis.dim], value.type.quantised and index == value.rank - 1
                     unit = (value.type.format.group or 2) if grouped else 1
                     self.dims[axis.dim] = Dim(dim.size, lcm(dim.unit, unit), lcm(dim.shared, axis.per))
-
-
-def _dim_names(kind: str, rank: int) -> list[str]:
-    if kind == "matmul" and rank >= 2:
-        return [*(f"b{axis}" for axis in range(rank - 2)), "m", "n"]
-    if kind == "conv" and 3 <= rank <= 5:
-        return ["b", "n", *"zyx"[5 - rank :]]
-    if kind == "attention" and rank == 4:
-        return ["b", "h", "m", "d"]
-    return [f"d{axis}" for axis in range(rank)]

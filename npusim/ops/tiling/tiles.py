@@ -1,10 +1,34 @@
 """A tile of an op as a tiny graph, which the ordinary runtime can run."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
-from npusim.ir import I32, Builder, Graph, Op, Value
+from npusim.ir import I32, Box, Builder, Graph, Op, Shape, Value, interpret
 from npusim.ops.tiling.analysis import Ranges, Tiling, valid_size
+from npusim.ops.tiling.rules import rule_of
+
+
+class Placement(NamedTuple):
+    """Where one tile lies in the values of a tiling."""
+
+    tiling: Tiling
+    ranges: Ranges
+    extents: Mapping[str, int]
+
+    def box(self, value: Value) -> Box:
+        return self.tiling.box(value, self.ranges, self.extents)
+
+    def shape(self, value: Value) -> Shape:
+        return tuple(map(len, self.box(value)))
+
+    def beyond(self, value: Value, axis: int) -> int:
+        """The valid entries of an axis that come after the tile."""
+        return valid_size(value.shape[axis], self.extents) - self.box(value)[axis].stop
+
+    def reach(self, value: Value, axis: int) -> range | None:
+        """The entries of an axis that the tile needs, padding included. None if the axis is not tiled."""
+        window = self.tiling.axes[value][axis]
+        return window.cover(self.ranges[window.dim]) if window and window.dim in self.ranges else None
 
 
 def tile_graph(
@@ -22,60 +46,22 @@ def tile_graph(
 
     With `resume` the sum goes on from a last input, `start`. With `raw` it is left unfinished.
     """
-    b = Builder()
-
-    def shape(value: Value) -> tuple[int, ...]:
-        return tuple(map(len, tiling.box(value, ranges, extents)))
+    b, tile = Builder(), Placement(tiling, ranges, extents)
 
     def cropped(constant: Value) -> Value:
         assert constant.recipe is not None
-        return b.constant(constant.recipe.crop(tiling.box(constant, ranges, extents)))
+        return b.constant(constant.recipe.crop(tile.box(constant)))
 
-    values = {value: b.input(value.name, shape(value), value.type.element) for value in inputs}
-    for op in ops:
+    def add(op: Op, operands: list[Value]) -> Sequence[Value]:
         if op.kind == "extent":
-            values[op.result] = b.scalar(valid_size(op.attrs["of"], extents), I32)
-            continue
-        operands = [values.get(operand) or cropped(operand) for operand in op.operands]
-        attrs = {**op.attrs, **_placed(tiling, op, ranges, extents)}
+            return [b.scalar(valid_size(op.attrs["of"], extents), I32)]
+        attrs = {**op.attrs, **rule_of(op).attrs(op, tile)}
         if op is tiling.anchor and tiling.accumulator:
             attrs |= {"resume": resume, "raw": raw}
             if resume:
-                operands.append(b.input("start", shape(tiling.accumulator), tiling.accumulator.dtype))
-        values.update(zip(op.results, b.emit(op.kind, operands, attrs).results))
-    return b.build({value.name: values[value] for value in outputs})
+                operands.append(b.input("start", tile.shape(tiling.accumulator), tiling.accumulator.dtype))
+        return b.emit(op.kind, operands, attrs).results
 
-
-def _placed(tiling: Tiling, op: Op, ranges: Ranges, extents: Mapping[str, int]) -> dict[str, Any]:
-    """The attributes that depend on the size of a tile, or on where it lies."""
-    result = tiling.box(op.results[0], ranges, extents)
-    shape = tuple(map(len, result))
-    if op.kind in ("reshape", "broadcast"):
-        return {"shape": shape}
-    if op.kind == "slice":
-        return {"sizes": shape}
-    if op.kind == "iota":
-        return {"size": shape[0]}
-    if op.kind == "attention":
-        queries, keys = op.operands[:2]
-        rows_after = valid_size(queries.shape[2], extents) - result[2].stop
-        keys_after = valid_size(keys.shape[2], extents) - tiling.box(keys, ranges, extents)[2].stop
-        return {"shift": op.attrs["shift"] + keys_after - rows_after}
-    if op.kind == "pool":
-        return {"pads": _pads(tiling, op, ranges, extents)}
-    if op.kind == "conv":
-        channels = len(tiling.box(op.operands[0], ranges, extents)[1])
-        groups = channels // op.operands[1].shape[1] if op.attrs["groups"] > 1 and channels else 1
-        return {"pads": _pads(tiling, op, ranges, extents), "groups": groups}
-    return {}
-
-
-def _pads(tiling: Tiling, op: Op, ranges: Ranges, extents: Mapping[str, int]) -> tuple[int, ...]:
-    """A tile is padded only where its windows reach past the edge of the whole input."""
-    x, pads = op.operands[0], list(op.attrs["pads"])
-    for index, (axis, held) in enumerate(zip(tiling.axes[x][2:], tiling.box(x, ranges, extents)[2:])):
-        if axis and axis.dim in ranges:
-            wanted = axis.cover(ranges[axis.dim])
-            pads[index] = min(max(-wanted.start, 0), len(wanted))
-            pads[index + x.rank - 2] = len(wanted) - len(held) - pads[index]
-    return tuple(pads)
+    part = Graph({x.name: x for x in inputs}, tuple(ops), {x.name: x for x in outputs})
+    tiles = [b.input(x.name, tile.shape(x), x.type.element) for x in inputs]
+    return b.build(dict(zip(part.outputs, interpret(part, tiles, add, cropped))))
