@@ -5,7 +5,7 @@ import sys
 from numba.core import codegen
 
 from npusim.kernels.codegen import cache, jit
-from npusim.kernels.matrix import bursts, matmul_float, matmul_integer, matmul_staged  # noqa: F401
+from npusim.kernels.matrix import matmul_float, matmul_integer, matmul_staged, segments  # noqa: F401
 
 if __name__ == "__main__":
     serialise = codegen.CPUCodeLibrary.serialize_using_object_code

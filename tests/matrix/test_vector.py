@@ -6,7 +6,7 @@ from npusim.kernels.codegen.emitter import Emitter
 from npusim.kernels.codegen.jit import emitted
 from npusim.kernels.codegen.transpose import transpose
 from npusim.kernels.codegen.vector import BF16, F16, F32, I32, Val
-from npusim.kernels.isa import PORTABLE
+from npusim.kernels.isa.portable import PORTABLE
 
 
 def convert(values, source, target, dtype, portable):

@@ -185,7 +185,7 @@ class Ptr:
         for whole in e.either(count >= lanes):
             if whole:
                 result.set(self.load(lanes))
-            elif self._has_masks():
+            elif e.isa.has_masks(self.kind):
                 name, operands = f"llvm.masked.load.{filled.suffix}.p0", self._masked(lanes, count)
                 result.set(Val(e, e.call(name, filled.ir.type, *operands, filled.ir), self.kind))
             else:
@@ -207,7 +207,7 @@ class Ptr:
         for whole in e.either(count >= value.lanes):
             if whole:
                 self.store(value)
-            elif self._has_masks():
+            elif e.isa.has_masks(self.kind):
                 name = f"llvm.masked.store.{value.suffix}.p0"
                 e.call(name, ir.VoidType(), value.ir, *self._masked(value.lanes, count))
             else:
@@ -215,11 +215,6 @@ class Ptr:
                 spare.store(value)
                 for i in e.range(count):
                     self[i] = spare[i]
-
-    def _has_masks(self) -> bool:
-        """Without an instruction for it, LLVM expands a masked access to a branch for each lane."""
-        isa = self.emitter.isa
-        return isa.native and (isa.lanes == 16 or self.kind.bits >= 32)
 
     def _masked(self, lanes: int, count: Val) -> tuple[Any, Any, Any]:
         e = self.emitter

@@ -34,7 +34,8 @@ from npusim.forking import delaying_forks
 from npusim.kernels.codegen import cache
 from npusim.kernels.codegen.emitter import Emitter
 from npusim.kernels.codegen.vector import F32, I32, I64, Val
-from npusim.kernels.isa import Isa, current_isa, host
+from npusim.kernels.isa import current_isa, host
+from npusim.kernels.isa.portable import Isa
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -57,7 +58,7 @@ class Kernel:
         self.name = function.__name__
         self._function, self._emits = function, emits
         self._address = 0
-        self.isa: Isa | None = None  # if it has just one form
+        self.isa: Isa | None = None  # if it is for just one
         if "<locals>" not in function.__qualname__:  # A nested kernel is listed by its `variants`.
             _families.append(lambda: iter([self]))
 
@@ -149,7 +150,7 @@ def kernel(function: Callable[..., None]) -> Kernel:
 
 
 def only_for(isa: Isa) -> Callable[[Kernel], Kernel]:
-    """Marks a kernel that other forms neither need nor can compile."""
+    """Marks a kernel that other instruction sets neither need nor can compile."""
 
     def mark(made: Kernel) -> Kernel:
         made.isa = isa

@@ -8,11 +8,12 @@ scalar is broadcast when it meets a vector.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from llvmlite import ir
 
-from npusim.kernels.isa import VNNI, Isa
+if TYPE_CHECKING:
+    from npusim.kernels.isa.portable import Isa
 
 
 class Kind(NamedTuple):
@@ -116,8 +117,12 @@ class Val:
     def intrinsic(self, name: str, *others: Operand) -> Val:
         """A lane-wise LLVM intrinsic such as `sqrt`, `floor`, `rint`, `fabs` or `copysign`."""
         values = self._align(*others)
-        raw = [value.ir for value in values]
-        return Val(self.code, self.code.call(f"llvm.{name}.{values[0].suffix}", raw[0].type, *raw), self.kind)
+        return values[0].instruction(f"llvm.{name}.{values[0].suffix}", *values)
+
+    def instruction(self, name: str, *operands: Val) -> Val:
+        """Any LLVM intrinsic whose result has the type of this value."""
+        result = self.code.call(name, self.kind.llvm(self.lanes), *(operand.ir for operand in operands))
+        return Val(self.code, result, self.kind)
 
     def __add__(self, other: Operand) -> Val:
         return self._binary(other, "fadd", "add")
@@ -231,17 +236,6 @@ class Val:
         order = self.code.vector(chosen, I32).ir
         return Val(self.code, self.code.builder.shuffle_vector(first, second, order), self.kind)
 
-    def lookup(self, indices: Val) -> Val:
-        """The lanes of this register of floats that `indices` name, modulo the number of lanes."""
-        isa = self.code.isa
-        if isa.native and self.lanes == isa.lanes:
-            name = "llvm.x86.avx512.permvar.sf.512" if isa == VNNI else "llvm.x86.avx2.permps"
-            return Val(self.code, self.code.call(name, self.ir.type, self.ir, indices.ir), F32)
-        found = self
-        for index in range(self.lanes):
-            found = found.with_lane(index, self.lane(indices.lane(index) & self.lanes - 1))
-        return found
-
     def halves(self) -> tuple[Val, Val]:
         half = self.lanes // 2
         return self.shuffle(range(half)), self.shuffle(range(half, self.lanes))
@@ -255,10 +249,12 @@ class Val:
 
         Left alone, LLVM reorders the sums of a tile until their terms no longer fit in registers.
         """
-        if not self.code.isa.native:
+        if not (register := self.code.isa.register_class):
             return self
         identity = ir.FunctionType(self.ir.type, [self.ir.type])
-        return Val(self.code, self.code.builder.asm(identity, "", "=v,0", [self.ir], True), self.kind)
+        return Val(
+            self.code, self.code.builder.asm(identity, "", f"={register},0", [self.ir], True), self.kind
+        )
 
     def bitcast(self, kind: Kind) -> Val:
         """The same bits as elements of `kind`; the number of lanes follows."""
@@ -303,7 +299,7 @@ def _half_type(lanes: int) -> Any:
 
 def _widen_f16(half: Val) -> Val:
     code = half.code
-    if code.isa.native:
+    if code.isa.converts_f16:
         as_half = code.builder.bitcast(half.ir, _half_type(half.lanes))
         return Val(code, code.builder.fpext(as_half, F32.llvm(half.lanes)), F32)
     bits = _bits(half)
@@ -315,7 +311,7 @@ def _widen_f16(half: Val) -> Val:
 
 def _narrow_f16(single: Val) -> Val:
     code = single.code
-    if code.isa.native:
+    if code.isa.converts_f16:
         as_half = code.builder.fptrunc(single.ir, _half_type(single.lanes))
         return Val(code, code.builder.bitcast(as_half, U16.llvm(single.lanes)), U16)
     magnitude = abs(single).bitcast(U32)

@@ -14,7 +14,7 @@ from npusim.kernels.codegen.emitter import Emitter, Index, Ptr, Var
 from npusim.kernels.codegen.nest import Nest
 from npusim.kernels.codegen.vector import I32, I64, U8, Kind, Val
 from npusim.kernels.elementwise.regions import finish
-from npusim.kernels.isa import Isa
+from npusim.kernels.isa.portable import Isa
 from npusim.kernels.matrix.panels import STRIP, Groups, Record, panel_vectors, panel_width
 
 LINE = 64  # bytes in a cache line

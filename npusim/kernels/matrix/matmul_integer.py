@@ -3,8 +3,8 @@
 from npusim.kernels.codegen.emitter import Emitter, Ptr
 from npusim.kernels.codegen.jit import Kernel, emitted, variants
 from npusim.kernels.codegen.vector import F32, I32, I64, U64, Val
-from npusim.kernels.isa.dots import Dot
 from npusim.kernels.matrix.blocks import Product, Tile, open_block
+from npusim.kernels.matrix.dots import Dot
 from npusim.kernels.matrix.panels import ROW_HEADER, RUNS, ZEROS, Groups, Record, each_group, panel_width
 
 
@@ -21,7 +21,7 @@ def integer_matmul(signed: bool) -> Kernel:
     ) -> None:
         """`places` holds, as int32, where each four values of k lie in a row.
 
-        `bias` was added to the activations, to give them the signedness that the weights lack.
+        `bias` was added to the activations, to give them the signedness that the dot product wants.
         """
         dot, width = Dot(e.isa, 8, signed), panel_width(e.isa)
         with open_block(e, chunk, scratch, product, I32) as block:
@@ -35,7 +35,7 @@ def integer_matmul(signed: bool) -> Kernel:
                             total.set(total - extra)
                     for line in e.range(lines):
                         place = e.pointer(places, I32)[line]
-                        left = [row.cast(dot.activation) + place for row in rows]
+                        left = [row.cast(dot.partner) + place for row in rows]
                         dot.accumulate(sums, left, [[vector + (line + 1) * width for vector in right]])
                         ahead.advance(4 * tile.width * e.lanes)
                     tile.store(sums)

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from npusim.kernels.codegen.emitter import Emitter, Index, Ptr
 from npusim.kernels.codegen.jit import Kernel, emitted, variants
 from npusim.kernels.codegen.vector import F32, KINDS, U8, Kind, Val
-from npusim.kernels.isa.dots import Dot
 from npusim.kernels.matrix.blocks import Block, Product, open_block, spread
+from npusim.kernels.matrix.dots import Dot
 from npusim.kernels.matrix.matmul_float import HEIGHTS, add_products, depth_blocks, load_line
 from npusim.kernels.matrix.packing import Plain, copy_panel
 from npusim.kernels.matrix.panels import (

@@ -9,7 +9,7 @@ from npusim.kernels.codegen.jit import Kernel, emitted, variants
 from npusim.kernels.codegen.nest import Nest, vectors
 from npusim.kernels.codegen.transpose import transpose
 from npusim.kernels.codegen.vector import FLOATS, I8, I32, I64, U8, U16, U32, Val
-from npusim.kernels.isa.dots import Dot
+from npusim.kernels.matrix.dots import Dot
 from npusim.kernels.matrix.panels import STRIP, ZEROS, Groups, Record, each_group, panel_width
 
 

@@ -18,8 +18,9 @@ from typing import NamedTuple
 
 from npusim.kernels.codegen.emitter import Emitter, Index, Ptr
 from npusim.kernels.codegen.vector import F32, FLOATS, I32, KINDS, U8, U32, Kind, Val
-from npusim.kernels.isa import Isa, current_isa
-from npusim.kernels.isa.dots import Dot
+from npusim.kernels.isa import current_isa
+from npusim.kernels.isa.portable import Isa
+from npusim.kernels.matrix.dots import Dot
 from npusim.quant import Format
 
 STRIP = 4
@@ -187,7 +188,8 @@ class Decoder:
         if self.bits == 4 and codes.lanes == 16:  # One lookup does for masking and converting.
             table = codes.code.vector(range(16), F32)
             shared = points.lanes == 1
-            steps = (table - points.to(F32)).lookup(codes) if shared else table.lookup(codes) - points.to(F32)
+            lookup, zero = codes.code.isa.lookup, points.to(F32)
+            steps = lookup(table - zero, codes) if shared else lookup(table, codes) - zero
         else:
             steps = ((codes & (1 << self.bits) - 1) - points).to(F32)
         return steps * self.scales if self.offsets is None else steps.fma(self.scales, self.offsets)

@@ -9,7 +9,7 @@ from npusim.kernels.codegen.emitter import Emitter, Ptr
 from npusim.kernels.codegen.jit import Kernel, emitted, variants
 from npusim.kernels.codegen.nest import Nest, Share
 from npusim.kernels.codegen.vector import F32, FLOATS, I8, I32, I64, KINDS, U8, U32, Val
-from npusim.kernels.isa.dots import Dot
+from npusim.kernels.matrix.dots import Dot
 from npusim.kernels.matrix.packing import portable_point
 from npusim.kernels.matrix.panels import ROW_HEADER, RUNS, ZEROS, Decoder, Groups, Record, each_group
 

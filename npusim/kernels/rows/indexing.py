@@ -91,7 +91,7 @@ def _take_columns(
         offsets, found = (wanted - low).to(I32), e.const(0, F32, lanes)
         for first in range(0, windows * lanes, lanes):
             window = (row + low + first).load(lanes, length - low - first).to(U32).bitcast(F32)
-            looked_up = window.lookup(offsets)
+            looked_up = e.isa.lookup(window, offsets)
             found = (offsets >= first).select(looked_up, found) if first else looked_up
         return found.bitcast(U32).to(kind)
 

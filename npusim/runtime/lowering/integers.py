@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from npusim.ir import I8, I16, I32, U8, Array, DType, Op
-from npusim.kernels.isa import AVX2, current_isa
-from npusim.kernels.isa.dots import Dot
-from npusim.kernels.matrix import burst_cutting, bursts
+from npusim.kernels.isa import current_isa
+from npusim.kernels.matrix import segmenting, segments
+from npusim.kernels.matrix.dots import Dot
 from npusim.kernels.matrix.matmul_integer import heights, integer_matmul
 from npusim.kernels.matrix.panels import panel_count
 from npusim.runtime.lowering.panels import Constant, Matrices, Panels, pack, packed, starts
@@ -19,7 +19,7 @@ from npusim.runtime.planning.plan import Plan, memory_order
 from npusim.runtime.planning.region import Region
 from npusim.runtime.planning.views import View
 
-_SMALL = 32  # With a larger mean magnitude, bursts are so short that products of words are quicker.
+_SMALL = 32  # With a larger mean magnitude, segments are so short that products of words are quicker.
 
 
 class IntegerProduct(NamedTuple):
@@ -29,25 +29,27 @@ class IntegerProduct(NamedTuple):
     dtype: DType
     bias: int
     weights: Matrices
-    in_bursts: bool
+    in_segments: bool
 
     @staticmethod
     def of(activations: DType, weights: Matrices) -> "IntegerProduct":
         dot = Dot(current_isa(), 8, weights.type.element is I8)
-        in_bursts = dot.isa == AVX2 and dot.signed and _look_small(weights)
-        if dot.activation.bits == 16 and not in_bursts:
-            return IntegerProduct(dot, I16, 0, weights, in_bursts)
-        dtype = U8 if dot.signed else I8
-        return IntegerProduct(dot, dtype, dtype.range[0] - activations.range[0], weights, in_bursts)
+        in_segments = not dot.isa.multiplies_bytes and dot.signed and _look_small(weights)
+        if dot.activation.bits == 16 and not in_segments:
+            return IntegerProduct(dot, I16, 0, weights, in_segments)
+        dtype = U8 if in_segments else DType(dot.partner.name)
+        return IntegerProduct(dot, dtype, dtype.range[0] - activations.range[0], weights, in_segments)
 
     def multiplier(self, plan: Plan, op: Op, lines: Word, places: Array) -> Multiplier:
         """`places` says where in a row each line's four values of k lie, in elements."""
         places, bias = places.astype(np.int32), self.bias + op.attrs.get("bias", 0)
         row_bytes = 4 * len(places) * self.dtype.numpy.itemsize
-        if self.in_bursts:
+        if self.in_segments:
             assert isinstance(self.weights, Constant)
-            panels = _burst_panels(plan, self.weights, places)
-            return Multiplier(bursts.burst_matmul, panels, {"bias": bias}, bursts.HEIGHTS[0], row_bytes)
+            panels = _segment_panels(plan, self.weights, places)
+            return Multiplier(
+                segments.segmented_matmul, panels, {"bias": bias}, segments.HEIGHTS[0], row_bytes
+            )
         arguments = {"lines": lines, "places": lookup(plan, places), "bias": bias}
         kernel = integer_matmul(self.dot.signed)
         return Multiplier(kernel, pack(plan, self.weights), arguments, heights(self.dot)[0], row_bytes)
@@ -62,19 +64,19 @@ def _look_small(weights: Matrices) -> bool:
     return bool(np.abs(sample, dtype=np.int16).mean() <= _SMALL)
 
 
-def _burst_panels(plan: Plan, weights: Constant, places: Array) -> Panels:
+def _segment_panels(plan: Plan, weights: Constant, places: Array) -> Panels:
     *batch, columns, _ = weights.type.shape
-    count, make = panel_count(current_isa(), columns), partial(_make_bursts, weights, places)
-    address = plan.weight(weights.value, ("bursts", weights.key, places.tobytes()), make)
-    return Panels(starts(address, tuple(batch), count * burst_cutting.ENTRY_BYTES), burst_cutting.ENTRY_BYTES)
+    count, make = panel_count(current_isa(), columns), partial(_make_segments, weights, places)
+    address = plan.weight(weights.value, ("segments", weights.key, places.tobytes()), make)
+    return Panels(starts(address, tuple(batch), count * segmenting.ENTRY_BYTES), segmenting.ENTRY_BYTES)
 
 
-def _make_bursts(weights: Constant, places: Array) -> Array:
+def _make_segments(weights: Constant, places: Array) -> Array:
     panels = []
     for _, _, block in weights.blocks():
         assert isinstance(block, np.ndarray)
-        panels += burst_cutting.cut(packed(block), places)
-    return burst_cutting.gathered(panels, streamed_memory)
+        panels += segmenting.cut(packed(block), places)
+    return segmenting.gathered(panels, streamed_memory)
 
 
 def copy_biased(plan: Plan, source: View, target: View, bias: int) -> None:

@@ -22,11 +22,11 @@ def output(module, *arguments, **environment):
     return subprocess.check_output(command, env=inherited | environment, cwd=root, text=True)
 
 
-@pytest.mark.parametrize("form", ["vnni", "avx2"])
-def test_each_form_gives_the_bits_of_the_portable_one(form):
-    name, *digests = output("digests", NPUSIM_ISA=form).splitlines()
+@pytest.mark.parametrize("isa", ["vnni", "avx2"])
+def test_each_isa_gives_the_bits_of_the_portable_one(isa):
+    name, *digests = output("digests", NPUSIM_ISA=isa).splitlines()
     portable, *expected = output("digests", NUMBA_CPU_NAME="generic").splitlines()
-    assert (name, portable) == (form, "portable")
+    assert (name, portable) == (isa, "portable")
     assert digests == expected != []
 
 
@@ -52,7 +52,7 @@ def test_each_form_gives_the_bits_of_the_portable_one(form):
             "ymm",
             {
                 "quantised_matmul(4, none, 32, run)": ("vpmaddubsw", 4 * 2 * 8),
-                "burst_matmul": ("vpmaddubsw", 6 * 2),
+                "segmented_matmul": ("vpmaddubsw", 6 * 2),
                 "float_matmul(f32, f32)": ("vfmadd231ps", 6 * 2 * 4),
             },
         ),

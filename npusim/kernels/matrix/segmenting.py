@@ -1,4 +1,4 @@
-"""Cuts panels of int8 weights into the bursts that `bursts` describes."""
+"""Cuts panels of int8 weights into the segments that `segments` describes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,23 +9,26 @@ import numpy.typing as npt
 from npusim.kernels.codegen.emitter import Emitter, Ptr
 from npusim.kernels.codegen.jit import emitted, only_for
 from npusim.kernels.codegen.vector import I8, I16, I32, I64, U32, Val
-from npusim.kernels.isa import AVX2
-from npusim.kernels.isa.dots import Dot
+from npusim.kernels.isa.avx2 import AVX2
 from npusim.kernels.matrix.blocks import LINE
+from npusim.kernels.matrix.dots import Dot
 from npusim.kernels.matrix.panels import panel_width, round_up
 
 ENTRY_BYTES = 24
 
-_BUDGET = 0xFFFF // 255  # for the magnitudes of one lane's weights in a burst
+_BUDGET = 0xFFFF // 255  # for the magnitudes of one lane's weights in a segment
 _LONGEST = 64  # lines
-_WINDOW = 64  # lines that are tried for the last place in a burst
+_WINDOW = 64  # lines that are tried for the last place in a segment
 
 Bytes = npt.NDArray[Any]
 
 
 def cut(panels: Bytes, places: npt.NDArray[np.int32]) -> list[tuple[Bytes, Bytes]]:
     """The lines and the script for each of some plain panels."""
-    most, sizes = 4 * len(places) + 2, np.empty(2, np.int64)  # Each line may split, and each part be a burst.
+    most, sizes = (
+        4 * len(places) + 2,
+        np.empty(2, np.int64),
+    )  # Each line may split, and each part be a segment.
     lines, script = np.empty(most * LINE, np.uint8), np.empty(most * 4, np.uint8)
     arrays: dict[str, Bytes] = {"places": places, "lines": lines, "script": script, "sizes": sizes}
     addresses = {name: array.ctypes.data for name, array in arrays.items()}
@@ -69,11 +72,11 @@ def cut_panel(
     queued_places = (queue + count * (2 * width)).cast(I32)
     ends, target = (queued_places + count * 2).cast(I64), e.pointer(lines, U32)
     length = _split_pairs(source + width, e.pointer(places, I32), count, queue, queued_places)
-    bursts = _fill_bursts(queue, queued_places, length, ends)
-    added = _write_bursts(queue, queued_places, ends, bursts, target + 2 * width, e.pointer(script, I32))
+    segments = _fill_segments(queue, queued_places, length, ends)
+    added = _write_segments(queue, queued_places, ends, segments, target + 2 * width, e.pointer(script, I32))
     target.store(source.load(width))
     (target + width).store(added.bitcast(U32))
-    written = length + bursts
+    written = length + segments
     e.pointer(sizes, I64)[0], e.pointer(sizes, I64)[1] = (written + 2) * (4 * width), written * 4
 
 
@@ -95,16 +98,16 @@ def _split_pairs(source: Ptr, places: Ptr, count: Val, queue: Ptr, queued_places
     return length.get()
 
 
-def _fill_bursts(queue: Ptr, places: Ptr, count: Val, ends: Ptr) -> Val:
-    """Reorders the queue into full bursts. Writes 0 and then their `ends`, and gives their number."""
+def _fill_segments(queue: Ptr, places: Ptr, count: Val, ends: Ptr) -> Val:
+    """Reorders the queue into full segments. Writes 0 and then their `ends`, and gives their number."""
     e = queue.emitter
-    width, bursts, taken = panel_width(e.isa), e.var(0), e.var(0)
+    width, segments, taken = panel_width(e.isa), e.var(0), e.var(0)
     ends[0] = 0
     spent, index = e.var(e.const(0, I16, 2 * width)), e.var(0)
     for _ in e.repeat(lambda: taken < count):
         spent.set(0)
         index.set(taken)
-        for _ in e.repeat(lambda: (index < count.min(taken + _WINDOW)) & (taken - ends[bursts] < _LONGEST)):
+        for _ in e.repeat(lambda: (index < count.min(taken + _WINDOW)) & (taken - ends[segments] < _LONGEST)):
             here, there = queue + taken * width, queue + index * width
             line, place = there.load(width), places[index]
             total = spent + _pairwise(abs(line.bitcast(I8).to(I16)))
@@ -115,24 +118,24 @@ def _fill_bursts(queue: Ptr, places: Ptr, count: Val, ends: Ptr) -> Val:
                 spent.set(total)
                 taken.set(taken + 1)
             index.set(index + 1)
-        bursts.set(bursts + 1)
-        ends[bursts] = taken
-    return bursts.get()
+        segments.set(segments + 1)
+        ends[segments] = taken
+    return segments.get()
 
 
-def _write_bursts(queue: Ptr, places: Ptr, ends: Ptr, bursts: Val, target: Ptr, script: Ptr) -> Val:
+def _write_segments(queue: Ptr, places: Ptr, ends: Ptr, segments: Val, target: Ptr, script: Ptr) -> Val:
     """Writes them in order of length, so that the processor can guess where each ends. Gives their starts' sum."""
     e = queue.emitter
     width = panel_width(e.isa)
-    at, added = e.var(0), e.var(e.const(0, I32, width))  # A burst has a word of script for each line.
+    at, added = e.var(0), e.var(e.const(0, I32, width))  # A segment has a word of script for each line.
     for length in e.range(1, _LONGEST + 1):
-        for burst in e.range(bursts):
-            with e.when((ends[burst + 1] - ends[burst]).eq(length)):
+        for segment in e.range(segments):
+            with e.when((ends[segment + 1] - ends[segment]).eq(length)):
                 start = e.var(e.const(-0x8000, I16, 2 * width))
                 for i in e.range(length):
-                    line = (queue + (ends[burst] + i) * width).load(width)
+                    line = (queue + (ends[segment] + i) * width).load(width)
                     (target + (at + 1 + i) * width).store(line)
-                    script[at + 1 + i] = places[ends[burst] + i]
+                    script[at + 1 + i] = places[ends[segment] + i]
                     start.set(start - _pairwise(line.bitcast(I8).to(I16).min(0)) * 255)
                 (target + at * width).store(start.bitcast(U32))
                 script[at] = (length * 4).to(I32)

@@ -1,23 +1,22 @@
 """Exact products of unsigned bytes with constant int8 weights on AVX2, which has no instruction for them.
 
 Its byte product gives int16 sums of two terms, and widening each of those takes as long again. Real weights are
-mostly small, so a panel's lines are cut into *bursts*, each of which adds up in int16 and is widened once.
+mostly small, so a panel's lines are cut into *segments*, each of which adds up in int16 and is widened once.
 Whatever the activations, a lane's sum stays in a range 255 times as wide as its weights' magnitudes add up to.
-The burst's first line is the start that moves this range into int16.
+The segment's first line is the start that moves this range into int16.
 
 The byte product saturates if two neighbouring weights add up to more than 128. The excess then goes into a
 further line at the end of the panel, which meets the same activations.
 
 A matrix begins with an entry for each panel: how far on its lines, its script and its end lie. The lines
-begin with the columns' sums and what the starts add to them. For each burst, the script holds the size of a
+begin with the columns' sums and what the starts add to them. For each segment, the script holds the size of a
 list, and then the list: where in a row each of its lines finds its activations.
 """
 
 from npusim.kernels.codegen.emitter import Emitter, Ptr, Var
 from npusim.kernels.codegen.jit import emitted, only_for
-from npusim.kernels.codegen.vector import I16, I32, I64, Val
-from npusim.kernels.isa import AVX2
-from npusim.kernels.isa.dots import byte_pairs, pair_sums
+from npusim.kernels.codegen.vector import I8, I16, I32, I64, U8, Val
+from npusim.kernels.isa.avx2 import AVX2
 from npusim.kernels.matrix.blocks import LINE, Lookahead, Product, Tile, open_block
 from npusim.kernels.matrix.panels import panel_vectors, panel_width
 
@@ -28,7 +27,7 @@ _FEW_ROWS = 48
 
 @only_for(AVX2)
 @emitted
-def burst_matmul(e: Emitter, chunk: Val, scratch: Val, product: Product, bias: Val) -> None:
+def segmented_matmul(e: Emitter, chunk: Val, scratch: Val, product: Product, bias: Val) -> None:
     """`bias` was added to the activations, to make them unsigned."""
     width = panel_width(e.isa)
     with open_block(e, chunk, scratch, product, I32) as block:
@@ -46,10 +45,10 @@ def burst_matmul(e: Emitter, chunk: Val, scratch: Val, product: Product, bias: V
                             row[v].set(row[v] - (totals * bias.to(I32) + starts))
                     tile.store(sums)
                     for eager in e.either(few):
-                        _add_bursts(tile, rows, lines + 2 * width, script, end, ahead, eager)
+                        _add_segments(tile, rows, lines + 2 * width, script, end, ahead, eager)
 
 
-def _add_bursts(
+def _add_segments(
     tile: Tile, rows: list[Ptr], lines: Ptr, script: Ptr, end: Ptr, ahead: Lookahead, eager: bool
 ) -> None:
     e = tile.e
@@ -65,9 +64,9 @@ def _add_bursts(
     def add_line(partial: list[list[Var]], at: Val) -> None:
         place, weights = e.pointer(at, I32)[0], next_line()
         for row, totals in zip(rows, partial):
-            x = (row + place).cast(I32)[0].splat(e.lanes)
+            x = (row + place).cast(I32)[0].splat(e.lanes).bitcast(U8)
             for total, w in zip(totals, weights):
-                total.set((total + byte_pairs(x, w)).pinned())
+                total.set(e.isa.dot(total, x, w.bitcast(I8)).pinned())
 
     for _ in e.repeat(lambda: word < end.address):
         first = word + 4
@@ -79,6 +78,6 @@ def _add_bursts(
             add_line(partial, at)
         for r, totals in enumerate(partial):
             for v, total in enumerate(totals):
-                tile.cell(r, v).store(tile.cell(r, v).load(e.lanes) + pair_sums(total))
+                tile.cell(r, v).store(e.isa.dot(tile.cell(r, v).load(e.lanes), total, total.like(1)))
         if not eager:
             ahead.advance(LINE)
