@@ -17,7 +17,7 @@ from npusim.timing.engines import operand_type
 _MAX_TILINGS = 2500
 _MAX_IN_FAMILY = 160
 _FEW_BLOCKS = 8
-_EVERY_COUNT_UP_TO = 12  # pieces of a dimension; above that the counts that are tried thin out
+_EVERY_COUNT_UP_TO = 12  # tiles of a dimension; above that the counts that are tried thin out
 
 
 class Candidates(NamedTuple):
@@ -39,7 +39,7 @@ def check_pin(tiling: Tiling, pin: Pin, target: Target) -> None:
 
 
 def grains(tiling: Tiling, target: Target) -> dict[str, int]:
-    """For each dimension, the size below which a piece leaves part of the array idle."""
+    """For each dimension, the size below which a tile leaves part of the array idle."""
     grain, matrix = dict.fromkeys(tiling.dims, 1), target.matrix
     for op in tiling.matrix_ops[:1]:
         depth = max(1, int(matrix.rate.get(operand_type(op), 1) * matrix.rows))
@@ -71,7 +71,7 @@ def orders(tiling: Tiling, pin: Pin, target: Target) -> list[tuple[str, ...]]:
 
 
 def candidates(tiling: Tiling, pin: Pin, target: Target, fine: bool) -> Candidates:
-    """With `fine`, pieces may be smaller than the array."""
+    """With `fine`, tiles may be smaller than the array."""
     grain = grains(tiling, target)
     ladders = {
         name: [min(pin.tile[name], int(dim.size))]
@@ -100,15 +100,13 @@ def candidates(tiling: Tiling, pin: Pin, target: Target, fine: bool) -> Candidat
     for family, option, pick in zip(families, options, picks):
         for dim, column in zip(family, np.array(option, float).T):
             steps[dim] = column[pick]
-            pieces = np.ceil(int(tiling.dims[dim].size) / steps[dim])
+            tiles = np.ceil(int(tiling.dims[dim].size) / steps[dim])
             wanted = np.array([entry.get(dim, 1) for entry in spreads], float)[spread]
             # A core that would shorten nobody's work only takes bandwidth from the others.
             cores[dim] = (
-                np.ceil(pieces / np.ceil(pieces / wanted))
-                if pin.cores is None
-                else np.minimum(wanted, pieces)
+                np.ceil(tiles / np.ceil(tiles / wanted)) if pin.cores is None else np.minimum(wanted, tiles)
             )
-            useful &= (wanted == 1) | (pieces > 1) | (pin.cores is not None)
+            useful &= (wanted == 1) | (tiles > 1) | (pin.cores is not None)
     return Candidates(*({dim: column[useful] for dim, column in side.items()} for side in (steps, cores)))
 
 
@@ -128,14 +126,14 @@ def _families(tiling: Tiling) -> list[list[str]]:
 
 
 def _ladder(dim: Dim, grain: int, target: Target, fine: bool) -> list[int]:
-    """Steps, rising. Each is the smallest that makes its number of pieces, so pieces are even."""
+    """Steps, rising. Each is the smallest that makes its number of tiles, so tiles are even."""
     size, grain = int(dim.size), lcm(grain, dim.shared)
     blocks = -(-size // grain)
     counts = {*range(1, _EVERY_COUNT_UP_TO + 1), blocks}
     counts |= {base << power for base in (2, 3) for power in range(blocks.bit_length())}
     counts |= {count * target.cores for count in counts if count & (count - 1) == 0 or count == 3}
     steps = {dim.unit, *(-(-blocks // count) * grain for count in counts)}
-    if blocks <= _FEW_BLOCKS:  # here the first and the last piece decide, and need not fill the array
+    if blocks <= _FEW_BLOCKS:  # here the first and the last tile decide, and need not fill the array
         steps |= set(range(grain, size, grain))
         steps |= {-(-size // (count * dim.unit)) * dim.unit for count in range(2, _FEW_BLOCKS + 1)}
     if fine or dim.shared > 1 or blocks < target.cores:

@@ -11,8 +11,8 @@ from npusim.target import Target, flatten, load_target
 from npusim.tiles import Command, Loop, Step, TileProgram
 from npusim.tiles.printer import summary
 from npusim.timing import time_program
+from npusim.timing.costs import Costs
 from npusim.timing.events import Timer
-from npusim.timing.prices import Prices
 from npusim.timing.timeline import Timed, Timeline
 
 _KNOBS = {
@@ -79,12 +79,12 @@ def _tiling(step: Step, timed: Timed) -> Iterator[str]:
     yield f"Tiling of {step.op.name} ({summary(step)})"
     loops = [item for item in routine.walk() if isinstance(item, Loop)]
     for loop in loops:
-        pieces = -(-tiling.dims[loop.dim].size // loop.step)
-        yield f"  {loop.dim} in {pieces} pieces of {loop.step}" + f", over {loop.cores} cores" * (
+        tiles = -(-tiling.dims[loop.dim].size // loop.step)
+        yield f"  {loop.dim} in {tiles} tiles of {loop.step}" + f", over {loop.cores} cores" * (
             loop.cores > 1
         )
     if not loops:
-        yield "  one piece" if routine.buffers else "  none: it streams from memory to memory"
+        yield "  one tile" if routine.buffers else "  none: it streams from memory to memory"
     rows = []
     for name, buffer in routine.buffers.items():
         storage, type = step.task.storage.get(name), step.task.pipeline.values[name].type
@@ -99,17 +99,17 @@ def _sums(timed: Timed) -> Iterator[str]:
     timer, outcome = timed.timer, timed.outcome
     yield "Work of the first core"
     rows = []
-    for (command, price), times in timer.cores[0].tally.items():
-        size = price.dram_bytes + price.onchip_bytes
-        notes = [f"{size:,} bytes each, after {price.latency:,} cycles of latency"] * bool(size)
-        notes += [f"matrix {price.matrix:,}, vector {price.vector:,}"] * bool(price.matrix and price.vector)
+    for (command, cost), times in timer.cores[0].tally.items():
+        size = cost.dram_bytes + cost.onchip_bytes
+        notes = [f"{size:,} bytes each, after {cost.latency:,} cycles of latency"] * bool(size)
+        notes += [f"matrix {cost.matrix:,}, vector {cost.vector:,}"] * bool(cost.matrix and cost.vector)
         if command.verb != "sync":
-            product = f"{times:,} x {price.work:,} = {times * price.work:,}"
+            product = f"{times:,} x {cost.work:,} = {times * cost.work:,}"
             rows.append((str(Command(*command[:2])), product, *notes[:1]))
     rows.sort(key=lambda row: row[0])
     yield from _table(rows[:_MAX_ROWS])
     if len(rows) > _MAX_ROWS:
-        yield f"  and {len(rows) - _MAX_ROWS} more kinds of piece"
+        yield f"  and {len(rows) - _MAX_ROWS} more kinds of tile"
     terms = " + ".join(f"{cycles:,} {cause}" for cause, cycles in outcome.causes.items() if cycles)
     yield "These overlap. The longest chain of them is"
     yield f"  {terms or 0} = {outcome.cycles:,} cycles"
@@ -135,9 +135,9 @@ def _alone(parts: Sequence[tuple[Step, Timed]], target: Target) -> int:
     """The cycles of some steps when each is scheduled freely, with the whole scratchpad."""
     total = 0
     for step, timed in parts:
-        prices = Prices(step.task, target)
-        choice = Search(prices, FREE).best(target.scratchpad.bytes) if step.routine.buffers else None
-        total += Timer(prices, choice.routine if choice else STREAM, timed.timer.extents).outcome().cycles
+        costs = Costs(step.task, target)
+        choice = Search(costs, FREE).best(target.scratchpad.bytes) if step.routine.buffers else None
+        total += Timer(costs, choice.routine if choice else STREAM, timed.timer.extents).outcome().cycles
     return total
 
 

@@ -1,4 +1,4 @@
-"""A quick forecast of every candidate's cycles, from timing's own prices.
+"""A quick forecast of every candidate's cycles, from timing's own costs.
 
 Each resource needs the time until its first instruction can start, then all its work, then the
 time from its last instruction to the end. The slowest one decides. This leaves some waits out,
@@ -20,9 +20,9 @@ from npusim.ops.tiling import SUMMED, visible_keys
 from npusim.schedule.candidates import Candidates, grains
 from npusim.schedule.routines import commands, memory_of, slot_bytes
 from npusim.tiles.program import Memory
+from npusim.timing.costs import Cost, Costs
 from npusim.timing.counts import Count, larger, smaller, tile_shape
 from npusim.timing.engines import matrix_op_cycles
-from npusim.timing.prices import Price, Prices
 
 _SAMPLES = (np.arange(8)[:, None] + 0.5) / 8
 
@@ -45,17 +45,17 @@ class _Node:
     resource: str
     """Its queue, or the port to DRAM, which the DMA queues share."""
     dims: frozenset[str]
-    price: Price
+    cost: Cost
     sources: list["_Node"] = field(default_factory=list)
     head: Count = 0
-    """When its work on the first piece can begin."""
+    """When its work on the first tile can begin."""
     tail: Count = 0
-    """What is left to do after its work on the last piece."""
+    """What is left to do after its work on the last tile."""
 
 
 class Forecast:
-    def __init__(self, prices: Prices, table: Candidates) -> None:
-        self.target, self.pipeline, self.launch = prices.target, prices.pipeline, prices.launch
+    def __init__(self, costs: Costs, table: Candidates) -> None:
+        self.target, self.pipeline, self.launch = costs.target, costs.pipeline, costs.launch
         tiling, steps = self.pipeline.tiling, table.steps
         self.rows = len(next(iter(steps.values()), [0]))
         self.slots = {
@@ -63,7 +63,7 @@ class Forecast:
         }
         self.trips: dict[str, Count] = {}
         self.last: dict[bool, dict[str, Count]] = {False: {}, True: {}}
-        """The last piece as a share of the others: by size, and by passes through the array."""
+        """The last tile as a share of the others: by size, and by passes through the array."""
         conv = next((op for op in tiling.matrix_ops if op.kind == "conv"), None)
         whole = self._on_array(conv, steps) if conv else 1
         for name, grain in grains(tiling, self.target).items():
@@ -79,7 +79,7 @@ class Forecast:
         self.loops = {name: trips > 1 for name, trips in self.trips.items()}
         if tiling.band:
             self._skip_hidden_keys(tiling.band, steps)
-        self.nodes = self._nodes(prices, table)
+        self.nodes = self._nodes(costs, table)
         self._heads_and_tails()
 
     def variants(self, order: tuple[str, ...], buffers: Sequence[int]) -> Iterator[Variant]:
@@ -88,7 +88,7 @@ class Forecast:
             return self._repeats(dims, order, self.last[on_array])
 
         times = {node: repeats(node.dims, node.queue == "matrix") for node in self.nodes}
-        work = {node: times[node] * node.price.work for node in self.nodes}
+        work = {node: times[node] * node.cost.work for node in self.nodes}
         busiest, turns = reduce(larger, self._resources(times, work)), list(self._turns(times, work))
         once: dict[Memory, Count] = defaultdict(int)
         again: dict[Memory, Count] = defaultdict(int)
@@ -106,18 +106,18 @@ class Forecast:
         cycles, _ = matrix_op_cycles(op, lambda x: tile_shape(self.pipeline.tiling, x, steps), self.target)
         return cycles
 
-    def _nodes(self, prices: Prices, table: Candidates) -> list[_Node]:
+    def _nodes(self, costs: Costs, table: Candidates) -> list[_Node]:
         @cache
         def shape_of(value: Value) -> list[Count]:
             return tile_shape(self.pipeline.tiling, value, table.steps)
 
         cores, nodes = prod(table.cores.values()), []
         writers: dict[str, _Node] = {}
-        for command in commands(prices.task):
+        for command in commands(costs.task):
             queue, (reads, writes) = command.queue(self.pipeline), command.buffers(self.pipeline)
-            off_chip = command.verb != "run" and not prices.task.storage[command.subject].on_chip
-            price = prices.price(command, shape_of, cores)
-            nodes.append(_Node(queue, "port" if off_chip else queue, command.dims(self.pipeline), price))
+            off_chip = command.verb != "run" and not costs.task.storage[command.subject].on_chip
+            cost = costs.cost(command, shape_of, cores)
+            nodes.append(_Node(queue, "port" if off_chip else queue, command.dims(self.pipeline), cost))
             nodes[-1].sources = list(dict.fromkeys(writers[name] for name in reads))
             writers |= dict.fromkeys(writes, nodes[-1])
         return nodes
@@ -125,13 +125,13 @@ class Forecast:
     def _heads_and_tails(self) -> None:
         free: dict[str, Count] = {}
         for node in self.nodes:
-            ready = reduce(larger, (source.head + source.price.work for source in node.sources), 0)
-            node.head = larger(ready + node.price.latency, free.get(node.resource, 0))
-            free[node.resource] = node.head + node.price.work
+            ready = reduce(larger, (source.head + source.cost.work for source in node.sources), 0)
+            node.head = larger(ready + node.cost.latency, free.get(node.resource, 0))
+            free[node.resource] = node.head + node.cost.work
         for node in reversed(self.nodes):
             last = self.last[node.queue == "matrix"]
             after = (
-                node.price.latency + prod((last[dim] for dim in node.dims), start=node.price.work) + node.tail
+                node.cost.latency + prod((last[dim] for dim in node.dims), start=node.cost.work) + node.tail
             )
             for source in node.sources:
                 source.tail = larger(source.tail, after)
@@ -145,43 +145,43 @@ class Forecast:
         for resource, nodes in users.items():
             total = sum(work[node] for node in nodes)
             if resource == "vector":
-                total += sum((times[x] - 1) * x.price.vector for x in users.get("matrix", ()))
+                total += sum((times[x] - 1) * x.cost.vector for x in users.get("matrix", ()))
                 total += self._blocked(nodes, times)
             elif resource not in ("port", "matrix"):
-                total += sum(larger(times[node] - 1, 0) * node.price.gap for node in nodes)
+                total += sum(larger(times[node] - 1, 0) * node.cost.gap for node in nodes)
             yield nodes[0].head + total + nodes[-1].tail
             if resource == "port" and (loads := [node for node in nodes if node.queue != "store"]):
                 # All stores but the last one come before the last load.
-                stored = sum(node.price.work for node in nodes if node.queue == "store")
+                stored = sum(node.cost.work for node in nodes if node.queue == "store")
                 yield nodes[0].head + total - stored + reduce(larger, (node.tail for node in loads))
 
     def _blocked(self, vector: Sequence[_Node], times: Mapping[_Node, Count]) -> Count:
         """How long the vector queue sits in an epilogue's wait, with the next prologue behind it."""
         between = self.nodes[self.nodes.index(vector[0]) : self.nodes.index(vector[-1])]
         rounds = smaller(reduce(larger, (times[node] for node in vector[:-1]), 0), times[vector[-1]])
-        return sum(rounds * (x.price.work - x.price.vector) for x in between if x.queue == "matrix")
+        return sum(rounds * (x.cost.work - x.cost.vector) for x in between if x.queue == "matrix")
 
     def _turns(
         self, times: Mapping[_Node, Count], work: Mapping[_Node, Count]
     ) -> Iterator[tuple[Count, Count]]:
         """A command and those that feed it take turns at a slot. For each command, the time of one
-        piece from start to end, and that of the others, which more slots divide."""
+        tile from start to end, and that of the others, which more slots divide."""
         for node in self.nodes:
             feeding: dict[str, Count] = defaultdict(int)
             latency: Count = 0
             for source in node.sources:
                 if source.queue != node.queue:
-                    feeding[source.resource] = feeding[source.resource] + work[source] - source.price.work
-                    latency = larger(latency, (times[source] - 1) * source.price.latency)
+                    feeding[source.resource] = feeding[source.resource] + work[source] - source.cost.work
+                    latency = larger(latency, (times[source] - 1) * source.cost.latency)
             if feeding:
-                own = (times[node] - 1) * (node.price.latency + node.price.work)
+                own = (times[node] - 1) * (node.cost.latency + node.cost.work)
                 yield (
-                    node.head + node.price.work + node.tail,
+                    node.head + node.cost.work + node.tail,
                     reduce(larger, feeding.values()) + latency + own,
                 )
 
     def _skip_hidden_keys(self, band: Op, steps: Mapping[str, Array]) -> None:
-        """Average the pieces of keys over a few evenly spread pieces of queries."""
+        """Average the tiles of keys over a few evenly spread tiles of queries."""
         queries, length = (int(operand.shape[2]) for operand in band.operands[:2])
         rows = steps.get(self.pipeline.tiling.band_dim or "", np.full(self.rows, queries))
         starts, keys = np.floor(_SAMPLES * np.ceil(queries / rows)) * rows, steps[SUMMED]
@@ -194,7 +194,7 @@ class Forecast:
     def _repeats(self, dims: frozenset[str], order: Sequence[str], last: Mapping[str, Count]) -> Count:
         """How often something that depends on `dims` is done, when it is hoisted as far as it can be.
 
-        A ragged last piece counts as the fraction that it is.
+        A ragged last tile counts as the fraction that it is.
         """
         times: Count = 1
         inside: Count = False

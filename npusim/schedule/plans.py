@@ -12,14 +12,14 @@ from npusim.ir import Op
 Positive = Annotated[int, msgspec.Meta(ge=1, le=2**44)]
 
 
-class Cut(NamedTuple):
+class Tiled(NamedTuple):
     dim: str
     step: int
     cores: int
 
 
-class Plan(NamedTuple):
-    loops: tuple[Cut, ...]
+class LoopNest(NamedTuple):
+    loops: tuple[Tiled, ...]
     """Outermost first. Dimensions that are not cut have none."""
     buffers: int
 
@@ -28,7 +28,7 @@ class Pin(msgspec.Struct, frozen=True, eq=False, forbid_unknown_fields=True):
     """Choices that the scheduler must keep to for an op. It makes those that are left out."""
 
     tile: dict[str, Positive] = {}
-    """The size of a piece along some dimensions."""
+    """The size of a tile along some dimensions."""
     order: tuple[str, ...] = ()
     """The outermost loops, outermost first."""
     cores: dict[str, Positive] | None = None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from npusim.ir import Value
 from npusim.ops.tiling import SUMMED
-from npusim.schedule.plans import Plan
+from npusim.schedule.plans import LoopNest
 from npusim.target import Target
 from npusim.tiles import Buffer, Command, Loop, Routine
 from npusim.tiles.program import Memory
@@ -20,7 +20,7 @@ _ALIGNMENT = 4  # bytes, the widest element that an engine computes on
 
 
 def commands(task: Task) -> list[Command]:
-    """All that must happen for one piece, in order. Weights come first, so that they can be early."""
+    """All that must happen for one tile, in order. Weights come first, so that they can be early."""
     pipeline = task.pipeline
     names = [value.name for value in pipeline.operands if value.name in pipeline.values]
     return [
@@ -50,7 +50,7 @@ def slot_bytes(pipeline: Pipeline, value: Value, steps: Mapping[str, Count], tar
 
 
 def needs(pipeline: Pipeline, steps: Mapping[str, int], target: Target, buffers: int = 1) -> dict[str, int]:
-    """The bytes of each memory that pieces of these sizes take."""
+    """The bytes of each memory that tiles of these sizes take."""
     total: dict[str, int] = defaultdict(int)
     cut = {name for name, step in steps.items() if step < pipeline.tiling.dims[name].size}
     for value in pipeline.values.values():
@@ -74,7 +74,7 @@ class _Item:
 
 
 class _Nest:
-    def __init__(self, task: Task, plan: Plan) -> None:
+    def __init__(self, task: Task, plan: LoopNest) -> None:
         self.plan, self.pipeline = plan, task.pipeline
         self.tokens: dict[str, int] = {}
         self.items = [self._item(command) for command in commands(task)]
@@ -146,7 +146,7 @@ class _Nest:
         return (*early, *inner, *late)
 
 
-def build_routine(task: Task, plan: Plan, target: Target) -> Routine:
+def build_routine(task: Task, plan: LoopNest, target: Target) -> Routine:
     nest, steps = _Nest(task, plan), {cut.dim: cut.step for cut in plan.loops}
     dims = task.pipeline.tiling.dims
     buffers = {}

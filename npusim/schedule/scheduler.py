@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Iterable
 from npusim.errors import NpusimError
 from npusim.ir import Builder, Graph, Op, definition
 from npusim.ir.graph import SMALL
+from npusim.schedule.allocation import Buffers, place_tensors
 from npusim.schedule.candidates import check_pin
-from npusim.schedule.memory import Buffers, place_tensors
 from npusim.schedule.plans import FREE, Pin, Pins, match_pins, require_matches
 from npusim.schedule.routines import STREAM, needs
 from npusim.schedule.search import Choice, Search, cramped
@@ -16,10 +16,10 @@ from npusim.tiles.stages import Pipeline
 from npusim.tiles.tasks import Task, Tasks, split_ops
 from npusim.tiles.tensors import TensorLayouts
 from npusim.timing import time_program
-from npusim.timing.prices import Prices
+from npusim.timing.costs import Costs
 
 _INDEXING = ("gather", "scatter", "update")  # they touch little of a tensor that may be huge
-_ROOM_STEPS = 16
+_BUDGET_STEPS = 16
 
 
 def schedule(graph: Graph, target: Target, pins: Pins | None = None) -> TileProgram:
@@ -45,19 +45,19 @@ class _Scheduler:
         tensors, target = TensorLayouts(split.graph), self.target
         require_matches(pins, tensors.working)
         pinned = match_pins(pins, tensors.working, self._dims)
-        least = [self._least_room(op, pinned.get(op, FREE)) for op in tensors.working]
-        homes, rooms = place_tensors(tensors, [room or 0 for room in least], pinned, target)
+        least = [self._least_bytes(op, pinned.get(op, FREE)) for op in tensors.working]
+        allocation, budgets = place_tensors(tensors, [budget or 0 for budget in least], pinned, target)
         buffers, steps = Buffers(), []
-        for op, needed, room in zip(tensors.working, least, rooms):
-            task, pin = self.tasks.task(op, tensors, homes), pinned.get(op, FREE)
-            routine = self._routine(op, task, pin, needed, room)
+        for op, needed, budget in zip(tensors.working, least, budgets):
+            task, pin = self.tasks.task(op, tensors, allocation), pinned.get(op, FREE)
+            routine = self._routine(op, task, pin, needed, budget)
             weights = [
                 name for name, storage in task.storage.items() if storage.constant and name in routine.buffers
             ]
-            addresses, free = buffers.place(routine, weights, room)
+            addresses, free = buffers.place(routine, weights, budget)
             prefetch = free and target.dma.prefetch and pin.prefetch is not False
             steps.append(Step(op, task, routine, addresses, prefetch))
-        return TileProgram(graph, target, split, tensors, tuple(steps), homes)
+        return TileProgram(graph, target, split, tensors, tuple(steps), allocation)
 
     def splits(self, op: Op) -> bool:
         """Whether a composite must run as its parts, or is quicker that way because they cut better."""
@@ -66,7 +66,7 @@ class _Scheduler:
             graph = pipeline.tiling.graph
             hidden = any(constant.type.size > SMALL for constant in graph.constants)
             indexes = any(inner.kind in _INDEXING for inner in graph.ops)
-            must = hidden or indexes or self._least_room(op, FREE) is None
+            must = hidden or indexes or self._least_bytes(op, FREE) is None
             uncut_sum = pipeline.tiling.accumulator is None and any(x.kind == "matmul" for x in graph.ops)
             hampered = uncut_sum or cramped(pipeline, self.target)
             self.split[pipeline] = must or (hampered and self._quicker_in_parts(op))
@@ -86,27 +86,27 @@ class _Scheduler:
             return False
         return time_program(parts).cycles < 0.99 * time_program(whole).cycles
 
-    def _routine(self, op: Op, task: Task, pin: Pin, needed: int | None, room: int) -> Routine:
+    def _routine(self, op: Op, task: Task, pin: Pin, needed: int | None, budget: int) -> Routine:
         if needed is None:
             self._check_streams(op, task, pin)
             return STREAM
-        # Rounding lets layers whose room differs a little share a routine.
+        # Rounding lets layers whose budget differs a little share a routine.
         size = self.target.scratchpad.bytes
-        grain = max(1, size // _ROOM_STEPS)
-        room = max(needed, size + (room - size) // grain * grain)
+        grain = max(1, size // _BUDGET_STEPS)
+        budget = max(needed, size + (budget - size) // grain * grain)
         if (key := (task, pin)) not in self.searches:
-            self.searches[key] = Search(Prices(task, self.target), pin)
-        if (key, room) not in self.choices:
-            self.choices[key, room] = self.searches[key].best(room)
-        choice = self.choices[key, room]
+            self.searches[key] = Search(Costs(task, self.target), pin)
+        if (key, budget) not in self.choices:
+            self.choices[key, budget] = self.searches[key].best(budget)
+        choice = self.choices[key, budget]
         if choice is None:
             raise NpusimError(
-                f"no tiling of {op!r} fits {room:,} bytes of scratchpad; pin fewer buffers, or raise scratchpad.bytes"
+                f"no tiling of {op!r} fits {budget:,} bytes of scratchpad; pin fewer buffers, or raise scratchpad.bytes"
             )
         return choice.routine
 
-    def _least_room(self, op: Op, pin: Pin) -> int | None:
-        """The scratchpad that an op's smallest pieces need. None if it is not to be cut into tiles."""
+    def _least_bytes(self, op: Op, pin: Pin) -> int | None:
+        """The scratchpad that an op's smallest tiles need. None if it is not to be cut into tiles."""
         pipeline = self.tasks.pipeline(op)
         if (key := (pipeline, op.host, pin)) not in self.least:
             self.least[key] = None
@@ -133,7 +133,7 @@ class _Scheduler:
         return pipeline.tiling.dims if _has_tiles(op, pipeline) else ()
 
     def _check_streams(self, op: Op, task: Task, pin: Pin) -> None:
-        """Only an op whose rows cannot be cut may go without tiles for lack of room."""
+        """Only an op whose rows cannot be cut may go without tiles for lack of memory."""
         if not _has_tiles(op, task.pipeline):
             if pin.dims:
                 raise NpusimError(f"the pin on {op!r} cannot be kept: it streams, and has no tiles")

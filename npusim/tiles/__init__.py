@@ -2,7 +2,7 @@
 
 from npusim.tiles.parser import from_text
 from npusim.tiles.printer import to_text
-from npusim.tiles.program import QUEUES, Buffer, Command, Loop, Routine, Step, TileProgram, home_bytes
+from npusim.tiles.program import QUEUES, Buffer, Command, Loop, Routine, Step, TileProgram, allocated_bytes
 from npusim.tiles.unroll import Instruction, Place, TensorBox, Tile, unroll
 
 __all__ = [
@@ -17,8 +17,8 @@ __all__ = [
     "TensorBox",
     "Tile",
     "TileProgram",
+    "allocated_bytes",
     "from_text",
-    "home_bytes",
     "to_text",
     "unroll",
 ]

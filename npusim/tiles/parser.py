@@ -104,7 +104,7 @@ class _Parser:
             self.at = splits[name]
             raise NpusimError(f"the graph has no composite '{name}' that can be split")
         tensors, tasks, last = TensorLayouts(split.graph), Tasks(graph), self.at
-        homes: dict[Value, int] = {}
+        allocation: dict[Value, int] = {}
         steps, checked = [], set()
         for op, (line, name, routine) in zip(tensors.working, written):
             with self.reading(line):
@@ -113,8 +113,8 @@ class _Parser:
                         f"expected the step of '{op.name}', but got '{name}'; steps follow the lowered "
                         "graph, so give the options with which the program was written"
                     )
-                addresses, prefetch = self._bindings(line, op, routine, tensors, homes)
-            task = tasks.task(op, tensors, homes)
+                addresses, prefetch = self._bindings(line, op, routine, tensors, allocation)
+            task = tasks.task(op, tensors, allocation)
             if (task, routine) not in checked:
                 checked.add((task, routine))
                 self._check(routine.body, routine, task, target, ())
@@ -122,7 +122,7 @@ class _Parser:
         if len(written) != len(tensors.working):
             self.at = last
             raise NpusimError(f"there are {len(written)} steps, but the graph needs {len(tensors.working)}")
-        return TileProgram(graph, target, split, tensors, tuple(steps), homes)
+        return TileProgram(graph, target, split, tensors, tuple(steps), allocation)
 
     def _statements(self) -> tuple[dict[str, int], list[_Written]]:
         with self.reading(line := next(self.lines, _Line(1, ""))):
@@ -186,7 +186,7 @@ class _Parser:
         raise NpusimError("this has no `end`")
 
     def _bindings(
-        self, line: _Line, op: Op, routine: Routine, tensors: TensorLayouts, homes: dict[Value, int]
+        self, line: _Line, op: Op, routine: Routine, tensors: TensorLayouts, allocation: dict[Value, int]
     ) -> tuple[dict[str, int], bool]:
         results = {f"out{index}": result for index, result in enumerate(op.results)}
         addresses: dict[str, int] = {}
@@ -198,7 +198,7 @@ class _Parser:
                 name, address = line.address("a result", results)
                 if results[name] in tensors.outputs:
                     raise NpusimError(f"{name} is an output of the graph, and must go to DRAM")
-                homes[results[name]] = address
+                allocation[results[name]] = address
             else:
                 addresses.update([line.address("a buffer of the routine", routine.buffers)])
         if absent := routine.buffers.keys() - addresses.keys():
@@ -224,7 +224,7 @@ class _Parser:
             )
             tiling.check_step(item.dim, item.step)
             if item.cores > 1 and item.dim == SUMMED:
-                raise NpusimError(f"the pieces along {SUMMED} add up in order, so they need one core")
+                raise NpusimError(f"the tiles along {SUMMED} add up in order, so they need one core")
             if item.cores > 1 and routine.cores > target.cores:
                 raise NpusimError(f"the routine needs {routine.cores} cores, and there are {target.cores}")
             self._check(item.body, routine, task, target, (*outer, item.dim))

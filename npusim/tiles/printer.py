@@ -19,7 +19,9 @@ def to_text(program: TileProgram) -> str:
         words = ["step", json.dumps(step.op.name), names[step.routine]]
         words += [f"{name}@{address}" for name, address in step.addresses.items()]
         for index, result in enumerate(step.op.results):
-            words += ["keep", f"out{index}@{program.homes[result]}"] if result in program.homes else []
+            words += (
+                ["keep", f"out{index}@{program.allocation[result]}"] if result in program.allocation else []
+            )
         lines.append(" ".join(words + ["prefetch"] * step.prefetch))
     return "\n".join(lines) + "\n"
 

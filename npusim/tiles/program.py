@@ -20,7 +20,7 @@ Verb = Literal["fetch", "load", "store", "run", "sync", "stream"]
 
 
 class Command(NamedTuple):
-    """An instruction, on whichever piece the loops around it are at.
+    """An instruction, on whichever tile the loops around it are at.
 
     `fetch`, `load` and `store` name a value, `run` a stage, and `sync`, which only passes tokens,
     a queue. `stream` does the whole op from memory to memory, without buffers.
@@ -50,7 +50,7 @@ class Command(NamedTuple):
         return [self.subject] * (self.verb == "store"), [self.subject] * (self.verb in ("fetch", "load"))
 
     def dims(self, pipeline: Pipeline) -> frozenset[str]:
-        """The dimensions whose pieces it works on."""
+        """The dimensions whose tiles it works on."""
         if self.verb == "run":
             return pipeline.stages[self.subject].dims
         if self.verb in ("sync", "stream"):
@@ -59,7 +59,7 @@ class Command(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """Cuts a dimension into pieces of `step`, and deals them out in turn to `cores` cores."""
+    """Cuts a dimension into tiles of `step`, and deals them out in turn to `cores` cores."""
 
     dim: str
     step: int
@@ -67,12 +67,12 @@ class Loop(NamedTuple):
     body: "tuple[Command | Loop, ...]"
 
     def starts(self, tiling: Tiling, ranges: Ranges, extents: Mapping[str, int], core: int) -> range:
-        """Where one core's pieces begin. The loops inside know that core as `core // self.cores`."""
+        """Where one core's tiles begin. The loops inside know that core as `core // self.cores`."""
         needed = tiling.needed(self.dim, ranges, extents)
         first = needed.start // self.step + core % self.cores
         return range(first * self.step, needed.stop, self.step * self.cores)
 
-    def piece(self, start: int, tiling: Tiling, extents: Mapping[str, int]) -> range:
+    def tile(self, start: int, tiling: Tiling, extents: Mapping[str, int]) -> range:
         return range(start, min(start + self.step, valid_size(tiling.dims[self.dim].size, extents)))
 
 
@@ -136,7 +136,7 @@ class TileProgram:
     split: Split
     tensors: TensorLayouts
     steps: tuple[Step, ...]
-    homes: Mapping[Value, int]
+    allocation: Mapping[Value, int]
     """The scratchpad address of each tensor that stays on chip. Every core holds an equal share."""
 
     @property
@@ -155,6 +155,6 @@ class TileProgram:
         return to_text(self)
 
 
-def home_bytes(tensor: Value, target: Target) -> int:
+def allocated_bytes(tensor: Value, target: Target) -> int:
     """What a tensor that stays on chip takes of each core's scratchpad."""
     return -(-tensor.type.nbytes // target.cores)

@@ -49,7 +49,7 @@ class Pipeline:
         """False if a result is merely an operand, a constant or another result."""
 
     def filled_by(self, value: Value) -> frozenset[str]:
-        """The dimensions at each of whose pieces a value's buffer gets a new tile."""
+        """The dimensions at each of whose tiles a value's buffer gets a new tile."""
         own = self.tiling.dims_of(value)
         stage = next((stage for stage in self.stages.values() if value in stage.outputs), None)
         return own | (stage.dims - {SUMMED}) if stage else own

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from npusim.ir import Box, Builder, Graph, TensorType, Value, bind_extents, resolve_extents
 from npusim.ops.tiling import SUMMED, Ranges, tile_graph, valid_size
-from npusim.tiles.program import Command, Loop, Memory, Step, TileProgram, home_bytes
+from npusim.tiles.program import Command, Loop, Memory, Step, TileProgram, allocated_bytes
 from npusim.tiles.stages import Pipeline, Stage
 
 
@@ -40,7 +40,7 @@ class TensorBox:
 
     value: Value
     box: Box
-    home: Place | None
+    allocated: Place | None
     """Where every core holds a share of the tensor behind the value. None if that is in DRAM."""
 
 
@@ -48,7 +48,7 @@ class TensorBox:
 class Instruction:
     """A load reads a region and writes a tile, and a store does the reverse.
 
-    A `run` reads tiles as the inputs of `piece`, in order, and writes its outputs as tiles.
+    A `run` reads tiles as the inputs of `graph`, in order, and writes its outputs as tiles.
     A `stream` does the same with regions, and a `sync` does nothing.
 
     It begins after the instructions in `after`, the earlier ones of its core and queue, and all of
@@ -67,8 +67,8 @@ class Instruction:
     early: bool
     reads: tuple[Tile | TensorBox, ...]
     writes: tuple[Tile | TensorBox, ...]
-    piece: Graph | None
-    """Pieces of one step that compute alike are the same object."""
+    graph: Graph | None
+    """What it computes. Runs of one step that compute alike share one graph."""
 
     def __str__(self) -> str:
         at = ", ".join(f"{dim} {part.start}:{part.stop}" for dim, part in self.ranges.items())
@@ -107,7 +107,7 @@ class _Unroller:
         self.tiling = self.pipeline.tiling
         names = [*self.tiling.graph.inputs, *self.tiling.graph.outputs]
         self.tensors = dict(zip(names, (*step.op.operands, *step.op.results)))
-        self.pieces: dict[Hashable, Graph] = {}
+        self.graphs: dict[Hashable, Graph] = {}
 
     def on_core(self, core: int) -> Iterator[Instruction]:
         routine = self.step.routine
@@ -138,7 +138,7 @@ class _Unroller:
                 yield item, ranges
                 continue
             for start in item.starts(self.tiling, ranges, self.extents, core):
-                inner = {**ranges, item.dim: item.piece(start, self.tiling, self.extents)}
+                inner = {**ranges, item.dim: item.tile(start, self.tiling, self.extents)}
                 yield from self._walk(item.body, inner, core // item.cores)
 
     def _accesses(self, command: Command, ranges: Ranges) -> _Accesses:
@@ -163,20 +163,20 @@ class _Unroller:
             reads.append(self._tile(stage.outputs[0], ranges, summed=ranges[SUMMED].start))
         summed = ranges[SUMMED].stop if raw else None
         writes = [self._tile(value, ranges, fresh=not resume, summed=summed) for value in stage.outputs]
-        piece = tile_graph(
+        graph = tile_graph(
             self.tiling, stage.ops, stage.inputs, stage.outputs, ranges, self.extents, resume=resume, raw=raw
         )
         crops = tuple(
             self.tiling.box(x, ranges, self.extents) for op in stage.ops for x in op.operands if x.recipe
         )
-        key = (stage, crops, *(tile.type for tile in reads), *(tuple(op.attrs.values()) for op in piece.ops))
-        return tuple(reads), tuple(writes), self.pieces.setdefault(key, piece)
+        key = (stage, crops, *(tile.type for tile in reads), *(tuple(op.attrs.values()) for op in graph.ops))
+        return tuple(reads), tuple(writes), self.graphs.setdefault(key, graph)
 
     def _stream(self) -> _Accesses:
         b, op = Builder(), self.step.op
         inputs = [b.input(f"in{index}", x.shape, x.type.element) for index, x in enumerate(op.operands)]
         results = b.emit(op.kind, inputs, op.attrs, name=op.name, sources=op.sources).results
-        piece = b.build({f"out{index}": result for index, result in enumerate(results)})
+        graph = b.build({f"out{index}": result for index, result in enumerate(results)})
         reads, writes = (
             tuple(
                 self._region(x, tuple(range(valid_size(size, self.extents)) for size in x.shape))
@@ -184,7 +184,7 @@ class _Unroller:
             )
             for side in (op.operands, op.results)
         )
-        return reads, writes, bind_extents(piece, self.extents)
+        return reads, writes, bind_extents(graph, self.extents)
 
     def _tile(self, value: Value, ranges: Ranges, *, fresh: bool = False, summed: int | None = None) -> Tile:
         name, buffer = value.name, self.step.routine.buffers[value.name]
@@ -198,8 +198,8 @@ class _Unroller:
 
     def _region(self, value: Value, box: Box) -> TensorBox:
         base = self.program.tensors.base(value)
-        if (address := self.program.homes.get(base)) is None:
+        if (address := self.program.allocation.get(base)) is None:
             return TensorBox(value, box, None)
         return TensorBox(
-            value, box, Place("scratchpad", address, address + home_bytes(base, self.program.target))
+            value, box, Place("scratchpad", address, address + allocated_bytes(base, self.program.target))
         )

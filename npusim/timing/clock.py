@@ -33,7 +33,7 @@ def causes_of(time: int) -> dict[str, int]:
 
 
 class Event(NamedTuple):
-    """One instruction, priced."""
+    """One instruction, costed."""
 
     queue: int
     waits: tuple[int, ...]

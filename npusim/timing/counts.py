@@ -1,4 +1,4 @@
-"""Arithmetic on sizes. A size may be an array, so that a search can price many tilings at once."""
+"""Arithmetic on sizes. A size may be an array, so that a search can cost many tilings at once."""
 
 from collections.abc import Mapping, Sequence
 from math import ceil, prod
@@ -42,7 +42,7 @@ def nbytes(element: DType | Format, shape: Sequence[Count]) -> Count:
 
 
 def tile_shape(tiling: Tiling, value: Value, steps: Mapping[str, Count]) -> list[Count]:
-    """The largest part of a value that a piece needs, when dimensions are cut into `steps`."""
+    """The largest part of a value that a tile needs, when dimensions are cut into `steps`."""
     shape = []
     for size, axis in zip(map(int, value.shape), tiling.axes[value]):
         if not axis or axis.dim not in steps:

@@ -9,7 +9,7 @@ from typing import Any, get_args
 from npusim.ir import Extents, Op, Value
 from npusim.target import Target
 from npusim.target.sections import Operand
-from npusim.tiles import TileProgram, home_bytes
+from npusim.tiles import TileProgram, allocated_bytes
 from npusim.timing.accuracy import statement
 from npusim.timing.engines import operand_type
 from npusim.timing.events import Usage
@@ -36,7 +36,7 @@ def time_runs(program: TileProgram, runs: Sequence[Extents]) -> Report:
         for tally, timed in zip(by_step, timeline.run(extents)):
             tally[timed] += weight
 
-    resident = _held(program, {x: home_bytes(x, program.target) for x in program.homes})
+    resident = _held(program, {x: allocated_bytes(x, program.target) for x in program.allocation})
     parts: dict[Op, list[tuple[Timed, int]]] = defaultdict(list)
     held: dict[Op, int] = defaultdict(int)
     for step, tally, kept in zip(program.steps, by_step, resident):
@@ -74,12 +74,12 @@ def _costs(parts: Sequence[tuple[Timed, int]], target: Target) -> dict[str, Any]
         causes.update({cause: cycles * times for cause, cycles in timed.outcome.causes.items() if cycles})
     busy = {"matrix": usage.matrix, "vector": usage.vector, "dma": usage.dma}
     bound = busiest = max(busy, key=busy.__getitem__)
-    if any(timed.timer.prices.task.op.host for timed, _ in parts):
+    if any(timed.timer.costs.task.op.host for timed, _ in parts):
         bound = "host"
     elif causes["launch"] + causes["latency"] >= busy[busiest]:
         bound = "overhead"
     macs = sum(timed.macs * times for timed, times in parts)
-    mac_type = next((operand_type(op) for timed, _ in parts for op in timed.timer.prices.matrix_ops), None)
+    mac_type = next((operand_type(op) for timed, _ in parts for op in timed.timer.costs.matrix_ops), None)
     return {
         "cycles": causes.total(),
         **{f"{engine}_cycles": cycles for engine, cycles in busy.items()},
@@ -125,7 +125,9 @@ def _dram_peak(program: TileProgram) -> int:
     graph, tensors = program.graph, program.tensors
     in_place = {op.result for op in tensors.working if tensors.in_place(op)}
     lasting = {*graph.constants, *graph.inputs.values(), *tensors.outputs}
-    passing = {x: x.type.nbytes for x in tensors.lifetimes if x not in lasting and x not in program.homes}
+    passing = {
+        x: x.type.nbytes for x in tensors.lifetimes if x not in lasting and x not in program.allocation
+    }
     return sum(x.type.nbytes for x in lasting - in_place) + max(_held(program, passing))
 
 

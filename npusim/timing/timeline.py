@@ -7,9 +7,9 @@ from npusim.errors import NpusimError
 from npusim.ir import resolve_extents
 from npusim.tiles import Step, TileProgram
 from npusim.tiles.tasks import Task
+from npusim.timing.costs import Costs
 from npusim.timing.counts import macs
-from npusim.timing.events import Outcome, Timer
-from npusim.timing.prices import Prices
+from npusim.timing.events import StepTime, Timer
 
 
 class Timed(NamedTuple):
@@ -21,7 +21,7 @@ class Timed(NamedTuple):
     macs: int
 
     @property
-    def outcome(self) -> Outcome:
+    def outcome(self) -> StepTime:
         return self.timer.outcome(self.lead)
 
 
@@ -30,7 +30,7 @@ class Timeline:
 
     def __init__(self, program: TileProgram) -> None:
         self.program = program
-        self._prices: dict[Task, Prices] = {}
+        self._costs: dict[Task, Costs] = {}
         self._timers: dict[Hashable, Timer] = {}
 
     def run(self, extents: Mapping[str, int] | None = None) -> Iterator[Timed]:
@@ -43,7 +43,7 @@ class Timeline:
                 key = step.task, step.routine
                 if key not in known:
                     timer = self._timer(step, padded)
-                    known[key] = timer, sum(macs(op, valid) for op in timer.prices.matrix_ops)
+                    known[key] = timer, sum(macs(op, valid) for op in timer.costs.matrix_ops)
                 timer, count = known[key]
                 timed = Timed(timer, slack if step.prefetch else 0, count)
                 slack = timed.outcome.slack
@@ -52,9 +52,9 @@ class Timeline:
             yield timed
 
     def _timer(self, step: Step, extents: Mapping[str, int]) -> Timer:
-        if step.task not in self._prices:
-            self._prices[step.task] = Prices(step.task, self.program.target)
+        if step.task not in self._costs:
+            self._costs[step.task] = Costs(step.task, self.program.target)
         key = step.task, step.routine, *map(extents.get, step.task.pipeline.tiling.graph.extents)
         if key not in self._timers:
-            self._timers[key] = Timer(self._prices[step.task], step.routine, extents)
+            self._timers[key] = Timer(self._costs[step.task], step.routine, extents)
         return self._timers[key]

@@ -154,7 +154,7 @@ def test_cuts_follow_from_the_body(body, dims):
 
 def test_explain_shows_the_sums_and_a_key_that_helps():
     text = explain(schedule(linear(), toy(), PINS), "fc")
-    assert "n in 2 pieces of 16" in text
+    assert "n in 2 tiles of 16" in text
     assert "2 x 302 = 604" in text
     assert "604 matrix + 768 dma + 20 latency + 20 launch = 1,412 cycles" in text
     assert text.split("What would help")[1].split()[1].startswith("dram.bytes_per_second=")

@@ -1,4 +1,4 @@
-"""The pieces of a schedule, run on the NumPy reference, add up to the whole graph."""
+"""The tiles of a schedule, run on the NumPy reference, add up to the whole graph."""
 
 import numpy as np
 import pytest
@@ -55,8 +55,8 @@ def replay(program, inputs, extents):
     for instruction in unroll(program, extents):
         assert not instruction.starved
         data = [read(access, instruction.core) for access in instruction.reads]
-        if piece := instruction.piece:
-            data = evaluate(piece, dict(zip(piece.inputs, data, strict=True))).values()
+        if computed := instruction.graph:
+            data = evaluate(computed, dict(zip(computed.inputs, data, strict=True))).values()
         for access, result in zip(instruction.writes, data, strict=True):
             write(access, instruction.core, result)
     return {name: tensor(value) for name, value in graph.outputs.items()}
@@ -65,7 +65,7 @@ def replay(program, inputs, extents):
 @pytest.mark.parametrize("kind", ALL, ids=lambda kind: kind.__name__)
 @settings(max_examples=6)
 @given(data=st.data(), target=targets(most_scratchpad=20_000))
-def test_pieces_compute_the_whole(kind, data, target):
+def test_tiles_compute_the_whole(kind, data, target):
     graph = data.draw(workloads([kind]))
     inputs, extents = inputs_for(graph), short_extents(graph)
     found = replay(schedule(graph, target), inputs, extents)

@@ -11,8 +11,8 @@ from npusim.target.strategies import targets
 from npusim.tiles import Command, unroll
 from npusim.timing import time_program
 from npusim.timing.clock import PORT, TICK, Clock, Event, Repeat, cycles_of
+from npusim.timing.costs import Costs
 from npusim.timing.events import make_event
-from npusim.timing.prices import Prices
 from tests.schedule.workloads import ONE_OP, short_extents, workloads
 
 
@@ -23,15 +23,15 @@ def unrolled_timing(program, extents):
         by_step[instruction.step][instruction.core].append(instruction)
     now = traffic = slack = 0
     for index, step in enumerate(program.steps):
-        prices, routine, lead = Prices(step.task, program.target), step.routine, slack * step.prefetch
+        costs, routine, lead = Costs(step.task, program.target), step.routine, slack * step.prefetch
         tiling, gate = step.task.pipeline.tiling, (lead + int(program.target.launch_cycles)) * TICK["launch"]
         clocks = [Clock(list(routine.tokens.values()), gate, lead > 0) for _ in range(routine.cores)]
         for core, instructions in by_step[index].items():
             for one in instructions:
                 shapes = {x: list(map(len, tiling.box(x, one.ranges, extents))) for x in tiling.axes}
-                price = prices.price(one.command, shapes.get, routine.cores)
-                clocks[core].issue(make_event(one.command, one.queue, price, list(routine.tokens)))
-                traffic += price.dram_bytes
+                cost = costs.cost(one.command, shapes.get, routine.cores)
+                clocks[core].issue(make_event(one.command, one.queue, cost, list(routine.tokens)))
+                traffic += cost.dram_bytes
         end = cycles_of(max(max(clock.done) for clock in clocks))
         slack = min(
             end - lead, *(end - cycles_of(clock.done[queue]) for clock in clocks for queue in (0, PORT))

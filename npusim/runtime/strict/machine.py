@@ -13,7 +13,7 @@ from npusim.quant import Quantised
 from npusim.runtime.executable import Executable
 from npusim.runtime.ports import Port, check_input_names
 from npusim.runtime.strict.memory import Memory
-from npusim.runtime.strict.order import Event, Order
+from npusim.runtime.strict.order import Issued, Order
 from npusim.runtime.strict.stores import Stores
 from npusim.runtime.strict.tensors import TensorStore
 from npusim.tiles import TensorBox, Tile, TileProgram, unroll
@@ -60,7 +60,7 @@ class _Machine:
         sizes = {"scratchpad": target.scratchpad.bytes, "accumulator": target.accumulator.bytes}
         self.cores = [{name: Memory(size) for name, size in sizes.items()} for _ in range(target.cores)]
         self.executables: dict[Graph, Executable] = {}
-        self.housed: set[Value] = set()
+        self.resident: set[Value] = set()
 
     def run(self, extents: Mapping[str, int]) -> None:
         program, order, dying = self.program, Order(self.program), defaultdict(list)
@@ -82,19 +82,19 @@ class _Machine:
                 self.tensors.end_step(dying[index])
             self.executables.clear()
 
-    def _execute(self, event: Event) -> None:
+    def _execute(self, event: Issued) -> None:
         instruction = event.instruction
         data = [self._read(event, source) for source in instruction.reads]
         if not self.tensors:
             data = [None] * len(instruction.writes)
-        elif (piece := instruction.piece) is not None:
-            if piece not in self.executables:
-                self.executables[piece] = Executable(piece)
-            data = list(self.executables[piece].run(dict(zip(piece.inputs, data)), self.threads).values())
+        elif (graph := instruction.graph) is not None:
+            if graph not in self.executables:
+                self.executables[graph] = Executable(graph)
+            data = list(self.executables[graph].run(dict(zip(graph.inputs, data)), self.threads).values())
         for destination, values in zip(instruction.writes, data, strict=True):
             self._write(event, destination, values)
 
-    def _read(self, event: Event, source: Tile | TensorBox) -> Any:
+    def _read(self, event: Issued, source: Tile | TensorBox) -> Any:
         if isinstance(source, Tile):
             if not source.type.size:
                 return np.zeros(source.type.shape, source.type.dtype.numpy)
@@ -109,12 +109,12 @@ class _Machine:
             raise HazardError(
                 f"race: {event} reads '{base.name}' while op '{base.producer.name}' may be writing it"
             )
-        if source.home and base.type.size:
+        if source.allocated and base.type.size:
             for core in self.cores:
-                core[source.home.memory].read(event, source.home, base)
+                core[source.allocated.memory].read(event, source.allocated, base)
         return self.tensors and self.tensors.read(source.value, source.box)
 
-    def _write(self, event: Event, destination: Tile | TensorBox, data: Data) -> None:
+    def _write(self, event: Issued, destination: Tile | TensorBox, data: Data) -> None:
         if isinstance(destination, Tile):
             place, step = destination.place, event.instruction.step
             slot = self.program.steps[step].routine.buffers[destination.name].slot_bytes
@@ -124,12 +124,14 @@ class _Machine:
                 )
             self.cores[event.instruction.core][place.memory].write(event, place, (step, destination), data)
             return
-        value, home = destination.value, destination.home
-        if home and value.type.size:
+        value, allocated = destination.value, destination.allocated
+        if allocated and value.type.size:
             for core in self.cores:
-                claim = core[home.memory].share if value in self.housed else core[home.memory].write
-                claim(event, home, value)
-            self.housed.add(value)
+                claim = (
+                    core[allocated.memory].share if value in self.resident else core[allocated.memory].write
+                )
+                claim(event, allocated, value)
+            self.resident.add(value)
         self.stores.add(event, value, destination.box)
         if self.tensors:
             self.tensors.write(value, destination.box, data)

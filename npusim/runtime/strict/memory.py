@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from npusim.errors import HazardError
-from npusim.runtime.strict.order import Event
+from npusim.runtime.strict.order import Issued
 from npusim.tiles import Place
 
 
@@ -14,10 +14,10 @@ class _Span:
 
     start: int
     stop: int
-    writer: Event
+    writer: Issued
     label: object
     data: Any
-    users: dict[tuple[int, str], Event] = field(default_factory=dict)  # the last of each core's queues
+    users: dict[tuple[int, str], Issued] = field(default_factory=dict)  # the last of each core's queues
 
 
 def _describe(place: Place) -> str:
@@ -29,7 +29,7 @@ class Memory:
         self._size = size
         self._spans: list[_Span] = []
 
-    def write(self, event: Event, place: Place, label: object, data: Any = None) -> None:
+    def write(self, event: Issued, place: Place, label: object, data: Any = None) -> None:
         if place.start < 0 or (self._size is not None and place.stop > self._size):
             raise HazardError(f"overrun: {event} writes {_describe(place)}, which has {self._size:,}")
         kept = []
@@ -45,20 +45,20 @@ class Memory:
                     kept.append(_Span(start, stop, span.writer, None, None, span.users))
         self._spans = [*kept, _Span(place.start, place.stop, event, label, data)]
 
-    def read(self, event: Event, place: Place, label: object) -> Any:
+    def read(self, event: Issued, place: Place, label: object) -> Any:
         """The data that the last write left here, which must have had this label."""
         found = [span for span in self._spans if span.start < place.stop and place.start < span.stop]
         for span in found:
             event.must_follow(span.writer, _describe(place))
         return self._use(event, place, label, found).data
 
-    def share(self, event: Event, place: Place, label: object) -> None:
+    def share(self, event: Issued, place: Place, label: object) -> None:
         """Notes one of the many writes that fill a tensor, which need no order among themselves."""
         self._use(
             event, place, label, [s for s in self._spans if s.start < place.stop and place.start < s.stop]
         )
 
-    def _use(self, event: Event, place: Place, label: object, found: list[_Span]) -> _Span:
+    def _use(self, event: Issued, place: Place, label: object, found: list[_Span]) -> _Span:
         for span in found:
             if span.label == label:
                 span.users[event.instruction.core, event.instruction.queue] = event
@@ -73,7 +73,7 @@ class Memory:
         )
 
     @staticmethod
-    def _long_done(span: _Span, event: Event) -> bool:
+    def _long_done(span: _Span, event: Issued) -> bool:
         """Whether every use is so far back that not even a prefetch could overlap it."""
         return all(
             user.instruction.step < event.instruction.step - 1 for user in (span.writer, *span.users.values())

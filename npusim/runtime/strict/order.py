@@ -7,7 +7,7 @@ from npusim.tiles import Instruction, TileProgram
 
 
 @dataclass(frozen=True, slots=True)
-class Event:
+class Issued:
     """An instruction, with all that is known to have finished when it begins."""
 
     instruction: Instruction
@@ -18,14 +18,14 @@ class Event:
     def __str__(self) -> str:
         return f"{self.instruction} of op '{self.op}'"
 
-    def follows(self, other: "Event") -> bool:
+    def follows(self, other: "Issued") -> bool:
         earlier = other.instruction
         same_core = earlier.core == self.instruction.core
         return earlier.step <= self.settled or (
             same_core and earlier.index <= self.clock.get(earlier.queue, -1)
         )
 
-    def must_follow(self, other: "Event", what: str) -> None:
+    def must_follow(self, other: "Issued", what: str) -> None:
         if not self.follows(other):
             raise HazardError(f"race: no wait orders {other} and {self}, and both use {what}")
 
@@ -35,11 +35,11 @@ class Order:
 
     def __init__(self, program: TileProgram) -> None:
         self._steps = program.steps
-        self._last: dict[tuple[int, str], Event] = {}
-        self._senders: dict[int, Event] = {}
+        self._last: dict[tuple[int, str], Issued] = {}
+        self._senders: dict[int, Issued] = {}
         self._step = -1
 
-    def begin(self, instruction: Instruction) -> Event:
+    def begin(self, instruction: Instruction) -> Issued:
         if instruction.step != self._step:
             self._step, self._senders = instruction.step, {}  # tokens do not outlive their step
         lane = instruction.core, instruction.queue
@@ -52,7 +52,7 @@ class Order:
                 clock[queue] = max(index, clock.get(queue, -1))
         clock[instruction.queue] = instruction.index
         settled = max([instruction.step - 1 - instruction.early, *(event.settled for event in before)])
-        event = self._last[lane] = Event(instruction, self._steps[instruction.step].op.name, clock, settled)
+        event = self._last[lane] = Issued(instruction, self._steps[instruction.step].op.name, clock, settled)
         if instruction.starved:
             raise HazardError(
                 f"deadlock: {event} waits for `{instruction.starved[0]}`, which nothing before it signals"

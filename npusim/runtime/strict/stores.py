@@ -8,20 +8,20 @@ from npusim.errors import HazardError
 from npusim.ir import Box, Value
 from npusim.ir.recipes import as_slices
 from npusim.ops.tiling import valid_size
-from npusim.runtime.strict.order import Event
+from npusim.runtime.strict.order import Issued
 
 
 class Stores:
     """Finds two unordered stores to one element, and an element that no store writes."""
 
     def __init__(self, results: Sequence[Value], extents: Mapping[str, int]) -> None:
-        self._events: list[Event] = []
+        self._events: list[Issued] = []
         self._writers = {
             value: np.full([valid_size(size, extents) for size in value.shape], -1, np.int32)
             for value in results
         }
 
-    def add(self, event: Event, value: Value, box: Box) -> None:
+    def add(self, event: Issued, value: Value, box: Box) -> None:
         writers = self._writers[value][as_slices(box) or ...]  # a scalar too must give a view
         for earlier in np.unique(writers[writers >= 0]):
             event.must_follow(self._events[earlier], f"the same part of '{value.name}'")

@@ -14,7 +14,7 @@ from npusim.timing.counts import Count, larger, nbytes, smaller, up
 from npusim.timing.engines import ShapeOf, matrix_op_cycles, vector_work
 
 
-class Price(NamedTuple):
+class Cost(NamedTuple):
     work: Count = 0
     """The cycles for which it occupies its queue."""
     latency: Count = 0
@@ -31,8 +31,8 @@ class Price(NamedTuple):
     buffer_bytes: Count = 0
 
 
-class Prices:
-    """The prices of one task's instructions on one target."""
+class Costs:
+    """The costs of one task's instructions on one target."""
 
     def __init__(self, task: Task, target: Target) -> None:
         self.task, self.target, self.pipeline = task, target, task.pipeline
@@ -41,10 +41,10 @@ class Prices:
         reductions = 0 if task.op.host else sum(op.kind == "reduce" for op in task.pipeline.tiling.graph.ops)
         self.launch = up(target.launch_cycles + reductions * target.reduction_cycles)
 
-    def price(self, command: Command, shape_of: ShapeOf, cores: Count) -> Price:
+    def cost(self, command: Command, shape_of: ShapeOf, cores: Count) -> Cost:
         """`cores` cores are at work, and each gets an equal share of DRAM's bandwidth."""
         if command.verb == "sync":
-            return Price()
+            return Cost()
         if command.verb == "stream":
             return self._stream(shape_of)
         if command.verb == "run":
@@ -54,7 +54,7 @@ class Prices:
 
     def _transfer(
         self, name: str, value: Value, shape: Sequence[Count], cores: Count, copies: int = 1
-    ) -> Price:
+    ) -> Cost:
         target, storage, dma = self.target, self.task.storage[name], self.target.dma
         layout = storage.layout or row_major(value.shape)
         if storage.layout:  # what a view repeats is read once
@@ -62,7 +62,7 @@ class Prices:
         size = nbytes(value.type.element, shape) * copies
         if storage.on_chip:
             work, latency = up(size / target.scratchpad.bytes_per_cycle), up(target.scratchpad.latency_cycles)
-            moved = Price(onchip_bytes=size)
+            moved = Cost(onchip_bytes=size)
         else:
             # Constants are stored tile by tile, so each tile is one run.
             runs = larger(1, copies * (1 if storage.constant else _runs(shape, layout)))
@@ -70,29 +70,29 @@ class Prices:
             padded = runs * up(size / runs / dma.burst_bytes) * dma.burst_bytes
             work = up(padded / smaller(share, dma.bytes_per_cycle) + (runs - 1) * dma.run_cycles)
             latency = up(dma.store_latency_cycles if name.startswith("out") else dma.load_latency_cycles)
-            moved = Price(port=work, dram_bytes=size)
+            moved = Cost(port=work, dram_bytes=size)
         gap = up(larger(0, (latency + work) / dma.channels - work))
         return moved._replace(work=work, latency=latency, gap=gap, dma=work + gap, buffer_bytes=size)
 
-    def _run(self, stage: Stage, shape_of: ShapeOf) -> Price:
+    def _run(self, stage: Stage, shape_of: ShapeOf) -> Cost:
         target = self.target
         touched = sum(nbytes(x.type.element, shape_of(x)) for x in (*stage.inputs, *stage.outputs))
         converted = self._converted(stage, shape_of) if target.vector.convert_cycles else 0
         if stage.engine == "vector":
             size = converted + sum(prod(shape_of(x)) * weight for x, weight in self._terms[stage.name])
             cycles = up(size / target.vector.bytes_per_cycle + target.vector.issue_cycles)
-            return Price(cycles, vector=cycles, vector_bytes=size, buffer_bytes=touched)
+            return Cost(cycles, vector=cycles, vector_bytes=size, buffer_bytes=touched)
         matrix, vector = matrix_op_cycles(stage.ops[0], shape_of, target)
         vector = vector + converted / target.vector.bytes_per_cycle
         size = vector * min(target.vector.bytes_per_cycle, 2**60)
         matrix, vector = up(matrix + target.matrix.issue_cycles), up(vector)
         work = larger(matrix, vector) if target.matrix.overlaps_vector else matrix + vector
-        return Price(work, matrix=matrix, vector=vector, vector_bytes=size, buffer_bytes=touched)
+        return Cost(work, matrix=matrix, vector=vector, vector_bytes=size, buffer_bytes=touched)
 
     def _converted(self, stage: Stage, shape_of: ShapeOf) -> Count:
-        """Bytes times cycles. Each element is converted once, and the pieces that touch it share the cost."""
+        """Bytes times cycles. Each element is converted once, and the tiles that touch it share the cost."""
         tiling, values = self.pipeline.tiling, (*stage.inputs, *stage.outputs)
-        costs = {str(type): cycles for type, cycles in self.target.vector.convert_cycles.items()}
+        rates = {str(type): cycles for type, cycles in self.target.vector.convert_cycles.items()}
         shares = {
             axis.dim: size / max(1, int(tiling.dims[axis.dim].size))
             for x in values
@@ -100,7 +100,7 @@ class Prices:
             if axis and axis.plain
         }
         return sum(
-            costs.get(str(x.type.element), 0)
+            rates.get(str(x.type.element), 0)
             * nbytes(x.type.element, shape_of(x))
             * prod(share for dim, share in shares.items() if dim not in tiling.dims_of(x))
             for x in values
@@ -115,23 +115,23 @@ class Prices:
             terms[key] = value, weight + terms.get(key, (value, 0))[1]
         return list(terms.values())
 
-    def _stream(self, shape_of: ShapeOf) -> Price:
+    def _stream(self, shape_of: ShapeOf) -> Cost:
         """The transfers of all cores in turn, beside what one core computes."""
         op, cores = self.task.op, self.target.cores
         moves = {
             name: self._transfer(name, value, shape, cores, copies)
             for name, value, shape, copies in self._streamed(shape_of)
         }
-        moved = Price(*map(sum, zip(*moves.values())))
+        moved = Cost(*map(sum, zip(*moves.values())))
         read, write = (
-            max((price.latency for name, price in moves.items() if name.startswith(side)), default=0)
+            max((cost.latency for name, cost in moves.items() if name.startswith(side)), default=0)
             for side in ("in", "out")
         )
         copy = definition(op.kind).family in ("movement", "view")
         latency = max(read, write) if copy and self.target.dma.posted_copies else read + write
         computes = not op.host and not copy
         runs = [self._run(stage, shape_of) for stage in self.pipeline.stages.values() if computes]
-        ran, dma = Price(*map(sum, zip(*runs))), up(moved.work / cores)
+        ran, dma = Cost(*map(sum, zip(*runs))), up(moved.work / cores)
         return ran._replace(
             work=max(dma, ran.work),
             latency=latency,
