@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from npusim.display import Displayed
 from npusim.errors import NpusimError
 
 if TYPE_CHECKING:
@@ -30,6 +31,15 @@ def __getattr__(name: str) -> Any:
     if name in _MODULES:
         return import_module(f"npusim.{name}")
     raise AttributeError(f"module 'npusim' has no attribute '{name}'")
+
+
+def _render(shown: object) -> str:
+    from npusim.report.notebook import html
+
+    return html(shown)
+
+
+Displayed.render = _render
 
 
 def __dir__() -> list[str]:

@@ -1,12 +1,13 @@
 """`npusim sweep`: one model on many designs."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 from typer import Exit, Option
 
-from npusim.cli.checkpoints import Batch, KvCache, MaxContext, MaxPrompt, NewTokens, PromptTokens
 from npusim.cli.console import console, fail, print_json, progress_bar
+from npusim.cli.estimate import Request
 from npusim.cli.options import Html, Json, Model, ModelOptions, Texts, with_model_options
 from npusim.cli.pairs import pairs
 from npusim.files import check_unnamed, reserve, write_text
@@ -23,6 +24,7 @@ def sweep(
         ),
     ],
     options: ModelOptions,
+    request: Request,
     output: Annotated[
         Path | None,
         Option("--output", "-o", metavar="FILE.csv", help="The rows, to resume from. Default: sweep.csv."),
@@ -35,12 +37,6 @@ def sweep(
         Texts, Option(metavar="COLUMN", help="An objective of the front. Default: time against resources.")
     ] = None,
     maximise: Annotated[Texts, Option(metavar="COLUMN", help="An objective of which more is better.")] = None,
-    prompt_tokens: PromptTokens = None,
-    new_tokens: NewTokens = None,
-    batch: Batch = None,
-    max_prompt: MaxPrompt = None,
-    max_context: MaxContext = None,
-    kv_cache: KvCache = None,
     jobs: Annotated[
         int | None, Option(min=1, metavar="N", help="Local processes. Default: all available cores.")
     ] = None,
@@ -88,12 +84,7 @@ def sweep(
             shapes=options.shapes(),
             constants=read_constants(options.constant),
             fuse_functions=options.fuse_functions,
-            prompt_tokens=prompt_tokens,
-            new_tokens=new_tokens,
-            batch=batch,
-            max_prompt=max_prompt,
-            max_context=max_context,
-            kv_cache=kv_cache,
+            **asdict(request),
             **options.arguments(),
         )
     if json:

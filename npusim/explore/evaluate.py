@@ -7,7 +7,7 @@ from typing import Any
 
 from npusim import llm
 from npusim.errors import NpusimError
-from npusim.explore.rows import Outcome, Status
+from npusim.explore.rows import Figures, Status
 from npusim.explore.setup import ONNX_OPTIONS, Setup, digest
 from npusim.explore.space import Design, is_target_key, spelled
 from npusim.frontends import load
@@ -32,14 +32,14 @@ def lowering_key(setup: Setup, design: Design) -> str:
     return digest({key: spelled(value) for key, value in design.items() if key not in ignored})
 
 
-def evaluate(setup: Setup, batch: Mapping[int, Design]) -> dict[int, Outcome]:
+def evaluate(setup: Setup, batch: Mapping[int, Design]) -> dict[int, Figures]:
     _check_once(setup)
     outcomes = {}
     for index, design in batch.items():
         try:
             outcomes[index] = _outcome(*estimate(setup, design))
         except NpusimError as error:
-            outcomes[index] = Outcome(status="illegal", reason=" ".join(str(error).split()))
+            outcomes[index] = Figures(status="illegal", reason=" ".join(str(error).split()))
     return outcomes
 
 
@@ -96,7 +96,7 @@ def _decoder(setup: Setup, design: Design) -> tuple[Programs, llm.Workload]:
     return decoder, workload
 
 
-def _outcome(reports: Sequence[Report], request: llm.Estimate | None) -> Outcome:
+def _outcome(reports: Sequence[Report], request: llm.Estimate | None) -> Figures:
     def total(figure: str) -> Any:
         return sum(getattr(report, figure) for report in reports)
 
@@ -114,7 +114,7 @@ def _outcome(reports: Sequence[Report], request: llm.Estimate | None) -> Outcome
         status, reason = "incomplete", "some ops run on the host, and their time is not counted"
     last = reports[-1] if reports[-1].cycles else reports[0]
     tokens = request.decoded_tokens if request else 0
-    return Outcome(
+    return Figures(
         status=status,
         reason=reason,
         tokens_per_second=request.tokens_per_second if request else None,

@@ -16,7 +16,7 @@ _Place = tuple[int, int]  # which of the two reports, and the index of an op in 
 
 
 @dataclass(frozen=True)
-class Match:
+class OpMatch:
     """Ops that stand for the same nodes. A side has several where the other fuses them, or none."""
 
     before: Sequence[OpReport]
@@ -72,7 +72,7 @@ class Diff:
 
     before: Report
     after: Report
-    matches: Sequence[Match]
+    matches: Sequence[OpMatch]
 
     def to_dict(self) -> dict[str, Any]:
         names = ("target", *TOTALS)
@@ -92,7 +92,7 @@ def diff(before: Report, after: Report) -> Diff:
     matches = []
     for group in groups:
         old, new = ([ops[index] for s, index in sorted(group) if s == side] for side, ops in enumerate(sides))
-        matches.append(Match(old, new, (_period(before), _period(after))))
+        matches.append(OpMatch(old, new, (_period(before), _period(after))))
     return Diff(before, after, matches)
 
 

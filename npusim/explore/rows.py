@@ -9,7 +9,7 @@ from npusim.explore.space import Design
 Status = Literal["ok", "incomplete", "too large", "illegal"]
 
 
-class Outcome(msgspec.Struct, frozen=True, kw_only=True):
+class Figures(msgspec.Struct, frozen=True, kw_only=True):
     """The figures of a design, in the order of their columns. Those of a checkpoint cover both phases."""
 
     status: Status
@@ -36,7 +36,7 @@ _WORDS = ("status", "bound", "reason")
 
 
 def outcome_columns(checkpoint: bool) -> list[str]:
-    return [name for name in Outcome.__struct_fields__ if checkpoint or name not in TOKEN_FIGURES]
+    return [name for name in Figures.__struct_fields__ if checkpoint or name not in TOKEN_FIGURES]
 
 
 def figure_columns(checkpoint: bool) -> list[str]:
@@ -47,7 +47,7 @@ class Row(msgspec.Struct, frozen=True):
     """A design and its outcome. `row["cores"]` and `row["seconds"]` read a column of either."""
 
     design: Design
-    outcome: Outcome
+    outcome: Figures
     pareto: bool = False
 
     def __getitem__(self, column: str) -> Any:

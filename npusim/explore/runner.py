@@ -4,16 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from npusim.display import Displayed
 from npusim.explore.effects import Effect, effects
 from npusim.explore.evaluate import check_lowers, evaluate, lowering_key
 from npusim.explore.pareto import Goal, checked_column, front, numeric_keys, parse_goal, resources
-from npusim.explore.rows import Outcome, Row, figure_columns, outcome_columns
+from npusim.explore.rows import Figures, Row, figure_columns, outcome_columns
 from npusim.explore.setup import Setup
 from npusim.explore.space import Axes, Design, designs, read_axes
 from npusim.explore.store import FORMAT, Store
@@ -24,7 +24,7 @@ BATCH = 8  # designs in one task: enough to outweigh sending it, and few enough 
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Sweep:
+class Sweep(Displayed):
     """The rows of a sweep, in the order of its values, and what follows from them."""
 
     setup: Setup
@@ -38,10 +38,6 @@ class Sweep:
 
     def __repr__(self) -> str:
         return f"<Sweep of {len(self.rows)} designs over {', '.join(self.axes)}>"
-
-    def _repr_html_(self) -> str:
-        html: str = import_module("npusim.report.notebook").sweep_html(self)
-        return html
 
     @property
     def front(self) -> list[Row]:
@@ -137,7 +133,7 @@ def sweep(
     return Sweep(setup, axes, rows, objectives, wanted, resumed)
 
 
-def _batches(setup: Setup, grid: Sequence[Design], done: Mapping[int, Outcome]) -> list[dict[int, Design]]:
+def _batches(setup: Setup, grid: Sequence[Design], done: Mapping[int, Figures]) -> list[dict[int, Design]]:
     """What is left to do, with designs that may share a lowering next to each other."""
     left = sorted(
         (index for index in range(len(grid)) if index not in done),

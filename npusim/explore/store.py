@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from npusim.errors import NpusimError
-from npusim.explore.rows import Outcome, Row, outcome_columns
+from npusim.explore.rows import Figures, Row, outcome_columns
 from npusim.explore.setup import digest
 from npusim.explore.space import Design, spelled
 from npusim.files import check_output, read_text, spell_name, write_text
@@ -49,7 +49,7 @@ class Store:
         with self.path.open("a", encoding="utf-8", newline="") as file:
             file.write(_csv(self._cells(row, False) for row in rows))
 
-    def read(self, designs: Sequence[Design]) -> dict[int, Outcome]:
+    def read(self, designs: Sequence[Design]) -> dict[int, Figures]:
         """The outcomes that the file holds as they were written, by the index of their design."""
         if not self.path.exists():
             return {}
@@ -64,7 +64,7 @@ class Store:
             cells = [record[field] for field in self.fields]
             if record["check"] == digest([record["design"], cells]):
                 data = {field: cell.removeprefix("'") for field, cell in zip(self.fields, cells) if cell}
-                outcomes[indices[record["design"]]] = msgspec.convert(data, Outcome, strict=False)
+                outcomes[indices[record["design"]]] = msgspec.convert(data, Figures, strict=False)
         return outcomes
 
     def _cells(self, row: Row, marked: bool) -> list[str]:

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from importlib import import_module
 from typing import Any
 
+from npusim.display import Displayed
 from npusim.errors import MissingWeights
 from npusim.ir.recipes import Recipe
 from npusim.ir.types import Array, DType, Extent, Shape, TensorType
@@ -77,7 +77,7 @@ class Op:
 
 
 @dataclass(frozen=True, eq=False)
-class Graph:
+class Graph(Displayed):
     """Ops in an order in which they can run. `states` pairs inputs with the outputs that update them."""
 
     inputs: Mapping[str, Value]
@@ -99,10 +99,6 @@ class Graph:
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
-
-    def _repr_html_(self) -> str:
-        # By name, because pages lie above the IR and only notebooks ask for this.
-        return str(import_module("npusim.report.notebook").graph_html(self))
 
     @cached_property
     def users(self) -> Mapping[Value, list[Op]]:

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from rich.console import Console
 
-from npusim.explore import Diff, Match
+from npusim.explore import Diff, OpMatch
 from npusim.report import units
 from npusim.report.folding import common_name, pattern
 from npusim.report.summary import Fact, Figure, origins, warnings
@@ -33,12 +33,12 @@ class DiffRow:
 
     name: str
     op: str
-    matches: Sequence[Match]
+    matches: Sequence[OpMatch]
 
     @property
-    def whole(self) -> Match:
+    def whole(self) -> OpMatch:
         before = [op for match in self.matches for op in match.before]
-        return Match(before, [op for match in self.matches for op in match.after], self.matches[0].periods)
+        return OpMatch(before, [op for match in self.matches for op in match.after], self.matches[0].periods)
 
 
 def print_diff(diff: Diff, console: Console, title: str) -> None:
@@ -66,11 +66,11 @@ def changed_rows(diff: Diff) -> list[DiffRow]:
     return [DiffRow(common_name(m.name for m in group), key[0], group) for key, group in groups.items()]
 
 
-def _direction(match: Match) -> str:
+def _direction(match: OpMatch) -> str:
     return "slower" if match.delay > 0 else "faster" if match.delay else "as fast"
 
 
-def measured(match: Match) -> tuple[str, float, float]:
+def measured(match: OpMatch) -> tuple[str, float, float]:
     """A unit, and the cost in it before and after: cycles, unless the clocks differ."""
     return ("cycles", *match.totals()) if len(set(match.periods)) == 1 else ("seconds", *match.seconds)
 

@@ -5,7 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from npusim.timing import OpReport, cycles_by_bound
+from npusim.report import units
+from npusim.report.summary import Figure, origins
+from npusim.report.tables import Cell, Table
+from npusim.timing import OpReport, Report, cycles_by_bound
 
 _NUMBER = re.compile(r"(\d+)")
 
@@ -47,3 +50,21 @@ def fold(ops: Iterable[OpReport]) -> list[Fold]:
     for op in ops:
         groups[pattern(op.name), op.op, op.macs].append(op)
     return [Fold(common_name(op.name for op in group), group[0].op, group) for group in groups.values()]
+
+
+def op_table(report: Report, folds: Sequence[Fold], columns: Sequence[Figure]) -> Table:
+    longest = max((row.cycles for row in folds), default=0) or 1
+    rows = [
+        [
+            Cell(row.name, details=origins(row.ops)),
+            Cell(row.op),
+            Cell(row.bound, tone=row.bound),
+            Cell(f"{len(row.ops):,}", len(row.ops)),
+            Cell(f"{row.cycles:,}", row.cycles),
+            Cell(units.share(row.cycles, report.cycles), row.cycles, bar=row.cycles / longest),
+            *(Cell(show(total) if (total := row.total(key)) else "", total) for _, key, show in columns),
+        ]
+        for row in folds
+    ]
+    headings = ["name", "op", "limit", "count", "cycles", "share", *(column[0] for column in columns)]
+    return Table("Ops", "Repeated layers share a row. Open a name to see its source nodes.", headings, rows)

@@ -6,32 +6,30 @@ from collections.abc import Iterable
 from npusim.explore import Sweep
 from npusim.ir import Graph, Value
 from npusim.report import sweeps, units
-from npusim.report.folding import common_name, fold, pattern
-from npusim.report.pages.cost import notes, op_table
-from npusim.report.pages.layout import Section, render
-from npusim.report.summary import Fact, facts, some, warnings
+from npusim.report.folding import common_name, pattern
+from npusim.report.pages.cost import report_section
+from npusim.report.pages.layout import PageSection, render
+from npusim.report.summary import Fact, some
 from npusim.report.tables import Cell, Table
 from npusim.report.terminal import MAX_ROWS
 from npusim.timing import Report
 
 
-def _fragment(section: Section) -> str:
+def html(shown: object) -> str:
+    if isinstance(shown, Report):
+        section = report_section(shown, shown.target, charts=False)
+    elif isinstance(shown, Sweep):
+        table = sweeps.best_table(shown, MAX_ROWS)
+        section = PageSection(
+            table.title, sweeps.sweep_facts(shown), sweeps.sweep_warnings(shown), (), [table]
+        )
+    else:
+        assert isinstance(shown, Graph)
+        section = _graph_section(shown)
     return render("fragment.html", section=section)
 
 
-def report_html(report: Report) -> str:
-    table = op_table(report, fold(report.ops))
-    return _fragment(Section(report.target, facts(report), warnings(report), (), [table], notes(report)))
-
-
-def sweep_html(sweep: Sweep) -> str:
-    table = sweeps.best_table(sweep, MAX_ROWS)
-    return _fragment(
-        Section(table.title, sweeps.sweep_facts(sweep), sweeps.sweep_warnings(sweep), (), [table])
-    )
-
-
-def graph_html(graph: Graph) -> str:
+def _graph_section(graph: Graph) -> PageSection:
     groups = defaultdict(list)
     for op in graph.ops:
         groups[pattern(op.name), op.label, _types(op.operands), _types(op.results)].append(op)
@@ -53,9 +51,7 @@ def graph_html(graph: Graph) -> str:
         Fact("Ops", f"{len(graph.ops):,}"),
         Fact("Weights", units.size(weights), units.plural(len(graph.constants), "constant")),
     ]
-    return _fragment(
-        Section(facts=totals, tables=[Table("", "", ["name", "op", "from", "to", "count"], rows)])
-    )
+    return PageSection(facts=totals, tables=[Table("", "", ["name", "op", "from", "to", "count"], rows)])
 
 
 def _types(values: Iterable[Value]) -> str:

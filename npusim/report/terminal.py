@@ -1,6 +1,7 @@
 """A report as a table in a terminal."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from rich import box
@@ -9,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from npusim.report import tables, units
-from npusim.report.folding import Fold, fold
+from npusim.report.folding import Fold, fold, op_table
 from npusim.report.summary import Fact, facts, figures, warnings
 from npusim.timing import Report
 
@@ -28,7 +29,7 @@ def print_report(report: Report, console: Console, title: str = "", tokens: int 
     """
     console.print(plain(f"{title} on {report.target}" if title else report.target, "bold"))
     costly = [op for op in report.ops if op.cycles or op.dram_bytes or op.macs or op.bound == "host"]
-    console.print(_op_table(report, fold(costly), console.width))
+    console.print(_drawn(_narrow_op_table(report, fold(costly), console.width)))
     if free := len(report.ops) - len(costly):
         console.print(plain(f"and {units.plural(free, 'op')} at no cost, such as views", "dim"))
     console.print()
@@ -59,10 +60,7 @@ def print_notes(label: str, notes: Sequence[str], console: Console) -> None:
 
 
 def print_table(table: tables.Table, console: Console) -> None:
-    drawn = _new_table(table.headings, table.numeric)
-    for row in table.rows:
-        drawn.add_row(*(plain(cell.text, _COLOURS.get(cell.tone, "")) for cell in row))
-    console.print(drawn)
+    console.print(_drawn(table))
     console.print()
 
 
@@ -72,20 +70,6 @@ def largest(rows: Sequence[_Row], weight: Callable[[_Row], float]) -> tuple[list
     return [rows[i] for i in sorted(ranked[:MAX_ROWS])], [rows[i] for i in ranked[MAX_ROWS:]]
 
 
-def _shortened(name: str, width: int) -> Text:
-    """The end of a name, which is the part that tells ops apart."""
-    name = units.printable(name)
-    return Text(name if len(name) <= width else "..." + name[3 - width :])
-
-
-def _new_table(headings: Sequence[str], numeric: Sequence[bool]) -> Table:
-    """Where room is short, words and headings wrap. Nothing is cut off."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for heading, right in zip(headings, numeric):
-        table.add_column(plain(heading), justify="right" if right else "left", overflow="fold")
-    return table
-
-
 def _labelled() -> Table:
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="dim", min_width=16, no_wrap=True)
@@ -93,26 +77,29 @@ def _labelled() -> Table:
     return grid
 
 
-def _op_table(report: Report, folds: Sequence[Fold], width: int) -> Table:
+def _drawn(table: tables.Table) -> Table:
+    """Where the terminal is narrow, words and headings wrap. Nothing is cut off."""
+    drawn = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading, right in zip(table.headings, table.numeric):
+        drawn.add_column(plain(heading), justify="right" if right else "left", overflow="fold")
+    for row in table.rows:
+        drawn.add_row(*(plain(cell.text, _COLOURS.get(cell.tone, "")) for cell in row))
+    return drawn
+
+
+def _narrow_op_table(report: Report, folds: Sequence[Fold], width: int) -> tables.Table:
+    """With one line for each row. A long name keeps its end, which is the part that tells ops apart."""
     extra = [column for column in figures(report) if width >= WIDE or column[0] == "energy"]
     shown, rest = largest(folds, lambda row: row.cycles)
     if rest:
         shown.append(Fold("(all others)", "", [op for row in rest for op in row.ops]))
+    free = max(24, width - 29 - len(f"{report.cycles:,}") - 10 * len(extra))
+    for_op = min(max((len(plain(row.op)) for row in shown), default=0), free * 2 // 5)
 
-    headings = ["name", "op", "limit", "count", "cycles", "share", *(column[0] for column in extra)]
-    table = _new_table(headings, [index > 2 for index in range(len(headings))])
-    room = max(24, width - 29 - len(f"{report.cycles:,}") - 10 * len(extra))
-    op_width = min(max((len(plain(row.op)) for row in shown), default=0), room * 2 // 5)
-    for row in shown:
-        kind = plain(row.op)
-        kind.truncate(op_width, overflow="ellipsis")
-        table.add_row(
-            _shortened(row.name, room - op_width),
-            kind,
-            Text(row.bound, _COLOURS[row.bound]),
-            f"{len(row.ops):,}",
-            f"{row.cycles:,}",
-            units.share(row.cycles, report.cycles),
-            *(show(total) if (total := row.total(field)) else "" for _, field, show in extra),
-        )
-    return table
+    def shortened(row: Fold) -> Fold:
+        name, kind = units.printable(row.name), plain(row.op)
+        kind.truncate(for_op, overflow="ellipsis")
+        name = name if len(name) <= free - for_op else "..." + name[3 - free + for_op :]
+        return replace(row, name=name, op=kind.plain)
+
+    return op_table(report, list(map(shortened, shown)), extra)

@@ -80,11 +80,11 @@ def _losses(verdict: Verdict) -> list[str]:
 
 def _overflow(overflow: Overflow, target: str) -> list[str]:
     ending = "the outputs are finite, but may be wrong" if overflow.hidden else "the outputs hold inf or NaN"
-    price = f"{target} cannot keep it in fp32"
+    cost = f"{target} cannot keep it in fp32"
     if overflow.extra_cycles is not None:
-        price = f"keeping it in fp32 takes {overflow.extra_cycles:+,} cycles: put it on the black list of --amp-lists"
+        cost = f"keeping it in fp32 takes {overflow.extra_cycles:+,} cycles: put it on the black list of --amp-lists"
     first = f"first in {overflow.kind} '{overflow.op}', from {', '.join(overflow.sources)}"
-    return [first, f"a value reaches {overflow.peak:.3g}, and {ending}", price]
+    return [first, f"a value reaches {overflow.peak:.3g}, and {ending}", cost]
 
 
 def _cycles(verdict: Verdict) -> list[str]:

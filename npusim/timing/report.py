@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
+from npusim.display import Displayed
 from npusim.errors import NpusimError
 from npusim.files import read_text
 
@@ -45,7 +45,7 @@ class OpReport(msgspec.Struct, frozen=True, kw_only=True):
     joules: float | None = None
 
 
-class Report(msgspec.Struct, frozen=True, kw_only=True):
+class Report(msgspec.Struct, Displayed, frozen=True, kw_only=True):
     """The cost of a program on a target."""
 
     format: int = FORMAT
@@ -85,10 +85,6 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
         if any(self.peak_bytes.get(memory, 0) > size for memory, size in self.capacity_bytes.items()):
             return False
         return all(memory in self.capacity_bytes for memory, peak in self.peak_bytes.items() if peak) or None
-
-    def _repr_html_(self) -> str:
-        # By name, because pages are a layer above timing.
-        return str(import_module("npusim.report.notebook").report_html(self))
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain data, as `--json` prints it."""

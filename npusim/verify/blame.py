@@ -13,7 +13,7 @@ from npusim.verify.links import compatible
 from npusim.verify.measure import relative_error
 from npusim.verify.probes import REAL
 from npusim.verify.regions import RegionPair
-from npusim.verify.rewrites import Comparison, Mismatch
+from npusim.verify.rewrites import Findings, Mismatch
 from npusim.verify.trace import bound_to
 from npusim.verify.verdict import Fault
 
@@ -87,7 +87,7 @@ def _accumulated(region: RegionPair, source: Flat, lowered: Flat, inputs: Mappin
     return relative_error(turned.reshape(want.shape), want)
 
 
-def notes_on(stage: str, found: Comparison, lowered: Flat) -> list[str]:
+def notes_on(stage: str, found: Findings, lowered: Flat) -> list[str]:
     """What the user should know, though it is no fault."""
     cured = [
         f"{stage}: '{culprit(x, lowered)}' gives numbers where the source gives NaN" for x in found.cured

@@ -15,14 +15,14 @@ from npusim.runtime import Executable
 from npusim.target import Target, load_target
 from npusim.verify import verdict
 from npusim.verify.blame import blame, blame_op, culprit, misshapen_output, notes_on
-from npusim.verify.graphs import Flat, Step, rounded_step
+from npusim.verify.costs import cost_of_fp32, count_both
+from npusim.verify.graphs import Evaluator, Flat, rounded_step
 from npusim.verify.inputs import chosen_extents, model_inputs, renamed, valid
 from npusim.verify.kernels import Kernels, narrowed
 from npusim.verify.links import Link, Links
 from npusim.verify.measure import relative_error
-from npusim.verify.price import price_both, price_of_fp32
 from npusim.verify.reduce import Reduced, reduce_pass
-from npusim.verify.rewrites import Comparison, compare
+from npusim.verify.rewrites import Findings, compare
 from npusim.verify.trace import Baseline, Trace, bound_to
 from npusim.verify.verdict import Loss, Verdict
 
@@ -75,7 +75,7 @@ class Check:
             else:
                 self._check_foreign(lowered)
                 if with_cycles:
-                    price_both(graph, lowered, self._target, self._options, self.verdict)
+                    count_both(graph, lowered, self._target, self._options, self.verdict)
 
     def reduced(self) -> Reduced | None:
         """The smallest program found that still shows the fault, if there is one."""
@@ -123,7 +123,7 @@ class Check:
 
     def _compare(
         self, name: str, source: Flat, lowered: Flat, lossy: bool, foreign: bool = False
-    ) -> Comparison:
+    ) -> Findings:
         inputs = bound_to(source.graph.inputs, self._inputs)
         found = compare(source, lowered, inputs, lossy, self._baseline.sketches if foreign else None)
         self.verdict.stages.append(verdict.Coverage(name, found.changed, found.distinct, not found.mismatch))
@@ -157,7 +157,7 @@ class Check:
             if not mismatch:  # a wrong lowering may not run at all
                 raise
 
-    def _trace(self, model: Graph, options: Options, step: Step) -> Trace:
+    def _trace(self, model: Graph, options: Options, step: Evaluator) -> Trace:
         trace = Trace.of(self._latest, self._inputs, self._links, self._baseline, step)
         self.verdict.layers, self.verdict.overflow = trace.layers, trace.overflow
         self.verdict.outputs = {
@@ -165,7 +165,7 @@ class Check:
             for name in self._graph.outputs
         }
         if trace.overflow:
-            trace.overflow.extra_cycles = price_of_fp32(model, self._target, options, trace.overflow.sources)
+            trace.overflow.extra_cycles = cost_of_fp32(model, self._target, options, trace.overflow.sources)
         return trace
 
     def _check_whole(self, executable: Executable, trace: Trace) -> None:

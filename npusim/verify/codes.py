@@ -9,9 +9,9 @@ import numpy as np
 from npusim.ir import F32, Array, DType, Graph, Op, Recipe, Value, definition
 from npusim.ops.bounds import real
 from npusim.ops.idioms import reshaped
-from npusim.verify.doubt import DoubtingBuilder
 from npusim.verify.graphs import primitives
-from npusim.verify.weights import Weights
+from npusim.verify.tolerance import TolerantBuilder
+from npusim.verify.weights import WeightTracer
 
 _HALF_STEP = 0.5 + 2.0**-12  # a quotient of up to 2**11 steps was rounded to f32 before it became a code
 _LEAST_SHARED = 8  # weights that must share a scale before they can tell what it is
@@ -53,7 +53,7 @@ def _largest_scale(value: Value) -> float:
 class Unrounder:
     """Rebuilds ops on codes as ops on real numbers, in a lowering whose source has no codes."""
 
-    def __init__(self, b: DoubtingBuilder, source: Graph, weights: Weights) -> None:
+    def __init__(self, b: TolerantBuilder, source: Graph, weights: WeightTracer) -> None:
         self._b, self._weights = b, weights
         kinds = {op.kind for op in primitives(source)}
         self._source_rounds, self._source_clips = "round" in kinds, not kinds.isdisjoint(("max", "min"))
@@ -120,14 +120,16 @@ class Unrounder:
             return b.sub(wide, b.convert(zero, F32)) if zero else wide
         stored = real(codes.recipe.array())
         steps = stored - real(zero.recipe.array()) if zero and zero.recipe else stored
-        room = np.where(np.isin(stored, codes.dtype.range), 2 * _HALF_STEP, _HALF_STEP)  # the ends may clip
+        allowed_gap = np.where(
+            np.isin(stored, codes.dtype.range), 2 * _HALF_STEP, _HALF_STEP
+        )  # the ends may clip
         for recipe in self._weights.with_signs_of(steps):
-            if factors := _factors(real(recipe.array()), steps, room):
+            if factors := _factors(real(recipe.array()), steps, allowed_gap):
                 low, high = factors
                 return b.mul(
                     b.constant(recipe), b.within((low + high) / 2, (high - low) / 2 + high * 2.0**-23)
                 )
-        return b.within(steps, room)
+        return b.within(steps, allowed_gap)
 
     def _saturated(self, steps: Value, dtype: DType, zero: Array | None) -> Value:
         """Clipping is a loss, so any part of it is allowed. But clipping at 0 may stand for a ReLU."""
@@ -138,11 +140,11 @@ class Unrounder:
         return b.sub(kept, b.mul(excess, b.within(0, 1)))
 
 
-def _factors(weights: Array, steps: Array, room: Array) -> tuple[Array, Array] | None:
-    """The range of factors that take weights to within `room` of their codes, if there is one: for the
+def _factors(weights: Array, steps: Array, allowed_gap: Array) -> tuple[Array, Array] | None:
+    """The range of factors that take weights to within `allowed_gap` of their codes, if there is one: for the
     whole tensor, or for each entry of its first or its last axis."""
     with np.errstate(divide="ignore", invalid="ignore"):
-        ends = (steps - room) / weights, (steps + room) / weights
+        ends = (steps - allowed_gap) / weights, (steps + allowed_gap) / weights
     axes = range(weights.ndim)
     for shared in (tuple(axes), tuple(axes[1:]), tuple(axes[:-1])):
         low, high = np.minimum(*ends).max(shared, keepdims=True), np.maximum(*ends).min(shared, keepdims=True)

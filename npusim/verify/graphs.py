@@ -11,7 +11,7 @@ from npusim.ops.reference import constant_data, evaluate_op
 _WINDOW_BYTES = 64 << 20  # of values that no op still to come reads, kept in case they are asked for
 
 Held = Mapping[Value, Data]
-Step = Callable[[Op, Sequence[Data]], Sequence[Data]]
+Evaluator = Callable[[Op, Sequence[Data]], Sequence[Data]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +109,10 @@ def rounded_step(op: Op, operands: Sequence[Data]) -> Sequence[Data]:
 
 
 def stream(
-    graph: Graph, inputs: Held, step: Step = evaluate_op, constant: Callable[[Value], Data] = constant_data
+    graph: Graph,
+    inputs: Held,
+    step: Evaluator = evaluate_op,
+    constant: Callable[[Value], Data] = constant_data,
 ) -> Iterator[tuple[Value, Data]]:
     """Each input and each result in turn, and any constant output. A tensor is dropped after its last use."""
     held = {value: inputs[value] for value in graph.inputs.values()}
@@ -126,7 +129,7 @@ def stream(
     yield from ((value, constant(value)) for value in graph.outputs.values() if value.recipe)
 
 
-def run(graph: Graph, inputs: Held, step: Step = evaluate_op) -> list[Data]:
+def run(graph: Graph, inputs: Held, step: Evaluator = evaluate_op) -> list[Data]:
     outputs = set(graph.outputs.values())
     kept = {value: data for value, data in stream(graph, inputs, step) if value in outputs}
     return [kept[value] for value in graph.outputs.values()]

@@ -8,20 +8,20 @@ from npusim.ir import BF16, F16, F32, DType, Graph, Op, Recipe, Value
 from npusim.ops.bounds import roundoff
 from npusim.quant import Format
 from npusim.verify.codes import Unrounder, has_codes
-from npusim.verify.doubt import DoubtingBuilder, Slack
 from npusim.verify.graphs import varying
-from npusim.verify.weights import RECOGNISABLE, Weights, coarsest, plain
+from npusim.verify.tolerance import Tolerance, TolerantBuilder
+from npusim.verify.weights import RECOGNISABLE, WeightTracer, coarsest, plain
 
 _IDEAL_ATTRIBUTES = {"acc": F32, "key_block": 0}
 
 
 @dataclass(frozen=True, eq=False)
 class Ideal:
-    """Every float is f32 and no cast rounds. A constant with `slack` is only known to within that much."""
+    """Every float is f32 and no cast rounds. A constant with `tolerance` is only known to within that much."""
 
     graph: Graph
     values: Mapping[Value, Value]  # by those of the graph that it was made from
-    slack: Mapping[Value, Recipe]
+    tolerance: Mapping[Value, Recipe]
 
 
 def _formats(graph: Graph) -> Counter[Format]:
@@ -36,18 +36,18 @@ def changes_quantisers(source: Graph, lowered: Graph) -> bool:
     return _formats(source) != _formats(lowered) or _adds_codes(source, lowered)
 
 
-def ideal_source(source: Graph, lowered: Graph, weights: Weights) -> Ideal:
+def ideal_source(source: Graph, lowered: Graph, weights: WeightTracer) -> Ideal:
     return _Source(source, weights.lossy and _formats(source) != _formats(lowered)).run()
 
 
-def ideal_lowering(source: Graph, lowered: Graph, weights: Weights) -> Ideal:
+def ideal_lowering(source: Graph, lowered: Graph, weights: WeightTracer) -> Ideal:
     """Constants are restored. If loss is allowed, quantisers that the source lacks no longer round."""
     return _Lowering(source, lowered, weights).run()
 
 
 class _Idealiser:
     def __init__(self, graph: Graph, drops_quantize: bool) -> None:
-        self.graph, self.b, self._drops_quantize = graph, DoubtingBuilder(), drops_quantize
+        self.graph, self.b, self._drops_quantize = graph, TolerantBuilder(), drops_quantize
 
     def run(self) -> Ideal:
         b, graph = self.b, self.graph
@@ -59,12 +59,12 @@ class _Idealiser:
         for op in graph.ops:
             with b.at(op.name, op.sources):
                 values.update(zip(op.results, self.op(op, [values[x] for x in op.operands])))
-        return Ideal(b.build({name: values[x] for name, x in graph.outputs.items()}), values, b.slack)
+        return Ideal(b.build({name: values[x] for name, x in graph.outputs.items()}), values, b.tolerance)
 
     def constant(self, x: Value, recipe: Recipe) -> Value:
         """A pass may take a scalar such as 1.414 for the number that it rounds."""
         is_scalar = x.type.is_float and x.type.size == 1
-        return self.b.doubtful(plain(recipe), Slack(coarsest(recipe)) if is_scalar else None)
+        return self.b.inexact(plain(recipe), Tolerance(coarsest(recipe)) if is_scalar else None)
 
     def op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         b, attrs = self.b, {name: _IDEAL_ATTRIBUTES.get(name, attr) for name, attr in op.attrs.items()}
@@ -76,7 +76,7 @@ class _Idealiser:
         if op.kind == "quantize" and self._drops_quantize and not cached:
             return operands
         if op.kind == "pow":
-            b.slack.pop(operands[1], None)  # a negative base allows no doubt about its exponent
+            b.tolerance.pop(operands[1], None)  # a negative base needs an exact exponent
         if op.kind == "matmul":
             operands, attrs["transpose_b"] = self._factors(op, operands)
         return b.emit(op.kind, operands, attrs).results
@@ -94,8 +94,12 @@ class _Idealiser:
             x, w = b.convert(x, F32), b.convert(w, F32)
         if not (w.recipe and w.rank == 2) or op.attrs["transpose_b"]:
             return [x, w, *start], op.attrs["transpose_b"]
-        slack = b.slack.get(w)
-        return [x, b.doubtful(w.recipe.transpose((1, 0)), slack and slack.transpose((1, 0))), *start], True
+        tolerance = b.tolerance.get(w)
+        return [
+            x,
+            b.inexact(w.recipe.transpose((1, 0)), tolerance and tolerance.transpose((1, 0))),
+            *start,
+        ], True
 
 
 class _Source(_Idealiser):
@@ -113,7 +117,7 @@ class _Source(_Idealiser):
 
 
 class _Lowering(_Idealiser):
-    def __init__(self, source: Graph, lowered: Graph, weights: Weights) -> None:
+    def __init__(self, source: Graph, lowered: Graph, weights: WeightTracer) -> None:
         super().__init__(lowered, weights.lossy and _formats(source) != _formats(lowered))
         self._weights, self._near = weights, weights.near(source)
         codes = weights.lossy and _adds_codes(source, lowered)
@@ -128,7 +132,7 @@ class _Lowering(_Idealiser):
             return self.b.constant(restored)
         wide = plain(recipe)
         stored = coarsest(recipe) if self._weights.lossy else recipe if x.type.is_float else wide
-        return self.b.doubtful(wide, Slack(stored) if wide.type.is_float else None)
+        return self.b.inexact(wide, Tolerance(stored) if wide.type.is_float else None)
 
     def op(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         return (self._unround and self._unround(op, operands)) or super().op(op, operands)

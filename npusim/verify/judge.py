@@ -20,7 +20,7 @@ from npusim.verify.overflow import spills_in
 from npusim.verify.probes import one_hot
 from npusim.verify.regions import ACCUMULATOR, RegionPair
 from npusim.verify.signatures import content, signature
-from npusim.verify.weights import Weights, coarsest
+from npusim.verify.weights import WeightTracer, coarsest
 
 _UNIT = roundoff(F32)[0]
 _BLUNT = 2.0**-12  # a worst-case bound wider than this part of the result is backed by a sampled one
@@ -45,11 +45,13 @@ class _Side:
     def __init__(self, ideal: Ideal, other: Ideal) -> None:
         self.graph = ideal.graph
         shared = set(map(content, other.graph.constants))
-        self.doubtful = {
-            x: ideal.slack[x] for x in self.graph.constants if x in ideal.slack and content(x) not in shared
+        self.inexact = {
+            x: ideal.tolerance[x]
+            for x in self.graph.constants
+            if x in ideal.tolerance and content(x) not in shared
         }
         self.constant = cache(constant_data)
-        self.slack = cache(lambda x: real(self.doubtful[x].array()))
+        self.tolerance = cache(lambda x: real(self.inexact[x].array()))
 
     def value(self, cuts: Sequence[Data], constant: Callable[[Value], Data] | None = None) -> Array:
         given = dict(zip(self.graph.inputs.values(), cuts))
@@ -59,22 +61,22 @@ class _Side:
     def bound(self, cuts: Sequence[Data]) -> Bound:
         def constant(x: Value) -> Data | Bound:
             return (
-                Bound.around(real(self.constant(x)), self.slack(x))
-                if x in self.doubtful
+                Bound.around(real(self.constant(x)), self.tolerance(x))
+                if x in self.inexact
                 else self.constant(x)
             )
 
         return enclose(self.graph, cuts, ALGEBRA, constant)[0]
 
     def shaken(self, cuts: Sequence[Data], seed: int, sign: int) -> Array:
-        """The value with each input moved by a rounding, and each constant by most of its slack."""
+        """The value with each input moved by a rounding, and each constant by most of its tolerance."""
         rng = np.random.default_rng(seed)
 
-        def shake(x: Array, slack: Array) -> Array:
+        def shake(x: Array, tolerance: Array) -> Array:
             push = rng.uniform(-0.5, 0.5, x.shape)
-            return np.asarray(x + sign * slack * (push + np.copysign(0.5, push)))
+            return np.asarray(x + sign * tolerance * (push + np.copysign(0.5, push)))
 
-        moved = {x: shake(real(self.constant(x)), self.slack(x)) for x in self.doubtful}
+        moved = {x: shake(real(self.constant(x)), self.tolerance(x)) for x in self.inexact}
         floats = [isinstance(x, np.ndarray) and x.dtype.kind == "f" for x in cuts]
         cuts = [shake(real(x), _UNIT * real(x)) if is_float else x for x, is_float in zip(cuts, floats)]
         return self.value(cuts, lambda x: moved[x] if x in moved else self.constant(x))
@@ -83,7 +85,7 @@ class _Side:
 class Judge:
     """`foreign` says that the lowering is another model, whose casts are all that it can declare."""
 
-    def __init__(self, region: RegionPair, weights: Weights, foreign: bool) -> None:
+    def __init__(self, region: RegionPair, weights: WeightTracer, foreign: bool) -> None:
         self.region, self._weights, self._foreign = region, weights, foreign
         ideals = [make(region.source, region.lowered, weights) for make in (ideal_source, ideal_lowering)]
         self._theirs, self._ours = _Side(*ideals), _Side(*ideals[::-1])
@@ -141,7 +143,7 @@ class Judge:
         """Inputs that pick out single weights, if some could not be traced to the source's. Each must then be
         right to within its own step. The first one-hot row, or the first index, picks the worst."""
         graph = self._ours.graph
-        unknown = [x for x in self._ours.doubtful if x.rank >= 2 and x.type.size >= _LEAST_SAMPLE]
+        unknown = [x for x in self._ours.inexact if x.rank >= 2 and x.type.size >= _LEAST_SAMPLE]
         if not unknown or self.region.one_sided:
             return None
         given, columns = dict(zip(graph.inputs.values(), cuts)), {}
@@ -149,7 +151,7 @@ class Judge:
             if theirs.type == ours.type and ours.rank == 2:
                 excess = _gap(real(self._ours.constant(ours)), real(self._theirs.constant(theirs)))
                 row, columns[ours.shape[1]] = divmod(
-                    int((excess - self._ours.slack(ours)).argmax()), ours.shape[1]
+                    int((excess - self._ours.tolerance(ours)).argmax()), ours.shape[1]
                 )
                 lookups = [
                     op.operands[1] for op in graph.users[ours] if op.kind == "gather" and not op.attrs["axis"]
@@ -240,10 +242,10 @@ class Judge:
         if self._foreign and not overflows and not any(map(_is_half_sum, primitives(region.lowered))):
             return None  # another format need not say in which type an activation is worked out
         (allowed,) = enclose(region.source, held)
-        room = (
+        allowed_gap = (
             2 * (allowed.radius + self._ours.bound(held).radius) + 2 * unit * np.abs(allowed.middle) + spacing
         )
-        if not (np.isfinite(allowed.middle) & (_gap(got, allowed.middle) > room)).any():
+        if not (np.isfinite(allowed.middle) & (_gap(got, allowed.middle) > allowed_gap)).any():
             return None
         harm = "overflows" if overflows else "loses precision"
         return Finding(

@@ -16,7 +16,7 @@ from npusim.verify.graphs import Held, stream, varying
 from npusim.verify.ideal import ideal_lowering
 from npusim.verify.measure import distances, sketch
 from npusim.verify.signatures import content, leaves
-from npusim.verify.weights import Weights, plain
+from npusim.verify.weights import WeightTracer, plain
 
 # Distances between sketches. Unrelated tensors are at about 0.7.
 _SAME, _DIFFERENT, _UNRELATED = 2.0**-16, 2.0**-8, 0.25
@@ -78,7 +78,7 @@ def _before_factor(graph: Graph) -> set[Value]:
 
 
 class Linker:
-    def __init__(self, source: Graph, lowered: Graph, weights: Weights, keeps_widening: bool) -> None:
+    def __init__(self, source: Graph, lowered: Graph, weights: WeightTracer, keeps_widening: bool) -> None:
         self._source, self._lowered, self._weights = source, lowered, weights
         self._theirs, self._ours = varying(source), varying(lowered)
         self._wide = _widened(source) if keeps_widening else set()

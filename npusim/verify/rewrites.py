@@ -18,11 +18,11 @@ from npusim.verify.links import Link, Linker, Links, sketches
 from npusim.verify.probes import PATTERNS, REAL, Prober
 from npusim.verify.regions import RegionPair
 from npusim.verify.signatures import content, derivation, leaves, outline, signature
-from npusim.verify.weights import Weights
+from npusim.verify.weights import WeightTracer
 
 _WITNESS = "single weights"
 _UNSURE = 0.25  # a check that could miss an error of this size is worth a note
-_UNSEEN_FACTOR = 2.0**-9  # the slack of an f16 weight, within which a folded factor can hide
+_UNSEEN_FACTOR = 2.0**-9  # the tolerance of an f16 weight, within which a folded factor can hide
 _MAX_REPRIEVES = 12  # larger regions in which a difference may vanish
 
 _Trial = tuple[str, Sequence[Data]]  # the name of some inputs, and their data
@@ -47,7 +47,7 @@ class _Suspect:
 
 
 @dataclass
-class Comparison:
+class Findings:
     links: Links
     mismatch: Mismatch | None = None
     residue: float = 0.0  # the least that the mismatch shrank to in larger regions
@@ -62,9 +62,9 @@ class Comparison:
 
 def compare(
     source: Flat, lowered: Flat, inputs: Held, lossy: bool, known: Mapping[Value, Array] | None = None
-) -> Comparison:
+) -> Findings:
     """`known` has sketches of the source's values if `lowered` is another model, whose names may mean nothing."""
-    weights = Weights(source.graph, lossy, bias_steps(lowered.graph))
+    weights = WeightTracer(source.graph, lossy, bias_steps(lowered.graph))
     found = _compare(source, lowered, inputs, weights, known)
     if (
         known
@@ -86,11 +86,11 @@ def _lacks_constants(region: RegionPair) -> bool:
 
 
 def _compare(
-    source: Flat, lowered: Flat, inputs: Held, weights: Weights, known: Mapping[Value, Array] | None
-) -> Comparison:
+    source: Flat, lowered: Flat, inputs: Held, weights: WeightTracer, known: Mapping[Value, Array] | None
+) -> Findings:
     foreign = known is not None
     linker = Linker(source.graph, lowered.graph, weights, keeps_widening=foreign)
-    sweep = _Sweep(source, lowered, inputs, weights, linker, foreign)
+    sweep = _RegionWalk(source, lowered, inputs, weights, linker, foreign)
     if not foreign and not (found := sweep.run(linker.by_name(), reprieves=0)).mismatch:
         return found
     try:
@@ -100,18 +100,18 @@ def _compare(
     return sweep.run(links, _MAX_REPRIEVES)
 
 
-class _Sweep:
+class _RegionWalk:
     def __init__(
-        self, source: Flat, lowered: Flat, inputs: Held, weights: Weights, linker: Linker, foreign: bool
+        self, source: Flat, lowered: Flat, inputs: Held, weights: WeightTracer, linker: Linker, foreign: bool
     ) -> None:
         self.source, self.lowered, self.weights = source, lowered, weights
         self.linker, self.foreign = linker, foreign
         self.reference, self.prober = Reference(source.graph, inputs), Prober(source, inputs)
 
-    def run(self, links: Links, reprieves: int) -> Comparison:
+    def run(self, links: Links, reprieves: int) -> Findings:
         """A region that fails may only have been cut in the wrong place. So its link is dropped, and it is a
         fault unless the larger regions after it pass, with bounds that are sharp enough to have seen it."""
-        self.found, self.passed = Comparison(links), set[Hashable]()
+        self.found, self.passed = Findings(links), set[Hashable]()
         linked = Counter(link.source for link in links.values())
         suspects: dict[Op, _Suspect] = {}
         for value, link, is_output in self._places(links):

@@ -8,7 +8,7 @@ import numpy as np
 from npusim.ir import Array, Data, Op, Value
 from npusim.ops.bounds import real
 from npusim.ops.reference import round_to
-from npusim.verify.graphs import Flat, Held, Step, sources_within, stream
+from npusim.verify.graphs import Evaluator, Flat, Held, sources_within, stream
 from npusim.verify.links import Links
 from npusim.verify.measure import relative_error, sketch
 from npusim.verify.overflow import Spill, spills_of
@@ -47,7 +47,7 @@ class Trace:
 
     @staticmethod
     def of(
-        lowered: Flat, inputs: Mapping[str, Data], links: Links, baseline: Baseline, step: Step
+        lowered: Flat, inputs: Mapping[str, Data], links: Links, baseline: Baseline, step: Evaluator
     ) -> "Trace":
         """`step` runs each op, fused as it is. `links` lead to the values of the baseline."""
         made, graph = Trace(), lowered.whole

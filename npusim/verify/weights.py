@@ -8,8 +8,8 @@ import numpy as np
 
 from npusim.ir import F32, Array, Graph, Recipe, Stacked, Value
 from npusim.ir.recipes import Cast, Cropped, Dequantise, Quantise, Reshaped, Transposed
-from npusim.verify.doubt import Slack
 from npusim.verify.signatures import leaves
+from npusim.verify.tolerance import Tolerance
 
 _HEAD = 64  # elements that are compared before a whole tensor is
 RECOGNISABLE = 4  # a constant with fewer elements could equal another by chance
@@ -48,7 +48,7 @@ def coarsest(recipe: Recipe) -> Recipe:
     return recipe
 
 
-class Weights:
+class WeightTracer:
     """With `lossy`, a constant that is a rounding or a quantisation of the source's stands for the source's."""
 
     def __init__(
@@ -67,11 +67,11 @@ class Weights:
         self._found: dict[Recipe, tuple[Recipe, bool] | None] = {}
         self._head = cache(lambda recipe: _flat(recipe, _HEAD))
 
-    def near(self, piece: Graph) -> "Weights":
+    def near(self, piece: Graph) -> "WeightTracer":
         """Those of one piece of the source, among which even a scalar can be recognised."""
-        return Weights(piece, self.lossy, self._steps, least=1)
+        return WeightTracer(piece, self.lossy, self._steps, least=1)
 
-    def untraced(self) -> "Weights":
+    def untraced(self) -> "WeightTracer":
         """The same, but a constant that is not exactly the source's counts as new."""
         other = copy(self)
         other._found = {
@@ -135,34 +135,34 @@ class Weights:
         if recipe.type.size < self._least:
             return None
         values, stored = plain(recipe).array(), coarsest(recipe)
-        slacks: list[Array] = [np.zeros((), np.float32)]
+        tolerances: list[Array] = [np.zeros((), np.float32)]
         if (
             self.lossy
             and values.dtype.kind == "f"
             and (stored.type.element is not F32 or recipe in self._steps)
         ):
-            slacks.append(Slack(stored).array() + self._steps.get(recipe, 0) / 2)
-        for lost, slack in enumerate(slacks):
+            tolerances.append(Tolerance(stored).array() + self._steps.get(recipe, 0) / 2)
+        for lost, tolerance in enumerate(tolerances):
             limit = stored.type.dtype.range[1] if lost and stored.type.is_float else np.inf
-            slack = np.broadcast_to(slack, values.shape)
+            tolerance = np.broadcast_to(tolerance, values.shape)
             for perm in _orientations(values.ndim):
                 turned = values.transpose(perm)
-                if parts := self._cover(turned.ravel(), slack.transpose(perm).ravel(), limit, name):
+                if parts := self._cover(turned.ravel(), tolerance.transpose(perm).ravel(), limit, name):
                     joined = (
                         Stacked(tuple(x.reshape((x.type.size,)) for x in parts)) if parts[1:] else parts[0]
                     )
                     return joined.reshape(turned.shape).transpose(perm), bool(lost)
         return None
 
-    def _cover(self, values: Array, slack: Array, limit: float, name: str) -> list[Recipe]:
+    def _cover(self, values: Array, tolerance: Array, limit: float, name: str) -> list[Recipe]:
         parts: list[Recipe] = []
         while values.size:
             fitting = {
                 each: data
                 for each in self._candidates
                 if each.type.size <= values.size
-                and _fits(self._head(each), values, slack, limit)
-                and _fits(data := _flat(each, each.type.size), values, slack, limit)
+                and _fits(self._head(each), values, tolerance, limit)
+                and _fits(data := _flat(each, each.type.size), values, tolerance, limit)
             }
             if not fitting:
                 return []
@@ -175,7 +175,7 @@ class Weights:
             if self._candidates[best] != name and any(rivals):
                 return []
             parts.append(best)
-            values, slack = values[data.size :], slack[data.size :]
+            values, tolerance = values[data.size :], tolerance[data.size :]
         return parts
 
     @cached_property
@@ -188,13 +188,13 @@ class Weights:
         }
 
 
-def _fits(theirs: Array, values: Array, slack: Array, limit: float) -> bool:
+def _fits(theirs: Array, values: Array, tolerance: Array, limit: float) -> bool:
     """Whether `values` begin with what `theirs` may become. Finite numbers saturate at `limit`."""
     ours = values[: theirs.size]
     if theirs.dtype != ours.dtype or ours.dtype.kind != "f":
         return theirs.dtype == ours.dtype and np.array_equal(ours, theirs)
     with np.errstate(invalid="ignore", over="ignore"):
-        near = np.abs(ours - np.clip(theirs, -limit, limit)) <= slack[: theirs.size]
+        near = np.abs(ours - np.clip(theirs, -limit, limit)) <= tolerance[: theirs.size]
     return bool(np.where(np.isinf(theirs), ours == theirs, near).all())
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from npusim import NpusimError
-from npusim.explore import Outcome, Row, sweep
+from npusim.explore import Figures, Row, sweep
 from npusim.explore.store import Store
 
 VARY = {"cores": "0..3", "dram.bytes_per_second": "1GB..4GB:+1GB"}
@@ -125,7 +125,7 @@ def test_a_model_counts_by_its_content(model, clean, tmp_path):
 
 def test_text_is_no_formula_and_comes_back_unchanged(tmp_path):
     store = Store(tmp_path / "out.csv", ["name"], False, lambda design: "h" + design["name"])
-    row = Row({"name": "=1+1"}, Outcome(status="illegal", reason='@SUM(A1), "x"'))
+    row = Row({"name": "=1+1"}, Figures(status="illegal", reason='@SUM(A1), "x"'))
     store.write([row], marked=True)
     (written,) = csv.DictReader(store.path.read_text().splitlines())
     assert written["name"] == "'=1+1" and written["reason"].startswith("'@")

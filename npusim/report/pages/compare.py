@@ -12,7 +12,7 @@ from npusim.report import units
 from npusim.report.folding import pattern
 from npusim.report.llm import formats_table, layers_table
 from npusim.report.pages import vega
-from npusim.report.pages.layout import Chart, Notes, Section, Spec, render_page
+from npusim.report.pages.layout import Chart, Notes, PageSection, Spec, render_page
 from npusim.report.summary import Fact
 
 WORST_LAYERS = 20
@@ -32,7 +32,7 @@ def compare_page(comparison: Comparison) -> str:
     charts = [_trade_off(comparison, colour)] if comparison.rows else []
     if any(row.layer_errors for row in comparison.rows if row.weights != FLOAT):
         charts += [_by_layer(comparison, colour), _by_kind(comparison, colour)]
-    section = Section(
+    section = PageSection(
         "",
         facts,
         [f"{row.weights} does not fit the target's memory." for row in comparison.rows if row.fits is False],

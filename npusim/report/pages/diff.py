@@ -13,7 +13,7 @@ from npusim.report.diffs import (
     measured,
 )
 from npusim.report.pages import vega
-from npusim.report.pages.layout import Chart, Notes, Section, render_page
+from npusim.report.pages.layout import Chart, Notes, PageSection, render_page
 
 MAX_BARS = 14
 MAX_POINTS = 1000
@@ -26,7 +26,7 @@ def diff_page(diffs: Mapping[str, Diff], before: str, after: str) -> str:
         rows = sorted(changed_rows(diff), key=lambda row: -abs(row.whole.delay))
         moved = [row for row in rows if row.whole.delay][:MAX_BARS]
         sections.append(
-            Section(
+            PageSection(
                 phase.capitalize() if len(diffs) > 1 else "",
                 diff_facts(diff),
                 diff_warnings(diff),

@@ -32,7 +32,7 @@ class Notes:
 
 
 @dataclass(frozen=True)
-class Section:
+class PageSection:
     title: str = ""
     facts: Sequence[Fact] = ()
     warnings: Sequence[str] = ()
@@ -41,7 +41,7 @@ class Section:
     notes: Sequence[Notes] = ()
 
 
-def render_page(title: str, subtitle: str, sections: Sequence[Section]) -> str:
+def render_page(title: str, subtitle: str, sections: Sequence[PageSection]) -> str:
     """One file that needs no other, and no network."""
     library = _chart_library() if any(section.charts for section in sections) else ""
     return render("page.html", title=title, subtitle=subtitle, sections=sections, library=library)

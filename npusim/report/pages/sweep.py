@@ -10,7 +10,7 @@ from npusim.explore.pareto import numeric_keys
 from npusim.files import replacing
 from npusim.report import sweeps
 from npusim.report.pages import vega
-from npusim.report.pages.layout import Chart, Notes, Section, Spec, render_page
+from npusim.report.pages.layout import Chart, Notes, PageSection, Spec, render_page
 
 MAX_CHARTS = 5
 MAX_DESIGNS = 2000  # in a table or a chart; the CSV file has them all
@@ -34,7 +34,7 @@ def sweep_page(sweep: Sweep, title: str) -> str:
     if not any(row.runs and row[sweeps.measure(sweep)] is not None for row in sweep.rows):
         charts = []
     tables = [sweeps.best_table(sweep, MAX_DESIGNS)] if sweep.goals else []
-    section = Section(
+    section = PageSection(
         "",
         sweeps.sweep_facts(sweep),
         sweeps.sweep_warnings(sweep),

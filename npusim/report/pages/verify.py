@@ -5,7 +5,7 @@ from math import isfinite
 
 from npusim.report.folding import pattern
 from npusim.report.pages import vega
-from npusim.report.pages.layout import Chart, Notes, Section, Spec, render_page
+from npusim.report.pages.layout import Chart, Notes, PageSection, Spec, render_page
 from npusim.report.summary import Fact
 from npusim.report.tables import Cell, Table
 from npusim.report.units import plural
@@ -20,14 +20,14 @@ _KINDS = {"so far": vega.BLUE, "inf or NaN": vega.AMBER, "the fault": vega.RED}
 
 def verify_page(verdict: Verdict, title: str) -> str:
     fault = verdict.fault
-    top = Section(
+    top = PageSection(
         facts=_facts(verdict),
         warnings=[headline(verdict)] if fault or verdict.overflow else [],
         notes=[Notes(*note) for note in fault_notes(fault).items()] if fault else [],
     )
     charts = [chart for chart in (_accumulated(verdict), _declared(verdict)) if chart]
     notes = [Notes(*note) for note in verdict_notes(verdict).items()]
-    details = Section(charts=charts, tables=[_table(verdict)], notes=notes)
+    details = PageSection(charts=charts, tables=[_table(verdict)], notes=notes)
     return render_page(title, f"checked on {verdict.target}", [top, details])
 
 

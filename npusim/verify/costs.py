@@ -16,7 +16,7 @@ from npusim.target import Target
 from npusim.verify.verdict import Cycles, Verdict
 
 
-def price_both(source: Graph, lowered: Graph, target: Target, options: Options, verdict: Verdict) -> None:
+def count_both(source: Graph, lowered: Graph, target: Target, options: Options, verdict: Verdict) -> None:
     """Enters the cycles of two models as written, with only what the target forces, and of our own lowering."""
     written = Options(passes=["legalise"], plugins=options.plugins, no_host=options.no_host)
 
@@ -36,7 +36,7 @@ def _cycles(graph: Graph, target: Target, options: Options) -> int:
     return Program(lower(graph, target, options), target).estimate().cycles
 
 
-def price_of_fp32(graph: Graph, target: Target, options: Options, nodes: Sequence[str]) -> int | None:
+def cost_of_fp32(graph: Graph, target: Target, options: Options, nodes: Sequence[str]) -> int | None:
     """The cycles that putting nodes on the black list adds, or None if the target cannot run them in fp32."""
     # For a model that is already in fp16, O2 changes nothing else.
     mixed = replace(options, amp=options.amp or "fp16:O2")

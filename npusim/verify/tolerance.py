@@ -1,4 +1,4 @@
-"""Constants that are only known to within some slack."""
+"""Constants that are only known to within some tolerance."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,24 +15,26 @@ from npusim.verify.measure import HUGE
 _FOLDED_STEPS = 8  # f32 roundings that a folded constant may have been through; batch norm takes up to six
 
 
-class DoubtingBuilder(Builder):
+class TolerantBuilder(Builder):
     def __init__(self) -> None:
         super().__init__()
-        self.slack: dict[Value, Recipe] = {}
+        self.tolerance: dict[Value, Recipe] = {}
 
-    def doubtful(self, recipe: Recipe, slack: Recipe | None) -> Value:
+    def inexact(self, recipe: Recipe, tolerance: Recipe | None) -> Value:
         value = self.constant(recipe)
-        if slack:
-            self.slack[value] = slack
+        if tolerance:
+            self.tolerance[value] = tolerance
         return value
 
-    def within(self, middle: ArrayLike, slack: ArrayLike) -> Value:
+    def within(self, middle: ArrayLike, tolerance: ArrayLike) -> Value:
         values = np.asarray(middle, np.float32)
-        return self.doubtful(Held(values), Held(np.broadcast_to(np.asarray(slack, np.float32), values.shape)))
+        return self.inexact(
+            Held(values), Held(np.broadcast_to(np.asarray(tolerance, np.float32), values.shape))
+        )
 
 
 @dataclass(frozen=True)
-class Slack(Recipe):
+class Tolerance(Recipe):
     """How far each stored value may lie from the number that it was made from."""
 
     stored: Recipe
@@ -43,10 +45,10 @@ class Slack(Recipe):
 
     def make(self, box: Box) -> Array:
         data = self.stored.read()
-        slack = (
+        tolerance = (
             _quantised(data) if isinstance(data, Quantised) else _rounded(real(data), self.stored.type.dtype)
         )
-        return real(Held(np.asarray(slack, np.float32)).make(box)).astype(np.float32)
+        return real(Held(np.asarray(tolerance, np.float32)).make(box)).astype(np.float32)
 
 
 def _is_meant(number: float, dtype: DType) -> bool:
@@ -61,11 +63,11 @@ def _rounded(values: Array, dtype: DType) -> Array:
     size = np.nan_to_num(np.abs(values), posinf=0)
     # A folded value may be the small difference of terms that are as large as its neighbours.
     terms = size + np.where(size < HUGE, size, 0).mean() if size.size > 1 else size
-    slack = terms * _FOLDED_STEPS * roundoff(F32)[0]
+    tolerance = terms * _FOLDED_STEPS * roundoff(F32)[0]
     if dtype is not F32:
         unit, spacing = roundoff(dtype)
-        slack = slack + size * 2 * unit + spacing
-    return np.asarray(np.where(size > 0, slack, 0 if dtype is F32 else roundoff(dtype)[1] / 2))
+        tolerance = tolerance + size * 2 * unit + spacing
+    return np.asarray(np.where(size > 0, tolerance, 0 if dtype is F32 else roundoff(dtype)[1] / 2))
 
 
 def _quantised(data: Quantised) -> Array:
