@@ -13,6 +13,7 @@ from npusim.forking import delaying_forks
 from npusim.ir import Extents, Graph, resolve_extents
 from npusim.passes import Lowered, Options, Plugin, lower
 from npusim.target import Target, load_target
+from npusim.target.stacks import with_stack
 from npusim.timing.report import Report
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ def compile(
     if tiles:
         from npusim.tiles import from_text
 
-        program.tiles = from_text(read_text(tiles), program.graph, chip, str(tiles))
+        program.tiles = from_text(read_text(tiles), program.graph, program.target, str(tiles))
     return program
 
 
@@ -61,7 +62,8 @@ class Program:
     """A lowered graph on a target. Its schedule and its kernels are made when they are first needed."""
 
     def __init__(self, lowered: Lowered, target: Target, pins: "Pins | None" = None) -> None:
-        self.lowered, self.graph, self.target, self._pins = lowered, lowered.graph, target, pins
+        self.lowered, self.graph, self._pins = lowered, lowered.graph, pins
+        self.target = with_stack(target, lowered.stack)
         self._executable: Executable | None = None
 
     def __repr__(self) -> str:

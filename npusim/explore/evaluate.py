@@ -19,7 +19,16 @@ from npusim.passes import Lowered, load_plugins
 from npusim.program import Program, compile
 from npusim.timing import Report, cycles_by_bound
 
-LOWERING_KEYS = ("name", "types.", "ops.", "policy.", "weights.formats")
+LOWERING_KEYS = (
+    "name",
+    "types.",
+    "ops.",
+    "policy.",
+    "weights.formats",
+    "stacks.",
+    "stack.name",
+    "stack.serves",
+)
 """All that our passes read of a target."""
 
 _WORKLOAD = llm.estimate.__kwdefaults__ or {}
@@ -89,9 +98,9 @@ def _decoder(setup: Setup, design: Design) -> tuple[Programs, llm.Workload]:
     workload = llm.Workload(**{name: options.pop(name, usual) for name, usual in _WORKLOAD.items()})
     decoder = Programs(_checkpoint(setup), target, **options)
     known = _lowerings(setup, lowering_key(setup, design))
-    for step, _ in workload.phases(target, decoder.cache).values():
+    for step, _ in workload.phases(decoder.target, decoder.cache).values():
         if step in known:
-            decoder[step] = Program(known[step], target)
+            decoder[step] = Program(known[step], decoder.target)
         known[step] = decoder[step].lowered
     return decoder, workload
 

@@ -10,6 +10,7 @@ from npusim.frontends.checkpoint import Checkpoint, Step
 from npusim.llm.workload import Estimate, Workload, cache_element
 from npusim.program import Program, compile
 from npusim.target import Target, load_target
+from npusim.target.stacks import for_decoders
 from npusim.timing import time_runs
 
 Progress = Callable[[int, int], None]  # takes how much is done, and how much there is
@@ -25,7 +26,11 @@ class Programs(dict[Step, Program]):
         progress: Progress | None = None,
         **options: Any,
     ) -> None:
-        self.checkpoint, self.target, self.options = checkpoint, load_target(target, set), options
+        self.checkpoint, self.target, self.options = (
+            checkpoint,
+            for_decoders(load_target(target, set)),
+            options,
+        )
         self.cache, self.progress = cache_element(kv_cache, self.target, options.get("amp")), progress
 
     def __missing__(self, step: Step) -> Program:

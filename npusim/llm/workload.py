@@ -26,7 +26,7 @@ def cache_element(kv_cache: str | None, target: Target, amp: str | None = None) 
     """What keys and values are kept in: by default, the float type that the model computes in."""
     if kv_cache is None:
         element = _CACHES.get(str(amp).partition(":")[0].lower(), F32)
-        return element if target.types.has(str(element)) else DType(target.types.default_float)
+        return element if target.types.has(str(element)) else target.types.float_type or element
     require(kv_cache in _CACHES, f"'{kv_cache}' is not a type for the KV cache; {suggest(kv_cache, _CACHES)}")
     return _CACHES[kv_cache]
 

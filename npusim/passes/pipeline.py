@@ -23,6 +23,7 @@ from npusim.passes.precision.amp import AMP
 from npusim.passes.recognise import RECOGNISE
 from npusim.passes.simplify import SIMPLIFY
 from npusim.target import Target
+from npusim.target.stacks import for_graph
 
 PIPELINE = (SIMPLIFY, QDQ, RECOGNISE, INTEGER, QUANTISE, AMP, TYPES, SPLIT, LEGALISE, FUSE)
 ON_REQUEST = (DECOMPOSE,)
@@ -37,6 +38,8 @@ class Lowered:
     """Each way in which the graph's precision or placement now differs from the model's."""
     stats: Mapping[str, Stats]
     """What the rules of each pass did."""
+    stack: str = ""
+    """The target's software for which it was lowered."""
 
 
 class PassRun:
@@ -65,7 +68,7 @@ def lower(
 
     If the chosen passes leave out `legalise`, the result is still held to the target, unless `partial`.
     """
-    options = options or Options()
+    options, target = options or Options(), for_graph(target, graph)
     plugin = load_plugins(options.plugins)
     record = Context(target, options)
     stats: dict[str, Stats] = {}
@@ -79,7 +82,7 @@ def lower(
         with plugin.scope():
             _audit(graph, record)
     changes = (f"{change} ({some_of(ops)})" if ops else change for change, ops in record.changes.items())
-    return Lowered(graph, tuple(changes), stats)
+    return Lowered(graph, tuple(changes), stats, target.stack.name)
 
 
 @contextmanager

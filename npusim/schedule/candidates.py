@@ -12,7 +12,6 @@ from npusim.ir import Array, Extent
 from npusim.ops.tiling import SUMMED, Dim, Tiling
 from npusim.schedule.plans import Pin
 from npusim.target import Target
-from npusim.timing.engines import operand_type
 
 _MAX_TILINGS = 2500
 _MAX_IN_FAMILY = 160
@@ -42,7 +41,7 @@ def grains(tiling: Tiling, target: Target) -> dict[str, int]:
     """For each dimension, the size below which a tile leaves part of the array idle."""
     grain, matrix = dict.fromkeys(tiling.dims, 1), target.matrix
     for op in tiling.matrix_ops[:1]:
-        depth = max(1, int(matrix.rate.get(operand_type(op), 1) * matrix.rows))
+        depth = max(1, int(matrix.rate_of(target.operand_type(op)) * matrix.rows))
         m, n, k = {
             "weight": (matrix.stream_block, matrix.columns, depth),
             "input": (matrix.columns, matrix.stream_block, depth),

@@ -2,19 +2,16 @@
 
 import json
 from math import isfinite
-from typing import Any, get_args
-
-from msgspec import inspect
+from typing import Any
 
 from npusim.target.keys import Key, flatten, target_keys
-from npusim.target.sections import Operand
 from npusim.target.spec import Target
 
 
 def peaks(target: Target) -> dict[str, str]:
     """What follows from a target's numbers. Hold these against the data sheet."""
-    found, bandwidth = {}, target.dram_bytes_per_cycle
-    for operand in filter(target.types.has, get_args(Operand)):
+    found, bandwidth = dict[str, str](), target.dram_bytes_per_cycle
+    for operand in target.matrix.rate:
         macs = target.macs_per_cycle(operand)
         ridge = f"; limited by DRAM below {macs / bandwidth:.4g} MACs a byte" if isfinite(bandwidth) else ""
         found[operand] = f"{2 * macs * target.clock_hz / 1e12:.4g} TOPS, {macs:,.12g} MACs a cycle{ridge}"
@@ -49,5 +46,4 @@ def _default(key: Key) -> str:
 
 
 def _choices(key: Key) -> str:
-    type = key.type.key_type if isinstance(key.type, inspect.DictType) else key.type
-    return f" ({', '.join(map(str, type.values))})" if isinstance(type, inspect.LiteralType) else ""
+    return f" ({', '.join(key.choices)})" if key.choices else ""

@@ -10,12 +10,13 @@ from typing import Any
 import msgspec
 
 from npusim.errors import NpusimError, suggest
-from npusim.files import read_text
-from npusim.ir import definitions
+from npusim.files import read_text, spell_name
+from npusim.ir import DType, definitions
 from npusim.limits import MAX_TARGET_BYTES
-from npusim.target.keys import flatten, nest, owner, target_keys
+from npusim.target.keys import flatten, nest, owner, stack_names, target_keys, unstacked
+from npusim.target.migration import RETIRED, implied, renamed
 from npusim.target.scalesim import read_config
-from npusim.target.spec import FORMAT, Target
+from npusim.target.spec import ALL, FORMAT, Target
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the files inside the package, and a checkout beside it.
@@ -43,9 +44,25 @@ def load_target(
         path = _find(str(target), Path())
         values, where = _read(path, ()), str(target)
     if overrides:
-        _apply(values, flatten(overrides), "--set")
+        _apply(values, renamed(flatten(overrides), "--set"), "--set")
+        values |= implied(values) if "types.missing" in overrides else {}
         where += " with its overrides"
-    return _build(values, where)
+    built = _build(values, where)
+    for name in stack_names(built.stacks):
+        stacked(built, name, f"{where}, under the stack {name}")
+    return built
+
+
+def stacked(target: Target, stack: str, where: str) -> Target:
+    """A target with the keys of one of its stacks in their places, and without the others."""
+    values, own = {}, {"stack.name": stack}
+    for name, value in flatten(target).items():
+        key = name.removeprefix("sources.")
+        if key.startswith(f"stacks.{stack}."):
+            own[name.removesuffix(key) + unstacked(key)] = value
+        elif not key.startswith("stacks."):
+            values[name] = value
+    return _build(values | own, where)
 
 
 def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
@@ -86,12 +103,12 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in children:
         raise NpusimError(f"{path} extends itself; remove one `extends` of the circle")
     if path.suffix.lower() == ".cfg":
-        return {"name": path.stem} | read_config(path)
+        return {"name": spell_name(path.stem)} | read_config(path)
     try:
         own = flatten(tomllib.loads(read_text(path, MAX_TARGET_BYTES)))
     except (RecursionError, ValueError) as error:
         raise NpusimError(f"{path} cannot be read as TOML: {error}") from error
-    version = own.pop("format", FORMAT)
+    version = own.pop("format", 1)
     if not isinstance(version, int) or version < 1:
         raise NpusimError(f"{path}: format = {version!r}; write format = {FORMAT}, without quotes")
     if version > FORMAT:
@@ -101,12 +118,20 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     if (parent := own.pop("extends", None)) is not None:
         values = _read(_find(str(parent), path.parent), (*children, path.resolve()))
-    _apply(values, {"name": path.stem} | own, str(path))
-    return values
+    if version == 1:
+        own = renamed(own, str(path))
+    elif old := [name for name in own if name in RETIRED]:
+        raise NpusimError(f"{path}: format 2 has no {old[0]}; list what the chip has in {RETIRED[old[0]]}")
+    _apply(values, {"name": spell_name(path.stem)} | own, str(path))
+    return values | implied(values) if version == 1 else values
 
 
 def _apply(values: dict[str, Any], changes: Mapping[str, Any], where: str) -> None:
-    """Lay `changes` over `values`. A changed number loses the source that vouched for the old one."""
+    """Lay `changes` over `values`. A changed number loses the source that vouched for the old one,
+    and holds under every stack."""
+    for name in [name for name in values if name != unstacked(name) in changes]:
+        del values[name]
+        values.pop(f"sources.{name}", None)
     for name, value in changes.items():
         check_key(name, where)
         value = _number(value) if name not in ("name", "description") else value
@@ -120,9 +145,12 @@ def _apply(values: dict[str, Any], changes: Mapping[str, Any], where: str) -> No
 def check_key(name: str, where: str) -> None:
     """Refuse a dotted key that no target has, and name the nearest one."""
     keys = target_keys()
-    described = name.removeprefix("sources.")
-    if described != name and any(key.startswith(described + ".") for key in keys):
+    vouched = name.removeprefix("sources.")
+    described = unstacked(RETIRED.get(vouched, vouched))
+    if vouched != name and any(key.startswith(described + ".") for key in keys):
         return  # the source of a whole table
+    if described == name and name.startswith("stacks."):
+        raise NpusimError(f"{where}: '{name}' is a table; set one key of it, as in {name}.serves")
     key = owner(described)
     if key is None:
         # A key under the wrong table is nearer to its own last word than to any dotted name.
@@ -155,21 +183,25 @@ def _build(values: dict[str, Any], where: str) -> Target:
             raise NpusimError(f"{where}: {problem}") from error
         shown = f" = {values[name]!r}" if name in values else ""
         key = keys[name]
-        choices = getattr(getattr(key.type, "key_type", key.type), "values", ())
-        hint = f"Choose from {', '.join(choices)}." if choices else key.description
+        hint = f"Choose from {', '.join(key.choices)}." if key.choices else key.description
         raise NpusimError(f"{where}: {name}{shown}: {problem}. {hint}") from error
-    _check_ops(target, where)
+    _check_names(target, where)
     return target
 
 
-def _check_ops(target: Target, where: str) -> None:
-    """An unknown composite may be a plugin's, so there only a near miss is taken for a typing slip."""
-    known = definitions()
-    named = {"ops.missing": target.ops.missing, "ops.composites": target.ops.composites}
+def _check_names(target: Target, where: str) -> None:
+    """An unknown op may be a plugin's, so there only a near miss is taken for a typing slip."""
+    for name in target.types.native:
+        if name not in (ALL, *DType):
+            raise NpusimError(
+                f"{where}: types.native names the unknown type '{name}'; {suggest(name, DType)}"
+            )
+    known = {ALL, *definitions(), *(op.family for op in definitions().values())}
+    named = {"ops.primitives": target.ops.primitives, "ops.composites": target.ops.composites}
     for key, names in (named | {"vector.cycles": tuple(target.vector.cycles)}).items():
         for name in (name for name in names if name not in known):
             swapped = [kind for kind in known if sorted(kind) == sorted(name.lower())]
-            if key == "ops.missing" or swapped or get_close_matches(name.lower(), known, cutoff=0.9):
+            if key == "ops.primitives" or swapped or get_close_matches(name.lower(), known, cutoff=0.9):
                 raise NpusimError(
                     f"{where}: {key} names the unknown op '{name}'; {suggest(name.lower(), swapped or known)}"
                 )

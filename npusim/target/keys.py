@@ -1,6 +1,6 @@
 """Dotted keys, read off the structs so that checks and the manual cannot drift from them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -9,6 +9,8 @@ import msgspec
 from msgspec import inspect
 
 from npusim.target.spec import Target
+
+STACK_TABLES = ("policy.", "ops.", "types.", "weights.")  # the tables in which stacks may differ
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,13 @@ class Key:
     @property
     def table(self) -> bool:
         return isinstance(self.type, inspect.DictType)
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        """The words that its value, or the name of an entry, is one of."""
+        type = self.type.key_type if isinstance(self.type, inspect.DictType) else self.type
+        type = type.types[0] if isinstance(type, inspect.UnionType) else type
+        return tuple(map(str, type.values)) if isinstance(type, inspect.LiteralType) else ()
 
 
 @cache
@@ -67,6 +76,19 @@ def owner(name: str) -> Key | None:
     while table and table not in keys:
         table = table.rpartition(".")[0]
     return keys[table] if table and keys[table].table else None
+
+
+def stack_names(stacks: Iterable[str]) -> list[str]:
+    """The stacks that the entries of the table `stacks` belong to."""
+    return list(dict.fromkeys(entry.partition(".")[0] for entry in stacks))
+
+
+def unstacked(name: str) -> str:
+    """The key that one under `stacks.NAME` stands for. Any other key is itself."""
+    if not name.startswith("stacks.") or name.count(".") < 2:
+        return name
+    rest = name.split(".", 2)[2]
+    return rest if rest.startswith(STACK_TABLES) else f"stack.{rest}"
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from npusim.errors import NpusimError
 from npusim.target.sections import (
     UNLIMITED,
     Amount,
@@ -63,7 +64,8 @@ class Matrix(Section, frozen=True, kw_only=True):
     arrays: Annotated[Count, doc("Arrays in each core.")] = 1
     dataflow: Annotated[Literal["weight", "output", "input"], doc("What stays in the array.")] = "weight"
     rate: Annotated[
-        dict[Operand, Speed], doc("MACs per cell and cycle, by the wider operand's type. Others run at 1.")
+        dict[Operand, Speed],
+        doc("MACs per cell and cycle, by the wider operand's type. It multiplies no other."),
     ] = {}
     load_cycles: Annotated[
         Amount | None, doc("Time to put a stationary operand in place. By default one cycle a row.")
@@ -92,6 +94,14 @@ class Matrix(Section, frozen=True, kw_only=True):
     overlaps_vector: Annotated[
         bool, doc("Whether an instruction that needs both engines, like attention, runs them at once.")
     ] = True
+
+    def rate_of(self, operand: Operand) -> float:
+        if operand not in self.rate:
+            raise NpusimError(
+                f"the target states no matrix.rate.{operand}, so it has no product in {operand}; state that "
+                "rate, or choose other types with --amp, --weights and --activations"
+            )
+        return self.rate[operand]
 
 
 class Vector(Section, frozen=True, kw_only=True):

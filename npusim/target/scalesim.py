@@ -3,12 +3,13 @@
 import configparser
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from npusim.errors import NpusimError
-from npusim.files import read_text
+from npusim.files import read_text, spell_name
 from npusim.limits import MAX_TARGET_BYTES
-from npusim.target.sections import UNLIMITED
+from npusim.target.sections import UNLIMITED, Operand
+from npusim.target.spec import ALL
 
 _CLOCK_HZ = 1e9  # the files state none
 _UNBOUNDED_BYTES = 2**60
@@ -28,13 +29,16 @@ def read_config(path: Path) -> dict[str, Any]:
         if config.choice(key, ("true", "false"), "false") == "true":
             raise NpusimError(f"{path}: {feature} is not modelled; set {key} to false")
     keys = {
-        "description": f"a SCALE-Sim array, from {path.name}",
+        "description": f"a SCALE-Sim array, from {spell_name(path.name)}",
         "clock_hz": _CLOCK_HZ,
         "cores": 1,
         "matrix.rows": config.number("ArrayHeight"),
         "matrix.columns": config.number("ArrayWidth"),
         "matrix.dataflow": _DATAFLOWS[config.choice("Dataflow", tuple(_DATAFLOWS))],
         "matrix.overlap": "none",
+        **{f"matrix.rate.{operand}": 1 for operand in get_args(Operand)},  # it counts words of any width
+        "types.native": [ALL],
+        "weights.formats": [{"encoding": ALL}],
         "vector.bytes_per_cycle": UNLIMITED,
         "scratchpad.bytes": _UNBOUNDED_BYTES,
         "dram.bytes_per_second": UNLIMITED,

@@ -5,8 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 Float = Literal["f32", "f16", "bf16"]
-Element = Literal["f32", "f16", "bf16", "i4", "u4", "i8", "u8", "i16", "i32", "i64", "bool"]
-Operand = Literal["f32", "f16", "bf16", "i8"]
+Operand = Literal["f32", "f16", "bf16", "i8", "i16"]
 Unit = Literal["matrix", "vector"]
 
 Count = Annotated[int, Meta(ge=1, le=2**20)]

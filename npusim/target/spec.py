@@ -1,20 +1,21 @@
 """Every key of a target file, with its type, range, default and meaning.
 
-The defaults describe an ideal part: no latency, no overhead and no restriction. A file states
-only where its chip falls short of that.
+A file lists the types, formats and rates that its chip has. Its other keys default to an ideal part,
+with no latency and no overhead.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, cast
 
 from msgspec import Meta, field
 
+from npusim.ir import DType, Op, definition
+from npusim.quant import Format
 from npusim.target.machine import Accumulator, Dma, Dram, Matrix, Scratchpad, Vector
 from npusim.target.sections import (
     UNLIMITED,
     Amount,
     Capacity,
     Count,
-    Element,
     Float,
     Operand,
     Rate,
@@ -25,72 +26,99 @@ from npusim.target.sections import (
     doc,
 )
 
-FORMAT = 1
+FORMAT = 2
+ALL = "*"
 
 
 class WeightRule(Section, frozen=True, kw_only=True):
     """One family of quantised weights that the matrix engine takes."""
 
-    bits: Literal[4, 8]
+    encoding: str
     groups: tuple[int, ...] | None = None  # 0 is one group per channel; None allows any size
     zero: tuple[Literal["none", "point", "offset"], ...] = ("none", "point", "offset")
-    activations: tuple[Literal["float", "int8"], ...] = ("float", "int8")
+    activations: tuple[Literal["float", "int8", "int16"], ...] = ("float", "int8", "int16")
 
-    def allows(self, bits: int, group: int | None, zero: str, activations: str) -> bool:
-        sized = self.groups is None or (group or 0) in self.groups
-        return bits == self.bits and sized and zero in self.zero and activations in self.activations
+    def allows(self, format: Format, activations: str) -> bool:
+        encoded = self.encoding in (ALL, str(format).partition(":")[0])
+        sized = self.groups is None or (format.group or 0) in self.groups
+        return encoded and sized and format.zero in self.zero and activations in self.activations
 
     def __str__(self) -> str:
         sizes = [f"in groups of {size}" if size else "per channel" for size in self.groups or ()]
         symmetry = ", symmetric" if self.zero == ("none",) else ""
         grouping = " or ".join(sizes) or "in any groups"
-        return f"int{self.bits} {grouping}{symmetry}, with {' or '.join(self.activations)} activations"
+        encoding = "any encoding" if self.encoding == ALL else self.encoding
+        return f"{encoding} {grouping}{symmetry}, with {' or '.join(self.activations)} activations"
 
 
 class Weights(Section, frozen=True, kw_only=True):
     formats: Annotated[
         tuple[WeightRule, ...],
         doc(
-            "Legal quantised weights. Each has `bits`, and may limit `groups` (0 is per channel), "
-            "`zero` (none, point, offset) and `activations` (float, int8)."
+            "Legal quantised weights. Each has an `encoding` such as int4, or `*` for all, and may limit "
+            "`groups` (0 is per channel), `zero` (none, point, offset) and `activations` (float, int8, int16)."
         ),
-    ] = (WeightRule(bits=4), WeightRule(bits=8))
+    ] = ()
     unpack_engine: Annotated[Unit, doc("The engine that widens 4-bit codes.")] = "matrix"
     unpack_per_cycle: Annotated[Rate, doc("Codes that it widens in a cycle.")] = UNLIMITED
     scale_engine: Annotated[Unit, doc("The engine that applies a scale to each group's sum.")] = "matrix"
     scales_per_cycle: Annotated[Rate, doc("Sums that it scales in a cycle.")] = UNLIMITED
 
-    def allows(self, bits: int, group: int | None, zero: str, activations: str) -> bool:
-        """Whether such weights are legal beside "float" or "int8" activations."""
-        return any(rule.allows(bits, group, zero, activations) for rule in self.formats)
+    def allows(self, format: Format, activations: str) -> bool:
+        """Whether such weights are legal beside "float", "int8" or "int16" activations."""
+        return any(rule.allows(format, activations) for rule in self.formats)
 
 
 class Types(Section, frozen=True, kw_only=True):
-    missing: Annotated[tuple[Element, ...], doc("Element types that the chip lacks.")] = ()
-    default_float: Annotated[Float, doc("What a missing float type becomes.")] = "f32"
+    native: Annotated[
+        tuple[str, ...], doc("Element types that the chip has, such as f16 and i8. `*` stands for all.")
+    ]
+    default_float: Annotated[
+        Float | None, doc("What any other float type becomes. By default the first float among them.")
+    ] = None
     accumulator: Annotated[Literal["f32", "f16"], doc("The type in which floats are summed.")] = "f32"
     scale: Annotated[Float, doc("The type of the weight scales that npusim makes.")] = "f16"
+    requantise: Annotated[
+        Literal["single", "double", "float"],
+        doc("How integer sums become codes: by multiplier and shift, rounding once or twice, or in f32."),
+    ] = "float"
 
     def has(self, element: str) -> bool:
-        return element not in self.missing
+        return ALL in self.native or element in self.native
+
+    @property
+    def float_type(self) -> DType | None:
+        """What a float type that the chip lacks becomes. None if it has no float type at all."""
+        names = [self.default_float] if self.default_float else DType if ALL in self.native else self.native
+        return next((dtype for dtype in map(DType, names) if dtype.is_float), None)
 
 
 class Ops(Section, frozen=True, kw_only=True):
-    missing: Annotated[tuple[str, ...], doc("Primitives that the chip lacks. They go to the host.")] = ()
+    primitives: Annotated[
+        tuple[str, ...],
+        doc("Primitives that the chip has, by name or family, or `*` for all. The rest go to the host."),
+    ] = (ALL,)
     composites: Annotated[
-        tuple[str, ...], doc("Composites that run as one op; the rest decompose. `*` stands for all.")
-    ] = ("*",)
-    fusions: Annotated[tuple[str, ...], doc("Fusions that run as one op. `*` stands for all.")] = ("*",)
+        tuple[str, ...],
+        doc("Composites that run as one op; the rest decompose. `*` adds all whose parts the chip has."),
+    ] = (ALL,)
+    fusions: Annotated[tuple[str, ...], doc("Fusions that run as one op. `*` stands for all.")] = (ALL,)
     max_row: Annotated[dict[str, Capacity], doc("The longest row for which a fusion holds, by name.")] = {}
 
     def has_primitive(self, kind: str) -> bool:
-        return kind not in self.missing
-
-    def has_composite(self, kind: str) -> bool:
-        return "*" in self.composites or kind in self.composites
+        return not {ALL, kind, definition(kind).family}.isdisjoint(self.primitives)
 
     def has_fusion(self, name: str) -> bool:
-        return "*" in self.fusions or name in self.fusions
+        return ALL in self.fusions or name in self.fusions
+
+
+class Stack(Section, frozen=True, kw_only=True):
+    """What a vendor's compiler and runtime add to the silicon."""
+
+    name: Annotated[str, doc("The software's name in reports. The name of one of `stacks` chooses it.")] = ""
+    serves: Annotated[
+        Literal["graphs", "decoders"], doc("The models for which one of several `stacks` is chosen.")
+    ] = "graphs"
 
 
 class Policy(Section, frozen=True, kw_only=True):
@@ -162,9 +190,17 @@ class Target(Section, frozen=True, kw_only=True):
     matrix: Matrix
     vector: Vector
     weights: Weights = field(default_factory=Weights)
-    types: Types = field(default_factory=Types)
+    types: Types
     ops: Ops = field(default_factory=Ops)
     policy: Policy = field(default_factory=Policy)
+    stack: Stack = field(default_factory=Stack)
+    stacks: Annotated[
+        dict[str, Any],
+        doc(
+            "Several stacks, a table for each. It holds keys of `stack`, and any of `policy`, `ops`, `types` "
+            "and `weights` that differ under that software."
+        ),
+    ] = {}
     energy: Energy | None = None
     calibration: Calibration = field(default_factory=Calibration)
     sources: Annotated[
@@ -173,8 +209,8 @@ class Target(Section, frozen=True, kw_only=True):
     ] = {}
 
     def __post_init__(self) -> None:
-        if not self.types.has(self.types.default_float):
-            raise ValueError("types.default_float is among types.missing; name a float that the chip has")
+        if self.types.default_float and not self.types.has(self.types.default_float):
+            raise ValueError("types.default_float is not among types.native; name a float that the chip has")
 
     def source(self, key: str) -> str:
         """Where a key's value comes from. What nobody vouches for is assumed."""
@@ -182,10 +218,18 @@ class Target(Section, frozen=True, kw_only=True):
             key = key.rpartition(".")[0]
         return self.sources.get(key, "assumed")
 
+    def operand_type(self, product: Op) -> Operand:
+        """The type that sets a product's rate. Narrower weights are widened to it, and a float that the chip
+        lacks, as in a decomposed attention, counts as the one that it has."""
+        x = product.operands[0].type
+        if not x.is_float:
+            return "i16" if x.element.bits > 8 else "i8"
+        return cast(Operand, str(x.dtype if self.types.has(x.dtype) else self.types.float_type or x.dtype))
+
     def macs_per_cycle(self, operand: Operand) -> float:
         """The whole chip's peak."""
         matrix = self.matrix
-        return self.cores * matrix.arrays * matrix.rows * matrix.columns * matrix.rate.get(operand, 1)
+        return self.cores * matrix.arrays * matrix.rows * matrix.columns * matrix.rate_of(operand)
 
     @property
     def dram_bytes_per_cycle(self) -> float:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
-from typing import cast
 
 from npusim.ir import Op, Value, definition
 from npusim.ops.tiling import Tiling
@@ -18,17 +17,11 @@ _SOFTMAX = ("mul", "reduce", "sub", "exp", "reduce")  # what attention does to e
 _SCORE_BYTES = 4
 
 
-def operand_type(op: Op) -> Operand:
-    """The type that sets the matrix engine's rate. Narrower weights are widened to it."""
-    x = op.operands[0].type
-    return cast(Operand, x.dtype.value) if x.is_float else "i8"
-
-
 def array_cycles(
     matrix: Matrix, operand: Operand, m: Count, n: Count, k: Count, count: Count = 1, run: Count = None
 ) -> Count:
     """`count` products of [m, k] and [k, n]. Each `run` entries of k are a sum of their own."""
-    rate, rows, columns = matrix.rate.get(operand, 1), matrix.rows, matrix.columns
+    rate, rows, columns = matrix.rate_of(operand), matrix.rows, matrix.columns
 
     def steps(depth: float) -> Count:
         if run is None:
@@ -58,17 +51,18 @@ def matrix_op_cycles(op: Op, shape_of: ShapeOf, target: Target) -> tuple[Count, 
     if op.kind == "attention":
         return _attention(op, shape_of, target)
     if op.kind == "conv":
-        return _conv(op, shape_of, target.matrix), 0
+        return _conv(op, shape_of, target), 0
     return _matmul(op, shape_of, target)
 
 
-def _conv(op: Op, shape_of: ShapeOf, matrix: Matrix) -> Count:
+def _conv(op: Op, shape_of: ShapeOf, target: Target) -> Count:
+    matrix = target.matrix
     (batch, _, *image), (filters, channels, *window) = shape_of(op.result), shape_of(op.operands[1])
     groups = up(filters / (op.operands[1].shape[0] / op.attrs["groups"]))
     plane = zip([1, *image][-2:], matrix.position_block)
     positions = batch * prod(image[:-2]) * prod(up(size / block) * block for size, block in plane)
     sizes = positions, filters / groups, prod(window) * channels, groups
-    return array_cycles(matrix, operand_type(op), *sizes, None if matrix.packs_taps else channels)
+    return array_cycles(matrix, target.operand_type(op), *sizes, None if matrix.packs_taps else channels)
 
 
 def _matmul(op: Op, shape_of: ShapeOf, target: Target) -> tuple[Count, Count]:
@@ -77,9 +71,12 @@ def _matmul(op: Op, shape_of: ShapeOf, target: Target) -> tuple[Count, Count]:
     count, n, k = prod(weights[:-2]), result[-1], weights[-1 if op.attrs["transpose_b"] else -2]
     m, held = prod(result[:-1]) / count, op.operands[1].type
     group = held.format.group if held.quantised else None
-    cycles = {"matrix": array_cycles(target.matrix, operand_type(op), m, n, k, count, group), "vector": 0}
+    cycles = {
+        "matrix": array_cycles(target.matrix, target.operand_type(op), m, n, k, count, group),
+        "vector": 0,
+    }
     if target.matrix.transposed_cycles and _against_layout(op, target.matrix.columns):
-        steps = count * m * n * k * target.cores / target.macs_per_cycle(operand_type(op))
+        steps = count * m * n * k * target.cores / target.macs_per_cycle(target.operand_type(op))
         cycles["matrix"] += steps * target.matrix.transposed_cycles
     if held.quantised:
         rules, sums = target.weights, up(k / group) if group else k / held.shape[-1]
@@ -108,7 +105,7 @@ def _attention(op: Op, shape_of: ShapeOf, target: Target) -> tuple[Count, Count]
     rows = prod(q[:3]) / count  # heads that share their keys are just more rows
     products = ((keys, q[3]), (v[3], keys))
     matrix = sum(
-        array_cycles(target.matrix, operand_type(op), rows, n, depth, count) for n, depth in products
+        array_cycles(target.matrix, target.operand_type(op), rows, n, depth, count) for n, depth in products
     )
 
     costs, attrs = target.vector.cycles, op.attrs

@@ -4,14 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from math import isfinite
-from typing import Any, get_args
+from typing import Any
 
 from npusim.ir import Extents, Op, Value
 from npusim.target import Target
 from npusim.target.sections import Operand
 from npusim.tiles import TileProgram, allocated_bytes
 from npusim.timing.accuracy import statement
-from npusim.timing.engines import operand_type
 from npusim.timing.events import Usage
 from npusim.timing.report import OpReport, Report
 from npusim.timing.timeline import Timed, Timeline
@@ -79,7 +78,9 @@ def _costs(parts: Sequence[tuple[Timed, int]], target: Target) -> dict[str, Any]
     elif causes["launch"] + causes["latency"] >= busy[busiest]:
         bound = "overhead"
     macs = sum(timed.macs * times for timed, times in parts)
-    mac_type = next((operand_type(op) for timed, _ in parts for op in timed.timer.costs.matrix_ops), None)
+    mac_type = next(
+        (target.operand_type(op) for timed, _ in parts for op in timed.timer.costs.matrix_ops), None
+    )
     return {
         "cycles": causes.total(),
         **{f"{engine}_cycles": cycles for engine, cycles in busy.items()},
@@ -153,7 +154,7 @@ def _report(program: TileProgram, ops: list[OpReport], runs: int) -> Report:
         calibration=statement(program, ops, runs),
         clock_hz=target.clock_hz,
         capacity_bytes={memory: size for memory, size in sizes.items() if size},
-        peak_macs_per_cycle={type: target.macs_per_cycle(type) for type in get_args(Operand)},
+        peak_macs_per_cycle={type: target.macs_per_cycle(type) for type in target.matrix.rate},
         peak_dram_bytes_per_cycle=bandwidth if isfinite(bandwidth) else None,
         joules=sum(op.joules or 0.0 for op in ops) if target.energy else None,
     )

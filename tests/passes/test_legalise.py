@@ -95,7 +95,7 @@ def test_a_missing_composite_decomposes_and_a_missing_primitive_goes_to_the_host
     assert (report.complete, report.host_ops) == (False, ["gelu.erf"])
     assert report.changes == [
         "the target lacks gelu, so it is decomposed ('gelu')",
-        "the target lacks erf (ops.missing), so the host runs it ('gelu.erf')",
+        "the target lacks erf (ops.primitives), so the host runs it ('gelu.erf')",
     ]
     assert_close(graph, program.graph)
 

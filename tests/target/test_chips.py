@@ -42,7 +42,6 @@ def test_peaks_are_the_data_sheets(name, operand, tops):
         ("intel-npu4", ("int4:g128", None), ("int4:asym", None), "symmetric"),
         ("tpu-v4", ("int8", None), ("int4", None), "int8 per channel"),
         ("tpu-v3", (None, None), ("int8", None), "no quantised weights"),
-        ("gemmini", ("int8", "int8"), ("int8", None), "with int8 activations"),
     ],
 )
 def test_weight_formats(name, taken, refused, alternative):

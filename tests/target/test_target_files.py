@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from npusim.errors import NpusimError
+from npusim.quant import Format
 from npusim.target import flatten, load_target, parse_settings, shipped_targets, target_keys
 
 
@@ -66,15 +67,20 @@ def test_a_byte_order_mark_and_crlf_change_nothing(write):
         ("cores = 0", "cores = 0"),
         ("clock_hz = nan", "clock_hz = nan"),
         ('matrix.dataflow = "ws"', "Choose from input, output, weight"),
-        ("matrix.rate.int8 = 2", "Choose from bf16, f16, f32, i8"),
+        ("matrix.rate.int8 = 2", "Choose from bf16, f16, f32, i16, i8"),
         ("matrix.rate = 2", "is a table"),
-        ('types.missing = ["f32"]', "default_float"),
+        ('types = { native = ["f16"], default_float = "f32" }', "default_float"),
+        ('types.native = ["fp16"]', "did you mean 'f16'"),
+        ('format = 2\ntypes.missing = ["f32"]', "list what the chip has in types.native"),
+        ('ops.primitives = ["elementwize"]', "did you mean 'elementwise'"),
+        ("stacks.mine.policy.key_blok = 1", "did you mean 'policy.key_block'"),
+        ("stacks.mine.policy.key_block = -1", "under the stack mine: policy.key_block = -1"),
         ('sources.cores = "guessed"', "published"),
         ("vector.cycles.epx = 2", "did you mean 'exp'"),
         ('ops.composites = ["layernorm"]', "did you mean 'layer_norm'"),
         ('ops.missing = ["tan"]', "did you mean 'tanh'"),
         ('format = "1"', "without quotes"),
-        ("format = 2", "upgrade npusim"),
+        ("format = 3", "upgrade npusim"),
         ("cores = ", "line 2"),
     ],
 )
@@ -101,10 +107,10 @@ def test_a_broken_file_is_refused(write, content, message):
 
 def test_weight_rules():
     weights = load_target("intel-npu3720").weights
-    assert weights.allows(4, None, "none", "float")
-    assert not weights.allows(4, None, "point", "float")
+    assert weights.allows(Format(4), "float")
+    assert not weights.allows(Format(4, zero="point"), "float")
     assert str(weights.formats[0]) == (
-        "int4 per channel or in groups of 128, symmetric, with float or int8 activations"
+        "int4 per channel or in groups of 128, symmetric, with float or int8 or int16 activations"
     )
 
 

@@ -11,7 +11,7 @@ from tests.schedule.workloads import attention, build, convolution, long_rows
 from tests.timing.toy import estimate, linear, weights
 
 # These decide what is legal or what is reported, and reach cycles only through the lowered graph.
-NOT_TIMING = ("name", "description", "sources", "calibration.", "energy.", "types.", "ops.")
+NOT_TIMING = ("name", "description", "sources", "calibration.", "energy.", "types.", "ops.", "stack")
 NOT_TIMING_KEYS = {"dram.bytes", "weights.formats", "policy.key_block", "policy.split_k"}
 
 CHANGES = {

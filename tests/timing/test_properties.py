@@ -83,7 +83,7 @@ def test_engines_keep_to_their_floors_and_the_parts_add_up(graph, target):
         assert op.busy_cycles + sum(op.stalls.values()) == op.cycles
         assert op.cycles >= max(op.matrix_cycles, op.vector_cycles)
         assert op.dma_cycles >= op.dram_bytes / target.dram_bytes_per_cycle - 1e-6
-        assert op.matrix_cycles >= op.macs / target.macs_per_cycle(op.mac_type)
+        assert not op.macs or op.matrix_cycles >= op.macs / target.macs_per_cycle(op.mac_type)
 
 
 @settings(max_examples=25)

@@ -3,40 +3,60 @@
 from collections.abc import Callable
 from typing import Any
 
-from npusim.errors import NpusimError, suggest
-from npusim.ir import F32, Builder, DType, Extent, Graph, Op, Value, decomposition, definitions
+from npusim.errors import NpusimError
+from npusim.ir import F32, Builder, DType, Extent, Graph, Op, Value, decomposition
 from npusim.ir.rewrite import Match, Pattern, op, rule
+from npusim.ir.traits import is_composite, is_view
 from npusim.passes.base import Context, Pass, some_of
 from npusim.passes.fusion.regions import open_regions
 from npusim.passes.groupwise.partial_sums import stacked, sum_of_slices
-from npusim.passes.kinds import VIEWS, is_composite
-from npusim.passes.legalise.formats import check_formats
+from npusim.passes.legalise.accumulators import on_accumulators
+from npusim.passes.legalise.formats import check_formats, check_rates
 from npusim.passes.legalise.types import TYPES, substitutes
 from npusim.passes.simplify import TIDYING
+from npusim.target.spec import ALL
 
 
 class _Chip:
-    """What the target asks of an op. Each question is true, or has an answer, where the op must change."""
+    """The reasons for which a target needs an op changed."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, graph: Graph, context: Context) -> None:
         self.note, self.ops, self.policy = context.note, context.target.ops, context.target.policy
         types = context.target.types
         self.accumulator = DType(types.accumulator)
-        self.absent = set(types.missing) - set(substitutes(context.target))
+        self.absent = {dtype for dtype in DType if not types.has(dtype)} - set(substitutes(context.target))
+        self.accumulating = on_accumulators(graph, context.target) if self.absent else set()
+
+    def _runs(self, op: Op) -> bool:
+        """A composite that is listed by name has hardware of its own. Any other needs all its parts."""
+        if not is_composite(op):
+            return self.ops.has_primitive(op.kind)
+        if op.kind in self.ops.composites:
+            return True
+        return ALL in self.ops.composites and (
+            ALL in self.ops.primitives or all(map(self._runs, decomposition(op).ops))
+        )
+
+    def _absent_type(self, op: Op) -> DType | None:
+        """Views only move bytes, and an op that makes or reads integer codes may have constant float scales."""
+        if not self.absent or op.kind == "fused" or is_view(op) or op.name in self.accumulating:
+            return None
+        dtypes = [x.type.element for x in (*op.operands, *op.results) if x.recipe is None]
+        # A cast is how a tensor of a missing type enters or leaves, but only a float unit converts floats.
+        lacking = [
+            dtype for dtype in self.absent if dtype in dtypes and (op.kind != "cast" or dtype.is_float)
+        ]
+        return min(lacking, default=None)
 
     def lacks_composite(self, op: Op) -> bool:
-        listed = self.ops.has_composite(op.kind) and self.ops.has_primitive(op.kind)
-        return not listed and op.kind != "fused" and is_composite(op)
+        return op.kind != "fused" and is_composite(op) and not self.lack(op) and not self._runs(op)
 
     def lack(self, op: Op) -> str | None:
         """What keeps an op off the chip, with the key of the target that says so."""
-        if not self.ops.has_primitive(op.kind) and not is_composite(op):
-            return f"{op.kind} (ops.missing)"
-        if self.absent and op.kind not in ("cast", "fused", *VIEWS) and not self.lacks_composite(op):
-            for value in (*op.operands, *op.results):
-                if value.type.element in self.absent:
-                    return f"{value.dtype} (types.missing)"
-        return None
+        if not is_composite(op) and not self._runs(op):
+            return f"{op.kind} (ops.primitives)"
+        dtype = self._absent_type(op)
+        return f"{dtype} (types.native)" if dtype else None
 
     def sums_too_wide(self, op: Op) -> bool:
         if self.accumulator is F32 or op.attrs.get("acc") is not F32:
@@ -122,19 +142,19 @@ def _refuse_host(graph: Graph, chip: _Chip, target: str) -> None:
 
 
 def _legalise(graph: Graph, context: Context) -> Graph:
-    target, chip = context.target, _Chip(context)
-    for kind in target.ops.missing:
-        if kind not in definitions():
-            hint = suggest(kind, definitions())
-            raise NpusimError(f"{target.name}: ops.missing has the unknown op '{kind}'; {hint}")
+    target = context.target
     check_formats(graph, target)
-    graph = open_regions(TYPES.run(graph, context), context, chip.changes)
+    graph = TYPES.run(graph, context)
+    chip = _Chip(graph, context)
+    if (opened := open_regions(graph, context, chip.changes)) is not graph:
+        graph, chip = opened, _Chip(opened, context)
     # The host keeps its own arithmetic, and a composite takes the target's before it decomposes.
-    rules = [host_fallback] if chip.absent or target.ops.missing else []
+    rules = [host_fallback] if chip.absent or ALL not in target.ops.primitives else []
     rules += [set_key_block] if chip.accumulator is F32 else [set_key_block, narrow_accumulator]
     if grows := any(chip.lacks_composite(op) or chip.sum_too_long(op) for op in graph.ops):
         rules = [*TIDYING, *rules, split_sum, decompose_missing]
     graph = context.rewrite(graph, rules, chip, share=grows)
+    check_rates(graph, target)
     if context.options.no_host:
         _refuse_host(graph, chip, target.name)
     return graph

@@ -6,6 +6,7 @@ from npusim.ir import F32, I32, I64, Builder, DType, Graph, Op, Value
 from npusim.ir.rewrite import Match, op, rule
 from npusim.passes.base import Context, Pass
 from npusim.passes.fusion.regions import open_regions
+from npusim.passes.legalise.accumulators import on_accumulators
 from npusim.passes.precision.retype import cast_from, chosen_dtypes, fixed_operands, retyped
 from npusim.passes.precision.tied import keep_tied
 from npusim.target import Target
@@ -13,17 +14,21 @@ from npusim.target import Target
 
 def substitutes(target: Target) -> dict[DType, DType]:
     """What stands in for each missing type that has a substitute."""
-    missing = set(map(DType, target.types.missing))
-    found = {dtype: DType(target.types.default_float) for dtype in missing if dtype.is_float}
-    return found | ({I64: I32} if I64 in missing and I32 not in missing else {})
+    types = target.types
+    missing = [dtype for dtype in DType if not types.has(dtype)]
+    found = {dtype: types.float_type for dtype in missing if dtype.is_float and types.float_type}
+    return found | ({I64: I32} if I64 in missing and types.has(I32) else {})
 
 
 class _Plan:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, graph: Graph, context: Context) -> None:
         self.note, self.substitutes = context.note, substitutes(context.target)
+        self.accumulating = on_accumulators(graph, context.target) if I64 in self.substitutes else set()
 
     def new_types(self, op: Op) -> Mapping[DType, DType]:
         if op.host or op.kind == "fused":  # one that is still closed has nothing to change inside
+            return {}
+        if op.name in self.accumulating:
             return {}
         if op.kind == "cast":
             # Casts are how inputs and outputs keep their types, so only one in the middle of a chain goes.
@@ -52,10 +57,11 @@ def substitute_types(b: Builder, m: Match) -> list[Value]:
 
 
 def _types(graph: Graph, context: Context) -> Graph:
-    plan = _Plan(context)
+    plan = _Plan(graph, context)
     if not plan.substitutes:
         return graph
-    graph = open_regions(graph, context, plan.new_types)
+    if (opened := open_regions(graph, context, plan.new_types)) is not graph:
+        graph, plan = opened, _Plan(opened, context)
     if not any(map(plan.new_types, graph.ops)):
         return graph
     return keep_tied(context.rewrite(graph, TYPES.rules, plan, share=True), context)
