@@ -14,6 +14,7 @@ from npusim.quant import Format
 # Axes of the first operand. They may be given negative, and are stored counted from 0.
 Axis = Annotated[int, "axis"]
 Axes = Annotated[tuple[int, ...], "axes"]
+Floats = tuple[float, ...]
 
 # Takes what the user gave and the first operand's rank, and gives what is stored.
 Converter = Callable[[Any, int], Any]
@@ -37,6 +38,12 @@ def _integers(values: Any, rank: int = 0) -> Shape:
     if not isinstance(values, tuple | list | range | np.ndarray):
         raise NpusimError(f"expected a list of integers, not {values!r}")
     return tuple(map(_integer, values))
+
+
+def _floats(values: Any, rank: int) -> Floats:
+    if not isinstance(values, tuple | list | np.ndarray) or not all(isinstance(x, Real) for x in values):
+        raise NpusimError(f"expected a list of numbers, not {values!r}")
+    return tuple(map(float, values))
 
 
 def _axis(value: Any, rank: int) -> int:
@@ -74,6 +81,7 @@ def _one_of(choices: tuple[Any, ...]) -> Converter:
 _CONVERTERS: dict[Any, Converter] = {
     int: _integer,
     Shape: _integers,
+    Floats: _floats,
     Axis: _axis,
     Axes: _axes,
     DType: _one_of(tuple(DType)),
@@ -96,6 +104,6 @@ def converter(annotation: Any) -> Converter:
         inner = converter(options[0])
         return lambda value, rank: None if value is None else inner(value, rank)
     raise NpusimError(
-        "annotate an attribute as int, float, bool, str, a Literal, Shape, Axis, Axes or DType, "
+        "annotate an attribute as int, float, bool, str, a Literal, Shape, Floats, Axis, Axes or DType, "
         f"not as {annotation}"
     )

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 Family = Literal[
     "elementwise", "view", "source", "movement", "reduction", "quantisation", "matrix", "composite"
 ]
+Expansion = Literal["if_lacking", "if_retyped", "always"]
 REQUIRED = inspect.Parameter.empty
 
 # What a primitive must state. A composite's facts follow from its decomposition.
@@ -59,6 +60,9 @@ class OpDef:
     widens: bool = False
     """Whether the op widens a half type by itself, and rounds only its result to it."""
     norm: bool = False
+    expands: Expansion = "if_lacking"
+    """When a composite gives way to its decomposition on a target that does not list its name: if the target lacks
+    it, also if its types change (each step then rounds to them), or at once (so that its parameters fold)."""
 
     def __post_init__(self) -> None:
         needed = () if self.composite else (*_FACTS, *_FAMILY_FACTS.get(self.family, ()))

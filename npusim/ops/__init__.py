@@ -3,13 +3,17 @@
 from npusim.ops import (  # noqa: F401
     activations,
     attention,
+    conv_transpose,
     elements,
     elementwise,
+    extremes,
     integer,
     matmul,
     movement,
     norms,
+    pooling,
     reductions,
+    resize,
     views,
     windows,
 )

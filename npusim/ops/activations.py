@@ -3,8 +3,8 @@
 from math import pi, sqrt
 
 from npusim.ir import Builder, Graph, Value, require
-from npusim.ops.declare import composite, composite_with
-from npusim.ops.idioms import widened
+from npusim.ops.declare import composite, composite_with, stepwise
+from npusim.ops.idioms import log1p, times, widened
 
 
 @composite
@@ -56,3 +56,80 @@ def gelu(b: Builder, x: Value, *, approximate: bool = False) -> Value:
     else:
         curve = b.erf(b.mul(wide, sqrt(0.5)))
     return b.convert(b.mul(b.mul(wide, 0.5), b.add(curve, 1)), x.dtype)
+
+
+@stepwise
+def clip(b: Builder, x: Value, low: Value, high: Value) -> Value:
+    """`min(max(x, low), high)`, for floats or integers."""
+    return b.min(b.max(x, low), high)
+
+
+@stepwise
+def sign(b: Builder, x: Value) -> Value:
+    """1 above zero and -1 below, for floats or integers. Zeros and NaN stay as they are."""
+    return b.select(b.lt(0, x), 1, b.select(b.lt(x, 0), -1, x))
+
+
+@stepwise
+def prelu(b: Builder, x: Value, slope: Value) -> Value:
+    """`x`, times `slope` where it is negative, for floats or integers."""
+    scaled = b.mul(x, slope)
+    require(scaled.shape == x.shape, "the slope must broadcast to the shape of x")
+    return b.select(b.lt(x, 0), scaled, x)
+
+
+@stepwise
+def swish(b: Builder, x: Value, *, alpha: float) -> Value:
+    """`x * sigmoid(alpha * x)`."""
+    wide = widened(b, x)
+    return b.convert(b.mul(wide, b.sigmoid(b.mul(wide, alpha))), x.dtype)
+
+
+def _exp_minus_one(b: Builder, x: Value) -> Value:
+    """For `x <= 0`. Written with tanh, it keeps its precision near 0, where `exp(x) - 1` cancels."""
+    half = b.tanh(b.mul(x, 0.5))
+    return b.div(b.add(half, half), b.sub(1, half))
+
+
+@stepwise
+def elu(b: Builder, x: Value, *, alpha: float = 1.0, gamma: float = 1.0) -> Value:
+    """`gamma` times: `x`, or `alpha * (exp(x) - 1)` where it is negative. SELU is this with its own constants."""
+    wide = widened(b, x)
+    below = times(b, _exp_minus_one(b, b.min(wide, 0)), alpha)
+    return b.convert(times(b, b.select(b.lt(wide, 0), below, wide), gamma), x.dtype)
+
+
+@stepwise
+def celu(b: Builder, x: Value, *, alpha: float = 1.0) -> Value:
+    """`x`, or `alpha * (exp(x / alpha) - 1)` where it is negative."""
+    wide = widened(b, x)
+    scaled = b.div(b.min(wide, 0), alpha)
+    below = _exp_minus_one(b, scaled) if alpha > 0 else b.sub(b.exp(scaled), 1)
+    return b.convert(b.select(b.lt(wide, 0), times(b, below, alpha), wide), x.dtype)
+
+
+@stepwise
+def hard_sigmoid(b: Builder, x: Value, *, alpha: float = 1 / 6, beta: float = 0.5) -> Value:
+    """`alpha * x + beta`, clipped to lie between 0 and 1."""
+    return b.convert(b.min(b.max(b.add(b.mul(widened(b, x), alpha), beta), 0), 1), x.dtype)
+
+
+@stepwise
+def hard_swish(b: Builder, x: Value) -> Value:
+    """`x * hard_sigmoid(x)`."""
+    wide = widened(b, x)
+    return b.convert(b.mul(wide, b.hard_sigmoid(wide)), x.dtype)
+
+
+@stepwise
+def softplus(b: Builder, x: Value) -> Value:
+    """`log(1 + exp(x))`, without its overflow."""
+    wide = widened(b, x)
+    return b.convert(b.add(b.max(wide, 0), log1p(b, b.exp(b.neg(b.abs(wide))))), x.dtype)
+
+
+@stepwise
+def mish(b: Builder, x: Value) -> Value:
+    """`x * tanh(softplus(x))`."""
+    wide = widened(b, x)
+    return b.convert(b.mul(wide, b.tanh(b.softplus(wide))), x.dtype)

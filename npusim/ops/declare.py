@@ -54,3 +54,7 @@ def composite(decompose: Function, **facts: Any) -> Function:
 def composite_with(**facts: Any) -> Callable[[Function], Function]:
     """`composite`, for an op with facts of `OpDef` that its decomposition does not show."""
     return lambda decompose: composite(decompose, **facts)
+
+
+# For a composite that most chips run as its separate steps, each in the chip's own types.
+stepwise = composite_with(expands="if_retyped")

@@ -18,6 +18,10 @@ def log1p(b: Builder, x: Value) -> Value:
     return b.add(b.log(rounded), b.div(b.sub(x, b.sub(rounded, 1)), rounded))
 
 
+def times(b: Builder, x: Value, factor: float) -> Value:
+    return x if factor == 1 else b.mul(x, factor)
+
+
 def reshaped(b: Builder, x: Value, shape: Sequence[int]) -> Value:
     return x if x.shape == tuple(shape) else b.reshape(x, shape=shape)
 

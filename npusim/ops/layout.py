@@ -1,10 +1,26 @@
-"""Rearrangements of a tensor that decompositions and frontends share. None adds an op that does nothing."""
+"""Rearrangements and index tables that decompositions and frontends share."""
 
 from collections.abc import Sequence
 from math import prod
 
-from npusim.ir import Builder, Value, require
+import numpy as np
+from numpy.typing import ArrayLike
+
+from npusim.ir import Builder, DType, Value, require
+from npusim.limits import MAX_TABLE_ENTRIES
 from npusim.ops.idioms import reshaped, sliced
+
+
+def check_table(entries: int) -> None:
+    """To be called before computing a table whose size the model chooses."""
+    require(
+        entries <= MAX_TABLE_ENTRIES,
+        f"tables of {entries:,} entries are past the limit of {MAX_TABLE_ENTRIES:,}",
+    )
+
+
+def table(b: Builder, values: ArrayLike, dtype: DType) -> Value:
+    return b.constant(np.asarray(values).astype(dtype.numpy))
 
 
 def axis_of(axis: int, rank: int) -> int:

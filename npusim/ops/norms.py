@@ -78,3 +78,16 @@ def rms_norm(
 ) -> Value:
     """`x / sqrt(mean(x * x) + epsilon) * gamma` over `axes`."""
     return b.convert(_normalised(b, widened(b, x, acc), gamma, None, axes, epsilon, acc), x.dtype)
+
+
+@composite_with(expands="always")
+def batch_norm(
+    b: Builder, x: Value, gamma: Value, beta: Value, mean: Value, variance: Value, *, epsilon: float = 1e-5
+) -> Value:
+    """`(x - mean) / sqrt(variance + epsilon) * gamma + beta` as one factor and one shift, in f32. The parameters
+    broadcast against `x`."""
+    factor = b.div(widened(b, gamma), b.sqrt(b.add(widened(b, variance), epsilon)))
+    shift = b.sub(widened(b, beta), b.mul(widened(b, mean), factor))
+    y = b.add(b.mul(widened(b, x), factor), shift)
+    require(y.shape == x.shape, "the parameters must broadcast to the shape of x")
+    return b.convert(y, x.dtype)

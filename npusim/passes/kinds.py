@@ -1,6 +1,8 @@
 """Questions about ops and dtypes that several passes ask."""
 
 from npusim.ir import BOOL, F32, DType, Op, Shape, decomposition, definition
+from npusim.ir.registry import Expansion
+from npusim.target import Target
 
 NORMS = ("layer_norm", "rms_norm")
 VIEWS = ("reshape", "transpose", "slice", "broadcast")
@@ -8,6 +10,11 @@ VIEWS = ("reshape", "transpose", "slice", "broadcast")
 
 def is_composite(op: Op) -> bool:
     return definition(op.kind).composite
+
+
+def expands(op: Op, when: Expansion, target: Target) -> bool:
+    """Whether an op is a composite that gives way on this occasion. A target keeps one by listing its name."""
+    return definition(op.kind).expands == when and op.kind not in target.ops.composites
 
 
 def is_elementwise(op: Op) -> bool:

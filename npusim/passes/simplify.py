@@ -1,12 +1,12 @@
 """Exact clean-up: constants fold, views and casts merge, and ops that do nothing go."""
 
-from npusim.ir import F32, Builder, Op, Value, definitions
+from npusim.ir import F32, Builder, Op, Value, decomposition, definitions
 from npusim.ir.rewrite import Match, either, number, op, rule
 from npusim.ops.folding import folded
 from npusim.ops.idioms import reshaped
 from npusim.ops.rules import broadcast_shapes
 from npusim.passes.base import rule_pass
-from npusim.passes.kinds import VIEWS, holds_all_of, last_two_swapped
+from npusim.passes.kinds import VIEWS, expands, holds_all_of, last_two_swapped
 
 _ELEMENTWISE = [kind for kind, op_def in definitions().items() if op_def.family == "elementwise"]
 
@@ -182,11 +182,25 @@ def unflatten_softmax(b: Builder, m: Match) -> Value:
     return b.emit(inner.kind, [m["x"]], {**inner.attrs, "axis": -1}, name=inner.name).result
 
 
+@rule(op(None).given(lambda m: expands(m.root, "always", m.context.target)))
+def expand_composite(b: Builder, m: Match) -> tuple[Value, ...]:
+    """A composite whose parameters are better folded, such as a batch norm, unless the target lists its name."""
+    return b.inline(decomposition(m.root), m.root.operands)
+
+
 # Other passes run these beside their own rules, to tidy what those make.
 TIDYING = (drop_identity, fold_constants, merge_reshapes, merge_transposes, merge_slices, merge_casts)
 
 SIMPLIFY = rule_pass(
     "simplify",
-    (*TIDYING, drop_broadcast, drop_neutral, sink_transpose, unflatten_matmul, unflatten_softmax),
+    (
+        *TIDYING,
+        expand_composite,
+        drop_broadcast,
+        drop_neutral,
+        sink_transpose,
+        unflatten_matmul,
+        unflatten_softmax,
+    ),
     share=True,
 )

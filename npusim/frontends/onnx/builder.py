@@ -6,18 +6,14 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import ArrayLike
 
-from npusim.errors import NpusimError
 from npusim.frontends.onnx.problems import NeedsConstants, listed
 from npusim.frontends.onnx.tensors import TensorReader
-from npusim.ir import Array, DType, Graph, Held, Op, Recipe, Value, definition
+from npusim.ir import Array, DType, Graph, Held, Op, Recipe, Value, decomposition, definition
 from npusim.ops import evaluate
 from npusim.ops.folding import FoldingBuilder
+from npusim.ops.layout import check_table, table
 
 _PRODUCTS = ("matmul", "conv", "matmul_integer", "conv_integer", "attention")
-
-MAX_ENTRIES = (
-    2**24
-)  # of all that import itself computes or reads for one model, such as the indices of a Resize
 
 
 class NodeBuilder(FoldingBuilder):
@@ -35,6 +31,8 @@ class NodeBuilder(FoldingBuilder):
 
     def _append(self, op: Op) -> None:
         super()._append(op)
+        if definition(op.kind).composite:
+            self.reserve(sum(x.type.size for x in decomposition(op).constants if x.rank))
         if any(map(self.varies, op.operands)):
             self._varying.update(op.results)
 
@@ -44,10 +42,7 @@ class NodeBuilder(FoldingBuilder):
 
     def reserve(self, entries: int) -> None:
         """To be called before computing something whose size the model chooses."""
-        if self._entries + entries > MAX_ENTRIES:
-            raise NpusimError(
-                f"with {entries:,} more entries, the tables made at import are past the limit of {MAX_ENTRIES:,}"
-            )
+        check_table(self._entries + entries)
         self._entries += entries
 
     def wants(self, index: int) -> bool:
@@ -64,7 +59,7 @@ class NodeBuilder(FoldingBuilder):
             main.name, ops[0].name = ops[0].name, main.name
 
     def table(self, values: ArrayLike, dtype: DType) -> Value:
-        return self.constant(np.asarray(values).astype(dtype.numpy))
+        return table(self, values, dtype)
 
     def shared(self, recipe: Recipe, name: str) -> Value:
         """One constant for equal recipes, so that weights which two nodes use are stored and counted once."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from npusim.ir import Builder, Graph, Op, Value, decomposition
 from npusim.ir.rewrite import Match, Rule, op, rewrite
 from npusim.passes.base import Context
+from npusim.passes.kinds import expands
 
 
 def outline(b: Builder, ops: Sequence[Op], name: str, kept: Sequence[Value] = ()) -> tuple[Value, ...]:
@@ -39,11 +40,22 @@ def within_regions(op: Op) -> Iterator[Op]:
 
 
 def open_regions(graph: Graph, context: Context, holding: Callable[[Op], object]) -> Graph:
-    """Inlines the fused ops that hold an op which a pass must change. `fuse` may join them again."""
+    """Inlines the fused ops, and the composites that expand if retyped, which hold an op that a pass must change.
+
+    `fuse` may join them again.
+    """
+
+    def opens(op: Op) -> bool:
+        if op.kind != "fused" and not expands(op, "if_retyped", context.target):
+            return False
+        steps = decomposition(op).ops
+        return any(holding(x) for x in (op, *steps) if x.kind != "fused") or any(map(opens, steps))
 
     def inline(b: Builder, m: Match) -> tuple[Value, ...]:
-        context.note("a fused op of the model is opened, because an op inside it changes", m.root)
+        if m.root.kind == "fused":
+            context.note("a fused op of the model is opened, because an op inside it changes", m.root)
         return b.inline(decomposition(m.root), m.root.operands)
 
-    pattern = op("fused").where(lambda fused: any(map(holding, within_regions(fused))))
-    return rewrite(graph, [Rule("open_region", pattern, inline)], stats=context.stats)
+    if not any(map(opens, graph.ops)):
+        return graph
+    return rewrite(graph, [Rule("open_region", op(None).where(opens), inline)], stats=context.stats)

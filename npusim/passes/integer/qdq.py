@@ -70,7 +70,10 @@ def _commutes(m: Match) -> str | None:
 
 
 _MOVES = either(
-    op(("reshape", "transpose", "slice"), _X), op("pool", _X, kind="max"), op("gather", _X, "indices")
+    op(("reshape", "transpose", "slice"), _X),
+    op("pool", _X, kind="max"),
+    op("gather", _X, "indices"),
+    op("resize", _X, mode="nearest", region=()),
 )
 
 

@@ -1,12 +1,12 @@
-"""Activation functions. Those that are not one op of the IR compute in f32 and round once."""
+"""Activation functions that have attributes."""
 
 from typing import Literal
 
 from npusim.frontends.onnx.builder import NodeBuilder
-from npusim.frontends.onnx.converters.common import plus, times
+from npusim.frontends.onnx.converters.common import plus
 from npusim.frontends.onnx.registry import converts
-from npusim.ir import Value, require
-from npusim.ops.idioms import log1p, reshaped, widened
+from npusim.ir import Value
+from npusim.ops.idioms import reshaped
 from npusim.ops.layout import as_matrix, axis_of
 
 
@@ -45,10 +45,7 @@ def fast_gelu(b: NodeBuilder, x: Value, bias: Value | None = None) -> Value:
 
 @converts("Swish")
 def swish(b: NodeBuilder, x: Value, *, alpha: float = 1.0) -> Value:
-    if alpha == 1:
-        return b.silu(x)
-    wide = widened(b, x)
-    return b.convert(b.mul(wide, b.sigmoid(b.mul(wide, alpha))), x.dtype)
+    return b.silu(x) if alpha == 1 else b.swish(x, alpha=alpha)
 
 
 @converts("com.microsoft.QuickGelu")
@@ -61,60 +58,23 @@ def leaky_relu(b: NodeBuilder, x: Value, *, alpha: float = 0.01) -> Value:
     return b.leaky_relu(x, slope=alpha)
 
 
-@converts("PRelu")
-def prelu(b: NodeBuilder, x: Value, slope: Value) -> Value:
-    scaled = b.mul(x, slope)
-    require(scaled.shape == x.shape, f"the slope {slope.type} does not broadcast to {x.type}")
-    return b.select(b.lt(x, 0), scaled, x)
-
-
-def _exp_minus_one(b: NodeBuilder, x: Value) -> Value:
-    """For `x <= 0`. Written with tanh, it keeps its precision near 0, where `exp(x) - 1` cancels."""
-    half = b.tanh(b.mul(x, 0.5))
-    return b.div(b.add(half, half), b.sub(1, half))
-
-
 @converts("Elu")
 def elu(b: NodeBuilder, x: Value, *, alpha: float = 1.0) -> Value:
-    return selu(b, x, alpha=alpha, gamma=1.0)
+    return b.elu(x, alpha=alpha)
 
 
 @converts("Selu")
 def selu(
     b: NodeBuilder, x: Value, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
 ) -> Value:
-    wide = widened(b, x)
-    below = times(b, _exp_minus_one(b, b.min(wide, 0)), alpha)
-    return b.convert(times(b, b.select(b.lt(wide, 0), below, wide), gamma), x.dtype)
+    return b.elu(x, alpha=alpha, gamma=gamma)
 
 
 @converts("Celu")
 def celu(b: NodeBuilder, x: Value, *, alpha: float = 1.0) -> Value:
-    wide = widened(b, x)
-    scaled = b.div(b.min(wide, 0), alpha)
-    below = _exp_minus_one(b, scaled) if alpha > 0 else b.sub(b.exp(scaled), 1)
-    return b.convert(b.select(b.lt(wide, 0), times(b, below, alpha), wide), x.dtype)
+    return b.celu(x, alpha=alpha)
 
 
 @converts("HardSigmoid")
 def hard_sigmoid(b: NodeBuilder, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return b.convert(b.min(b.max(b.add(b.mul(widened(b, x), alpha), beta), 0), 1), x.dtype)
-
-
-@converts("HardSwish")
-def hard_swish(b: NodeBuilder, x: Value) -> Value:
-    wide = widened(b, x)
-    return b.convert(b.mul(wide, hard_sigmoid(b, wide, alpha=1 / 6)), x.dtype)
-
-
-@converts("Softplus")
-def softplus(b: NodeBuilder, x: Value) -> Value:
-    wide = widened(b, x)
-    # Unlike log(1 + exp(x)), this cannot overflow.
-    return b.convert(b.add(b.max(wide, 0), log1p(b, b.exp(b.neg(b.abs(wide))))), x.dtype)
-
-
-@converts("Mish")
-def mish(b: NodeBuilder, x: Value) -> Value:
-    wide = widened(b, x)
-    return b.convert(b.mul(wide, b.tanh(softplus(b, wide))), x.dtype)
+    return b.hard_sigmoid(x, alpha=alpha, beta=beta)

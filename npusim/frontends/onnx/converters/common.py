@@ -15,7 +15,3 @@ def plus(b: Builder, x: Value, addend: Value | None) -> Value:
     total = b.add(x, addend)
     require(total.shape == x.shape, f"{addend.type} does not broadcast to {x.type}")
     return total
-
-
-def times(b: Builder, x: Value, factor: float) -> Value:
-    return x if factor == 1 else b.mul(x, factor)

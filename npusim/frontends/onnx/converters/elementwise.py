@@ -1,5 +1,6 @@
 """Arithmetic, comparisons and casts."""
 
+import re
 from functools import partial, reduce
 from math import inf
 
@@ -9,9 +10,9 @@ from npusim.frontends.onnx.registry import converts
 from npusim.ir import BOOL, I32, DType, Value, require
 from npusim.ops.layout import as_scalar, broadcast
 
-_UNARY = ["Abs", "Neg", "Not", "Ceil", "Floor", "Round", "Sqrt"]
-_UNARY += ["Exp", "Log", "Sin", "Cos", "Tanh", "Relu", "Sigmoid"]
-_BINARY = {name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "And", "Or", "Xor")}
+_UNARY = ["Abs", "Neg", "Not", "Sign", "Ceil", "Floor", "Round", "Sqrt", "Exp", "Log", "Sin", "Cos", "Tanh"]
+_UNARY += ["Relu", "Sigmoid", "HardSwish", "Softplus", "Mish"]
+_BINARY = {name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "And", "Or", "Xor", "PRelu")}
 _BINARY |= {"Equal": "eq", "Less": "lt", "LessOrEqual": "le"}
 
 
@@ -32,7 +33,7 @@ def _chain(kind: str, b: NodeBuilder, first: Value, *rest: Value) -> Value:
 
 
 for name in _UNARY:
-    converts(name)(partial(_unary, name.lower()))
+    converts(name)(partial(_unary, re.sub("(?<=.)(?=[A-Z])", "_", name).lower()))
 for name, kind in _BINARY.items():
     converts(name)(partial(_binary, kind))
 for name, kind in {"Greater": "lt", "GreaterOrEqual": "le"}.items():
@@ -77,16 +78,9 @@ def mod(b: NodeBuilder, x: Value, y: Value, *, fmod: bool = False) -> Value:
     return b.select(is_zero, zero, signed)
 
 
-@converts("Sign")
-def sign(b: NodeBuilder, x: Value) -> Value:
-    return b.select(b.lt(0, x), 1, b.select(b.lt(x, 0), -1, x))
-
-
+@converts("IsNaN")
 def is_nan(b: NodeBuilder, x: Value) -> Value:
     return b.op("not", b.eq(x, x))
-
-
-converts("IsNaN")(is_nan)
 
 
 @converts("IsInf")
@@ -109,12 +103,10 @@ def clip(
     min: float | None = None,
     max: float | None = None,
 ) -> Value:
-    for kind, operand, attribute in (("max", low, min), ("min", high, max)):
-        if operand is not None:
-            x = b.op(kind, x, as_scalar(b, operand))
-        elif attribute is not None:
-            x = b.op(kind, x, attribute)
-    return x
+    lower, upper = (as_scalar(b, bound) if bound else number for bound, number in ((low, min), (high, max)))
+    if lower is None:
+        return x if upper is None else b.min(x, upper)
+    return b.max(x, lower) if upper is None else b.clip(x, lower, upper)
 
 
 @converts("Where")

@@ -4,7 +4,7 @@ from math import prod
 from typing import Literal
 
 from npusim.frontends.onnx.builder import NodeBuilder
-from npusim.frontends.onnx.converters.common import as_float, plus
+from npusim.frontends.onnx.converters.common import plus
 from npusim.frontends.onnx.registry import converts
 from npusim.ir import F32, I32, DType, Value, require
 from npusim.ops.idioms import reshaped, widened
@@ -119,11 +119,10 @@ def batch_norm(
         all(parameter.shape == expected for parameter in (gamma, beta, mean, variance)),
         f"scale, bias, mean and variance must have the shape {list(expected)}",
     )
-    factor = b.div(as_float(b, gamma), b.sqrt(b.add(as_float(b, variance), epsilon)))
-    shift = b.sub(as_float(b, beta), b.mul(as_float(b, mean), factor))
+    parameters = [gamma, beta, mean, variance]
     if spatial and x.rank > 2:
-        factor, shift = along(b, factor, 1, x.rank), along(b, shift, 1, x.rank)
-    return b.convert(b.add(b.mul(widened(b, x), factor), shift), x.dtype)
+        parameters = [along(b, parameter, 1, x.rank) for parameter in parameters]
+    return b.batch_norm(x, *parameters, epsilon=epsilon)
 
 
 def _in_groups(b: NodeBuilder, x: Value, gamma: Value, beta: Value, groups: int, epsilon: float) -> Value:
@@ -160,10 +159,4 @@ def group_norm(
 def local_response_norm(
     b: NodeBuilder, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
-    wide = widened(b, x)
-    # With the channels as a spatial axis, the sum over neighbours is a pool.
-    squares = reshaped(b, b.mul(wide, wide), (x.shape[0], 1, x.shape[1], prod(x.shape[2:])))
-    pads = ((size - 1) // 2, 0, size // 2, 0)
-    sums = b.pool(squares, kind="sum", window=(size, 1), strides=(1, 1), dilations=(1, 1), pads=pads)
-    spread = b.add(b.mul(reshaped(b, sums, x.shape), alpha / size), bias)
-    return b.convert(b.div(wide, b.pow(spread, beta)), x.dtype)
+    return b.local_response_norm(x, size=size, scale=alpha / size, bias=bias, power=beta)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import partial
 
 from npusim.frontends.onnx.builder import NodeBuilder
-from npusim.frontends.onnx.converters.common import as_float, plus, times
+from npusim.frontends.onnx.converters.common import as_float, plus
 from npusim.frontends.onnx.registry import converts
 from npusim.ir import Value, require
-from npusim.ops.idioms import reshaped
+from npusim.ops.idioms import reshaped, times
 from npusim.ops.layout import transposed
 
 

@@ -6,12 +6,13 @@ from typing import Unpack
 
 from npusim.frontends.onnx.builder import NodeBuilder
 from npusim.frontends.onnx.converters import activations, norms, reductions, windows
-from npusim.frontends.onnx.converters.common import plus, times
+from npusim.frontends.onnx.converters.common import plus
 from npusim.frontends.onnx.converters.linear_quantisation import matmul_integer, product_scale, requantised
 from npusim.frontends.onnx.converters.windows import Window
 from npusim.frontends.onnx.registry import converts
 from npusim.ir import DType, Value, require
 from npusim.ops.folding import is_zero
+from npusim.ops.idioms import times
 from npusim.ops.layout import along, as_scalar, joined, transposed
 
 

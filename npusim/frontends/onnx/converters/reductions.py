@@ -6,11 +6,10 @@ from math import prod
 
 from npusim.frontends.onnx.builder import NodeBuilder
 from npusim.frontends.onnx.converters.common import as_float
-from npusim.frontends.onnx.converters.elementwise import is_nan
 from npusim.frontends.onnx.registry import Ints, converts
-from npusim.ir import BOOL, I32, I64, U8, Value, require
+from npusim.ir import BOOL, I64, U8, Value, require
 from npusim.ops.idioms import reduced, reshaped, sliced
-from npusim.ops.layout import along, axes_of, axis_of, flipped, padded
+from npusim.ops.layout import axes_of, axis_of, flipped, padded
 
 # Reduces each of the axes to size 1.
 Reducer = Callable[[NodeBuilder, Value, Sequence[int]], Value]
@@ -92,15 +91,7 @@ def _arg(
     select_last_index: bool = False,
 ) -> Value:
     axis = axis_of(axis, x.rank)
-    require(x.shape[axis], f"axis {axis} of {x.type} is empty")
-    found = b.eq(x, b.reduce(x, kind=kind, axis=axis))
-    if x.type.is_float:
-        found = b.op("or", found, is_nan(b, x))
-    size = x.shape[axis]
-    at = along(b, b.iota(size=size, to=I32 if size <= I32.range[1] else I64), axis, x.rank)
-    candidates = b.select(found, at, 0 if select_last_index else size)
-    chosen = b.reduce(candidates, kind="max" if select_last_index else "min", axis=axis)
-    return _kept(b, b.convert(chosen, I64), [axis], keepdims)
+    return _kept(b, b.arg_reduce(x, kind=kind, axis=axis, last=select_last_index), [axis], keepdims)
 
 
 converts("ArgMax")(partial(_arg, "max"))

@@ -1,8 +1,7 @@
 """Convolutions and pools."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, Literal, TypedDict, Unpack
 
@@ -10,11 +9,12 @@ import numpy as np
 
 from npusim.frontends.onnx.builder import NodeBuilder
 from npusim.frontends.onnx.converters.common import plus
-from npusim.frontends.onnx.converters.elementwise import is_nan
 from npusim.frontends.onnx.registry import Ints, converts
-from npusim.ir import F32, I64, Array, Value, require
-from npusim.ops.idioms import reshaped, widened
-from npusim.ops.layout import along, flipped, padded
+from npusim.ir import I64, Value, require
+from npusim.ops.extremes import equal_or_nan
+from npusim.ops.idioms import reshaped
+from npusim.ops.layout import along
+from npusim.ops.pooling import tap_indices
 
 
 class Window(TypedDict, total=False):
@@ -45,13 +45,6 @@ class _Axis:
         last = self.size + self.before + self.after - self.span
         start = last + -last % self.stride
         return start - last if ceil_mode and start < self.size + self.before else 0
-
-    def seen(self, b: NodeBuilder, positions: int) -> Array:
-        """The input index of each tap of each window."""
-        b.reserve(positions * self.taps)
-        return (
-            np.arange(positions)[:, None] * self.stride + np.arange(self.taps) * self.dilation - self.before
-        )
 
 
 def _halves(total: int, auto_pad: str) -> tuple[int, int]:
@@ -109,25 +102,6 @@ def conv(
     return with_bias(b, b.conv(x, w, **conv_attributes(x, w, group, window)), bias)
 
 
-def _phase_filters(b: NodeBuilder, w: Value, axes: Sequence[_Axis], group: int) -> Value:
-    """Transposed filters as ordinary ones, with an output channel for each place within a stride."""
-    for at, axis in enumerate(axes, 2):
-        if axis.dilation > 1:
-            spaced = padded(
-                b, reshaped(b, w, (*w.shape[: at + 1], 1, *w.shape[at + 1 :])), at + 1, 0, axis.dilation - 1
-            )
-            w = reshaped(b, spaced, w.type.with_axis(at, axis.taps * axis.dilation).shape)
-        w = padded(b, w, at, 0, axis.span + -axis.span % axis.stride - w.shape[at])
-    channels, taps = w.shape[0] // group, [size // axis.stride for size, axis in zip(w.shape[2:], axes)]
-    steps = [size for count, axis in zip(taps, axes) for size in (count, axis.stride)]
-    filters = b.reshape(w, shape=(group, channels, w.shape[1], *steps))
-    tap_axes = range(3, filters.rank, 2)
-    for at in tap_axes:
-        filters = flipped(b, filters, at)
-    moved = b.transpose(filters, perm=(0, 2, *range(4, filters.rank, 2), 1, *tap_axes))
-    return b.reshape(moved, shape=(prod(moved.shape[: 2 + len(axes)]), channels, *taps))
-
-
 @converts("ConvTranspose")
 def conv_transpose(
     b: NodeBuilder,
@@ -140,32 +114,23 @@ def conv_transpose(
     output_shape: Ints = (),
     **window: Unpack[Window],
 ) -> Value:
-    """An ordinary convolution whose channels are then interleaved, so no zeros are put between the inputs."""
+    """One to three spatial axes."""
     require(x.type.is_float, "expected float operands")
     axes, mode = _axes(x, window, w), window.get("auto_pad", "NOTSET")
-    count, strides = len(axes), [axis.stride for axis in axes]
-    filters = _phase_filters(b, w, axes, group)
-    full = [taps - 1 for taps in filters.shape[2:]] * 2
-    phases = b.conv(x, filters, strides=[1] * count, dilations=[1] * count, pads=full, groups=group)
-    outer, positions = (x.shape[0], w.shape[1] * group), phases.shape[2:]
-    perm = (0, 1, *(at for axis in range(2, 2 + count) for at in (axis + count, axis)))
-    woven = b.transpose(b.reshape(phases, shape=(*outer, *strides, *positions)), perm=perm)
-    y = b.reshape(woven, shape=(*outer, *(size * stride for size, stride in zip(positions, strides))))
-    wanted = output_shape[-count:] or [axis.size * axis.stride if "SAME" in mode else None for axis in axes]
-    for at, (axis, extra, size) in enumerate(
-        zip(axes, output_padding or [0] * count, wanted, strict=True), 2
-    ):
-        whole = (axis.size - 1) * axis.stride + axis.span + extra
-        if size is None:
-            before, size = axis.before, whole - axis.before - axis.after
-        else:
-            before = _halves(max(whole - size, 0), mode)[0]
-        y = padded(b, y, at, -before, before + size - y.shape[at])
-    return with_bias(b, y, bias)
+    wanted = output_shape[-len(axes) :] or [
+        axis.size * axis.stride if "SAME" in mode else None for axis in axes
+    ]
+    cropped = []
+    for axis, extra, size in zip(axes, output_padding or [0] * len(axes), wanted, strict=True):
+        whole = (axis.size - 1) * axis.stride + axis.span
+        before = axis.before if size is None else _halves(max(whole + extra - size, 0), mode)[0]
+        after = axis.after - extra if size is None else whole - before - size
+        cropped.append(replace(axis, before=before, after=after))
+    return with_bias(b, b.conv_transpose(x, w, **_placement(cropped), groups=group), bias)
 
 
-def _pool(b: NodeBuilder, x: Value, kind: str, axes: Sequence[_Axis], ceil_mode: bool) -> Value:
-    return b.pool(x, kind=kind, window=[axis.taps for axis in axes], **_placement(axes, ceil_mode))
+def _pooling(axes: Sequence[_Axis], ceil_mode: bool) -> dict[str, Any]:
+    return {"window": [axis.taps for axis in axes], **_placement(axes, ceil_mode)}
 
 
 def _rounds_up(ceil_mode: bool, window: Window) -> bool:
@@ -189,15 +154,8 @@ def average_pool(
         not (overhangs and count_include_pad and any(axis.dilation > 1 for axis in axes)),
         "runtimes disagree on count_include_pad with ceil_mode and dilations; state the padding in pads instead",
     )
-    sums = _pool(b, widened(b, x), "sum", axes, _rounds_up(ceil_mode, window))
-    counts = []
-    for axis, positions in zip(axes, sums.shape[2:]):
-        low, high = (-axis.before, axis.size + axis.after) if count_include_pad else (0, axis.size)
-        seen = axis.seen(b, positions)
-        count = ((low <= seen) & (seen < high)).sum(axis=1)
-        counts.append(count[:1] if count.min() == count.max() else count)
-    b.reserve(prod(map(len, counts)))
-    return b.convert(b.div(sums, b.table(reduce(np.multiply.outer, counts), F32)), x.dtype)
+    counted = _placement(axes)["pads"] if count_include_pad else ()
+    return b.average_pool(x, counted=counted, **_pooling(axes, _rounds_up(ceil_mode, window)))
 
 
 @converts("MaxPool")
@@ -211,7 +169,7 @@ def max_pool(
 ) -> tuple[Value, Value | None]:
     """One to three spatial axes."""
     axes = _axes(x, window)
-    peaks = _pool(b, x, "max", axes, _rounds_up(ceil_mode, window))
+    peaks = b.pool(x, kind="max", **_pooling(axes, _rounds_up(ceil_mode, window)))
     return peaks, _peak_indices(b, x, peaks, axes, storage_order) if b.wants(1) else None
 
 
@@ -221,16 +179,14 @@ def _peak_indices(b: NodeBuilder, x: Value, peaks: Value, axes: Sequence[_Axis],
     b.reserve(max(area, positions * prod(axis.taps for axis in axes)))
     table = np.zeros((1, 1), np.int64)
     for axis, count in zip(axes, peaks.shape[2:]):
-        seen = axis.seen(b, count)
+        seen = tap_indices(count, axis.taps, axis.stride, axis.dilation, axis.before)
         inside = (seen >= 0) & (seen < axis.size)
         # A tap in the padding repeats the last one that is inside, which changes no first match.
         seen = np.where(inside, seen, np.where(inside, seen, 0).max(axis=1, keepdims=True))
         table = (table[:, None, :, None] * axis.size + seen[:, None, :]).reshape(len(table) * count, -1)
     indices = b.table(table, I64)
     windows = b.gather(reshaped(b, x, (planes, area)), indices, axis=1)
-    found = b.eq(windows, reshaped(b, peaks, (planes, positions, 1)))
-    if x.type.is_float:
-        found = b.op("or", found, is_nan(b, windows))
+    found = equal_or_nan(b, windows, reshaped(b, peaks, (planes, positions, 1)))
     first = b.reduce(b.select(found, indices, area - 1), kind="min", axis=-1)
     if column_major:
         first = b.gather(b.table(np.arange(area).reshape(x.shape[:1:-1]).T.ravel(), I64), first)
