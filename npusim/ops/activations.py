@@ -103,7 +103,7 @@ def elu(b: Builder, x: Value, *, alpha: float = 1.0, gamma: float = 1.0) -> Valu
 def celu(b: Builder, x: Value, *, alpha: float = 1.0) -> Value:
     """`x`, or `alpha * (exp(x / alpha) - 1)` where it is negative."""
     wide = widened(b, x)
-    scaled = b.div(b.min(wide, 0), alpha)
+    scaled = b.min(wide, 0) if alpha == 1 else b.div(b.min(wide, 0), alpha)
     below = _exp_minus_one(b, scaled) if alpha > 0 else b.sub(b.exp(scaled), 1)
     return b.convert(b.select(b.lt(wide, 0), times(b, below, alpha), wide), x.dtype)
 

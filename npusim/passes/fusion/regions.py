@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from npusim.ir import Builder, Graph, Op, Value, decomposition
-from npusim.ir.rewrite import Match, Rule, op, rewrite
+from npusim.ir.rewrite import Match, Rule, op
 from npusim.passes.base import Context
 from npusim.passes.kinds import expands
+from npusim.passes.simplify import fold_constants
 
 
 def outline(b: Builder, ops: Sequence[Op], name: str, kept: Sequence[Value] = ()) -> tuple[Value, ...]:
@@ -58,4 +59,4 @@ def open_regions(graph: Graph, context: Context, holding: Callable[[Op], object]
 
     if not any(map(opens, graph.ops)):
         return graph
-    return rewrite(graph, [Rule("open_region", op(None).where(opens), inline)], stats=context.stats)
+    return context.rewrite(graph, [fold_constants, Rule("open_region", op(None).where(opens), inline)])
