@@ -18,6 +18,7 @@ from npusim.ir.types import (
     I64,
     U4,
     U8,
+    U16,
     Array,
     Data,
     DType,
@@ -29,7 +30,7 @@ from npusim.ir.verifier import verify_graph
 from npusim.ir.walk import inline, interpret
 
 __all__ = [
-    "BF16", "BOOL", "F16", "F32", "I4", "I8", "I16", "I32", "I64", "U4", "U8",
+    "BF16", "BOOL", "F16", "F32", "I4", "I8", "I16", "I32", "I64", "U4", "U8", "U16",
     "Array", "Axes", "Axis", "Box", "Builder", "DType", "Data", "Extent", "Extents", "Graph", "Held", "Op", "OpDef",
     "Recipe", "Shape", "Source", "Stacked", "TensorType", "Value",
     "bind_extents", "decomposition", "definition", "definitions", "inline", "interpret", "require",

@@ -28,6 +28,7 @@ class DType(StrEnum):
     I8 = "i8"
     U8 = "u8"
     I16 = "i16"
+    U16 = "u16"
     I32 = "i32"
     I64 = "i64"
     BOOL = "bool"
@@ -67,7 +68,7 @@ class DType(StrEnum):
         return _BY_NUMPY[dtype]
 
 
-F32, F16, BF16, I4, U4, I8, U8, I16, I32, I64, BOOL = DType
+F32, F16, BF16, I4, U4, I8, U8, I16, U16, I32, I64, BOOL = DType
 _NUMPY: dict[DType, np.dtype[Any]] = {
     F32: np.dtype(np.float32),
     F16: np.dtype(np.float16),
@@ -77,6 +78,7 @@ _NUMPY: dict[DType, np.dtype[Any]] = {
     I8: np.dtype(np.int8),
     U8: np.dtype(np.uint8),
     I16: np.dtype(np.int16),
+    U16: np.dtype(np.uint16),
     I32: np.dtype(np.int32),
     I64: np.dtype(np.int64),
     BOOL: np.dtype(np.bool_),

@@ -7,6 +7,8 @@ from npusim.ops import (  # noqa: F401
     elements,
     elementwise,
     extremes,
+    fixed_norms,
+    fixed_point,
     integer,
     matmul,
     movement,

@@ -18,7 +18,7 @@ from npusim.ops.tiling.rules import BY_ELEMENT
 _ACCEPTED = {
     "float": {dtype for dtype in DType if dtype.is_float},
     "numeric": {dtype for dtype in DType if dtype is not BOOL and dtype.bits > 4},
-    "bool": {BOOL},
+    "bool or integer": {BOOL, *(dtype for dtype in DType if dtype.is_integer and dtype.bits > 4)},
     "plain": set(DType),
 }
 
@@ -50,12 +50,13 @@ def declare_elementwise(
     reference.__doc__ = f"{doc} Takes {accepts} operands."
     arity = function.nin if isinstance(function, np.ufunc) else len(signature(function).parameters)
     rule, commutative = {1: (unary, False), 2: (binary, commutative)}[arity]
-    _elementwise(kind, rule, ulps, interval, cost, commutative)(reference)
+    elementwise(kind, rule, ulps, interval, cost, commutative)(reference)
 
 
-def _elementwise(
+def elementwise(
     kind: str, rule: Any, ulps: float, interval: IntervalRule, cost: Cost, commutative: bool | None = False
 ) -> Callable[[Function], Function]:
+    """Declares a primitive with a type rule of its own, by its `reference(op, *arrays)`."""
     facts = {
         "ulps": ulps,
         "bound": partial(bounds.pointwise, interval),
@@ -63,6 +64,11 @@ def _elementwise(
         "commutative": commutative,
     }
     return primitive(kind, "elementwise", rule, tiling=BY_ELEMENT, **facts)
+
+
+def integer_type(x: TensorType) -> TensorType:
+    require(x.dtype.is_integer and x.dtype.bits > 4, "expected integer operands")
+    return x
 
 
 def _remainder(x: Array, y: Array) -> Any:
@@ -116,10 +122,11 @@ _declare("cos", np.cos, "float", 1, bounds.wave, TRANSCENDENTAL, "The cosine.")
 _symmetric("eq", np.equal, "plain", EXACT, bounds.equality, SIMPLE, "`x == y`, as bool.", BOOL)
 _declare("lt", np.less, "numeric", EXACT, monotonic, SIMPLE, "`x < y`, as bool.", BOOL)
 _declare("le", np.less_equal, "numeric", EXACT, monotonic, SIMPLE, "`x <= y`, as bool.", BOOL)
-_symmetric("and", np.logical_and, "bool", EXACT, rising, SIMPLE, "True where both are.")
-_symmetric("or", np.logical_or, "bool", EXACT, rising, SIMPLE, "True where either is.")
-_symmetric("xor", np.logical_xor, "bool", EXACT, monotonic, SIMPLE, "True where exactly one is.")
-_declare("not", np.logical_not, "bool", EXACT, monotonic, SIMPLE, "True where `x` is false.")
+_bitwise = partial(_symmetric, accepts="bool or integer", ulps=EXACT, interval=bounds.scrambled, cost=SIMPLE)
+_bitwise("and", np.bitwise_and, doc="The bits that both have.")
+_bitwise("or", np.bitwise_or, doc="The bits that either has.")
+_bitwise("xor", np.bitwise_xor, doc="The bits that exactly one has.")
+_declare("not", np.invert, "bool or integer", EXACT, monotonic, SIMPLE, "Flips every bit.")
 
 
 def _select_type(condition: TensorType, x: TensorType, y: TensorType) -> TensorType:
@@ -128,7 +135,7 @@ def _select_type(condition: TensorType, x: TensorType, y: TensorType) -> TensorT
     return x.with_shape(broadcast_shapes(condition.shape, x.shape, y.shape))
 
 
-@_elementwise("select", _select_type, EXACT, bounds.choice, SIMPLE)
+@elementwise("select", _select_type, EXACT, bounds.choice, SIMPLE)
 def _select(op: Op, condition: Array, x: Array, y: Array) -> Array:
     """`x` where the condition holds, and `y` elsewhere."""
     return np.where(condition, x, y)
@@ -139,7 +146,7 @@ def _cast_type(x: TensorType, *, to: DType) -> TensorType:
     return x.with_element(to)
 
 
-@_elementwise("cast", _cast_type, ROUNDED, bounds.conversion, SIMPLE)
+@elementwise("cast", _cast_type, ROUNDED, bounds.conversion, SIMPLE)
 def _cast(op: Op, x: Array) -> Any:
     """Converts to the dtype `to`. Floats round to nearest even and overflow to inf; integers wrap.
     A float becomes an integer by rounding toward zero and saturating, with 0 for NaN."""

@@ -3,7 +3,7 @@
 from functools import reduce
 from math import prod
 
-from npusim.ir import F32, I8, I32, U8, Builder, DType, Shape, Value, require
+from npusim.ir import F32, I4, I8, I16, I32, U4, U8, U16, Builder, DType, Shape, Value, require
 from npusim.ops.declare import composite, composite_with
 from npusim.ops.idioms import reduced, reshaped, widened
 
@@ -54,35 +54,39 @@ def rescale(b: Builder, x: Value, *scales: Value, to: DType = F32) -> Value:
     return b.convert(b.mul(b.cast(x, to=F32), reduce(b.mul, [widened(b, scale) for scale in scales])), to)
 
 
+_SIGNED = {U4: I4, U8: I8, U16: I16}
+
+
 def _shifted(b: Builder, x: Value) -> Value:
-    return b.cast(b.sub(b.cast(x, to=I32), 128), to=I8)
+    signed = _SIGNED[x.dtype]
+    return b.cast(b.sub(b.cast(x, to=I32), -signed.range[0]), to=signed)
 
 
 def as_signed(b: Builder, x: Value, zero: Value) -> tuple[Value, Value]:
-    """8-bit codes as i8, and their zero point as i32. A u8 tensor drops by 128, and so must its zero point."""
-    require(
-        x.dtype in (I8, U8) and zero.dtype is x.dtype, "expected i8 or u8 codes, and zero points like them"
-    )
+    """Signed codes, and their zero point as i32. Unsigned ones drop by half their range, and so must that."""
+    fits = x.dtype.is_integer and x.dtype.bits <= 16 and zero.dtype is x.dtype
+    require(fits, "expected codes of up to 16 bits, and zero points like them")
     wide = b.cast(zero, to=I32)
-    if x.dtype is I8:
+    if x.dtype not in _SIGNED:
         return x, wide
-    return _shifted(b, x), b.sub(wide, 128)
+    return _shifted(b, x), b.sub(wide, 1 << x.dtype.bits - 1)
 
 
-def _sums(b: Builder, x: Value, axis: int) -> Value:
-    return b.reduce(b.cast(x, to=I32), kind="sum", axis=axis)
+def _sums(b: Builder, x: Value, axis: int, to: DType) -> Value:
+    return b.reduce(b.cast(x, to=to), kind="sum", axis=axis)
 
 
 @composite
 def matmul_integer(b: Builder, x: Value, w: Value, x_zero: Value, w_zero: Value) -> Value:
-    """`(x - x_zero) @ (w - w_zero)` in i32, for any mix of i8 and u8. A zero point is a scalar, or has one
-    entry for each row of `x` (`[..., M, 1]`) or each column of `w` (`[..., 1, N]`, or `[N]`)."""
+    """`(x - x_zero) @ (w - w_zero)`, in i32 for 8-bit `x` and i64 for 16-bit. A zero point is a scalar, or has
+    one entry for each row of `x` (`[..., M, 1]`) or each column of `w` (`[..., 1, N]`, or `[N]`)."""
     require(x_zero.shape[-1:] in ((), (1,)), "x_zero must be the same along a row")
     require(w_zero.shape[-2:-1] in ((), (1,)), "w_zero must be the same along a column")
     (x, x_zero), (w, w_zero) = as_signed(b, x, x_zero), as_signed(b, w, w_zero)
     product = b.matmul(x, w)
-    columns = b.sub(_sums(b, w, -2), b.mul(w_zero, x.shape[-1]))
-    result = b.sub(b.sub(product, b.mul(x_zero, columns)), b.mul(_sums(b, x, -1), w_zero))
+    x_zero, w_zero = (b.convert(zero, product.dtype) for zero in (x_zero, w_zero))
+    columns = b.sub(_sums(b, w, -2, product.dtype), b.mul(w_zero, x.shape[-1]))
+    result = b.sub(b.sub(product, b.mul(x_zero, columns)), b.mul(_sums(b, x, -1, product.dtype), w_zero))
     require(result.shape == product.shape, "the zero points must broadcast to the product")
     return result
 
@@ -100,19 +104,19 @@ def conv_integer(
     dilations: Shape,
     groups: int = 1,
 ) -> Value:
-    """`conv(x - x_zero, w - w_zero)` in i32, for any mix of i8 and u8. `x_zero` is a scalar; `w_zero` is one
+    """`conv(x - x_zero, w - w_zero)`, in the dtypes of `matmul_integer`. `x_zero` is a scalar; `w_zero` is one
     too, or has an entry for each filter."""
     require(x_zero.rank == 0, "x_zero must be a scalar")
     place = {"strides": strides, "pads": pads, "dilations": dilations, "groups": groups}
     signed, x_zero = as_signed(b, x, x_zero)
-    fill = b.cast(x_zero, to=I8)  # so that padding stands for 0
+    fill = b.cast(x_zero, to=signed.dtype)  # so that padding stands for 0
     filters, wide_zero = as_signed(b, w, w_zero or b.scalar(0, w.dtype))
     result = b.conv(signed, filters, fill, **place)
     per_filter = (w.shape[0], *[1] * (x.rank - 2))
-    totals = b.reshape(
-        _sums(b, b.reshape(filters, shape=(w.shape[0], prod(w.shape[1:]))), 1), shape=per_filter
-    )
-    if w_zero is not None or w.dtype is U8:
+    x_zero, wide_zero = (b.convert(zero, result.dtype) for zero in (x_zero, wide_zero))
+    rows = b.reshape(filters, shape=(w.shape[0], prod(w.shape[1:])))
+    totals = b.reshape(_sums(b, rows, 1, result.dtype), shape=per_filter)
+    if w_zero is not None or w.dtype in _SIGNED:
         wide_zero = reshaped(b, wide_zero, per_filter if wide_zero.type.size > 1 else ())
         totals = b.sub(totals, b.mul(wide_zero, prod(w.shape[1:])))
         result = _less_window_sums(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from npusim.ir import F16, F32, I8, I32, U8, Array, Data, DType, Op, TensorType, require
+from npusim.ir import F16, F32, I4, I8, I16, I32, I64, U8, Array, Data, DType, Op, TensorType, require
 from npusim.ops.bounds.arithmetic import UNIT, Arithmetic, stretched
 from npusim.ops.bounds.interval import Bound, Enclosure, as_bound
 from npusim.ops.bounds.sums import summed
@@ -83,9 +83,12 @@ def product_types(a: TensorType, b: TensorType, acc: DType, to: DType | None) ->
     require(acc in (F32, F16), "acc must be f32 or f16")
     if a.element in (I8, U8):
         require(
-            b.element in (I8, U8) and to in (None, I32), "8-bit integers multiply each other and give i32"
+            b.element in (I4, I8, U8) and to in (None, I32), "8-bit integers take i4, i8 or u8 and give i32"
         )
         return I32, I32
+    if a.element is I16:
+        require(b.element in (I4, I8, I16) and to in (None, I64), "i16 takes i4, i8 or i16 and gives i64")
+        return I64, I64
     require(to is None or to.is_float, "to must be a float type")
     if a.quantised:
         require(b.quantised, "quantised activations need quantised weights")
@@ -94,14 +97,14 @@ def product_types(a: TensorType, b: TensorType, acc: DType, to: DType | None) ->
             a.format == activation_format(group), "activations must be as quantize makes them, in b's groups"
         )
         return (F32 if group else I32), to or F32
-    require(a.is_float, "expected float, i8, u8 or quantised operands")
+    require(a.is_float, "expected float, i8, u8, i16 or quantised operands")
     widens = a.element is F32 and b.is_float  # exact, so weights can stay as narrow as they are stored
     require(b.quantised or b.element is a.element or widens, "expected operands of one dtype; add a cast")
     return F32, to or a.dtype
 
 
 def exact_product(a: Array, b: Array) -> Any:
-    """`a @ b`. 8-bit products sum exactly in float64, where NumPy is far quicker than in integers."""
+    """`a @ b`. Integer products sum exactly in float64, where NumPy is far quicker than in integers."""
     if a.dtype.kind == "f":
         return a @ b
     return (a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64)
@@ -168,9 +171,10 @@ def _matmul_bound(op: Op, operands: Sequence[Enclosure], arithmetic: Arithmetic)
 )
 def _matmul(op: Op, a: Data, b: Data, start: Array | None = None) -> Any:
     """`a @ b` over broadcast batch axes, with `b` as `[N, K]` if `transpose_b`. Floats are summed in order of
-    k by fused multiply-adds that round to `acc`. Any mix of i8 and u8 gives i32. `b` may be a half type
-    beside an f32 `a`. It may also be quantised, and then `a` may be too. The result has the dtype `to`, by
-    default that of `a`, or f32 if `a` is quantised."""
+    k by fused multiply-adds that round to `acc`. i8 or u8 times i4, i8 or u8 gives i32, and i16
+    times i4, i8 or i16 gives i64, the wide accumulator. `b` may be a half type beside an f32 `a`. It may also be
+    quantised, and then `a` may be too. The result has the dtype `to`, by default that of `a`, or f32 if `a`
+    is quantised."""
     if isinstance(a, Quantised) and isinstance(b, Quantised) and b.format.group is None:
         return _per_channel(op, a, b, start)
     left, right = (x.dequantise() if isinstance(x, Quantised) else x for x in (a, b))

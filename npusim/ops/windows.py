@@ -76,7 +76,7 @@ def _conv_type(
     resume: bool = False,
 ) -> TensorType:
     fill, start = split_start([type for type in (fill, start) if type], resume)
-    require(not (x.quantised or w.quantised), "expected float, i8 or u8 operands")
+    require(not (x.quantised or w.quantised), "expected float or integer operands")
     require(not x.is_float or w.dtype is x.dtype, "expected operands of one dtype; add a cast")
     require(fill in (None, x.with_shape(())), "fill must be a scalar of x's dtype")
     positions = _positions(x, w.shape[2:], strides, pads, dilations)

@@ -18,8 +18,12 @@ def floating(dtype: DType) -> bool:
     return dtype.is_float
 
 
+def integer(dtype: DType) -> bool:
+    return dtype.is_integer and dtype.bits > 4
+
+
 def numeric(dtype: DType) -> bool:
-    return dtype.is_float or (dtype.is_integer and dtype.bits > 4)
+    return dtype.is_float or integer(dtype)
 
 
 def shapes(min_rank: int = 0, max_rank: int = 4, max_size: int = 37) -> st.SearchStrategy[Shape]:

@@ -13,6 +13,7 @@ from npusim.ir import (
     F32,
     I4,
     I8,
+    I16,
     I32,
     I64,
     U4,
@@ -24,13 +25,13 @@ from npusim.ir import (
     definition,
 )
 from npusim.ops.matmul import activation_format
-from npusim.testing.drawing import Accepts, Drawing, floating, formats, numeric
+from npusim.testing.drawing import Accepts, Drawing, floating, formats, integer, numeric
 
 Move = Callable[[Drawing], Value]
 MOVES: dict[str, Move] = {}
 
 
-def _move(function: Move) -> Move:
+def move(function: Move) -> Move:
     MOVES[function.__name__.removeprefix("_")] = function
     return function
 
@@ -40,7 +41,11 @@ def _any(dtype: DType) -> bool:
 
 
 def _multiplies(dtype: DType) -> bool:
-    return dtype.is_float or dtype in (I8, U8)
+    return dtype.is_float or dtype in (I8, U8, I16)
+
+
+def _weight_type(d: Drawing, x: Value) -> DType:
+    return x.dtype if x.type.is_float else d.choice([I8, I4, I16] if x.dtype is I16 else [I8, U8, I4])
 
 
 def _octet(dtype: DType) -> bool:
@@ -62,7 +67,8 @@ def _elementwise(kind: str, accepts: Accepts, d: Drawing) -> Value:
 _ELEMENTWISE: dict[Accepts, str] = {
     numeric: "add sub mul div rem pow max min neg abs lt le relu",
     floating: "floor ceil round sqrt exp log erf tanh sin cos sigmoid silu",
-    lambda dtype: dtype is BOOL: "and or xor not",
+    lambda dtype: dtype is BOOL or integer(dtype): "and or xor not",
+    integer: "clz",
     _any: "eq",
 }
 MOVES |= {
@@ -72,34 +78,34 @@ MOVES |= {
 }
 
 
-@_move
+@move
 def _select(d: Drawing) -> Value:
     x = d.operand(_any)
     return d.b.select(d.partner(x, BOOL), x, d.partner(x))
 
 
-@_move
+@move
 def _cast(d: Drawing) -> Value:
     return d.b.cast(d.operand(_any), to=d.dtype(_any))
 
 
-@_move
+@move
 def _leaky_relu(d: Drawing) -> Value:
     return d.b.leaky_relu(d.operand(), slope=d.choice([0.01, 0.2, 1.5, -0.5, 0.0]))
 
 
-@_move
+@move
 def _gelu(d: Drawing) -> Value:
     return d.b.gelu(d.operand(), approximate=d.flip())
 
 
-@_move
+@move
 def _swiglu(d: Drawing) -> Value:
     x = d.operand()
     return d.b.swiglu(x, d.tensor(x.shape, x.dtype))
 
 
-@_move
+@move
 def _reshape(d: Drawing) -> Value:
     x = d.operand(_any)
     size = x.type.size
@@ -107,13 +113,13 @@ def _reshape(d: Drawing) -> Value:
     return d.b.reshape(x, shape=d.choice([(rows, size // rows), (size,), (size // rows, 1, rows)]))
 
 
-@_move
+@move
 def _transpose(d: Drawing) -> Value:
     x = d.operand(_any, 2)
     return d.b.transpose(x, perm=d.rng.permutation(x.rank))
 
 
-@_move
+@move
 def _slice(d: Drawing) -> Value:
     x = d.operand(_any, 1)
     taken = [range(size)[d.integer(0, size - 1) :: d.choice([1, 1, 2, -1, -3])] for size in x.shape]
@@ -121,19 +127,19 @@ def _slice(d: Drawing) -> Value:
     return d.b.slice(x, starts=starts, sizes=sizes, steps=steps)
 
 
-@_move
+@move
 def _broadcast(d: Drawing) -> Value:
     x = d.operand(_any, 0, 3)
     return d.b.broadcast(x, shape=[d.integer(1, 3) if size == 1 else size for size in (1, *x.shape)])
 
 
-@_move
+@move
 def _iota(d: Drawing) -> Value:
     x = d.operand(numeric, 1)
     return d.b.add(x, d.b.convert(d.b.iota(size=x.shape[-1], to=d.choice([I32, I64, F32])), x.dtype))
 
 
-@_move
+@move
 def _concat(d: Drawing) -> Value:
     x = d.operand(_any, 1)
     axis = d.axis(x)
@@ -141,7 +147,7 @@ def _concat(d: Drawing) -> Value:
     return d.b.concat(x, *more, axis=axis)
 
 
-@_move
+@move
 def _gather(d: Drawing) -> Value:
     shape = d.choice([(3,), (), (2, 2)])
     if d.flip():
@@ -152,7 +158,7 @@ def _gather(d: Drawing) -> Value:
     return d.b.gather(x, d.indices(shape, x.shape[axis]), axis=axis)
 
 
-@_move
+@move
 def _gather_elements(d: Drawing) -> Value:
     x = d.operand(_any, 1)
     axis = d.axis(x)
@@ -161,7 +167,7 @@ def _gather_elements(d: Drawing) -> Value:
     )
 
 
-@_move
+@move
 def _scatter(d: Drawing) -> Value:
     x, count = d.operand(numeric, 1), d.integer(1, 4)
     rows = d.tensor((count, *x.shape[1:]), x.dtype)
@@ -169,7 +175,7 @@ def _scatter(d: Drawing) -> Value:
     return d.b.scatter(x, d.indices((count,), x.shape[0]), rows, mode=mode)
 
 
-@_move
+@move
 def _update(d: Drawing) -> Value:
     x = d.operand(_any, 1)
     axis = d.axis(x)
@@ -177,19 +183,19 @@ def _update(d: Drawing) -> Value:
     return d.b.update(cache, x, axis=axis)
 
 
-@_move
+@move
 def _reduce(d: Drawing) -> Value:
     x = d.operand(numeric, 1)
     return d.b.reduce(x, kind=d.choice(["sum", "max", "min", "prod"]), axis=d.axis(x), acc=_accumulator(d, x))
 
 
-@_move
+@move
 def _cumsum(d: Drawing) -> Value:
     x = d.operand(numeric, 1)
     return d.b.cumsum(x, axis=d.axis(x))
 
 
-@_move
+@move
 def _sort(d: Drawing) -> Value:
     x = d.operand(numeric, 1)
     return d.choice(d.b.emit("sort", [x], {"axis": d.axis(x), "descending": d.flip()}).results)
@@ -203,7 +209,7 @@ def _placement(d: Drawing, x: Value) -> tuple[list[int], dict[str, Any]]:
     return window, {"strides": [d.integer(1, 2) for _ in window], "pads": pads, "dilations": dilations}
 
 
-@_move
+@move
 def _pool(d: Drawing) -> Value:
     x = d.operand(numeric, 3, 5)
     window, place = _placement(d, x)
@@ -214,10 +220,10 @@ def _filters(d: Drawing, x: Value) -> tuple[Value, dict[str, Any]]:
     window, place = _placement(d, x)
     groups = d.choice([n for n in range(1, x.shape[1] + 1) if x.shape[1] % n == 0])
     shape = (groups * d.integer(1, 5), x.shape[1] // groups, *window)
-    return d.constant(shape, x.dtype if x.type.is_float else d.choice([I8, U8])), {**place, "groups": groups}
+    return d.constant(shape, _weight_type(d, x)), {**place, "groups": groups}
 
 
-@_move
+@move
 def _conv(d: Drawing) -> Value:
     x = d.operand(_multiplies, 3, 5)
     w, place = _filters(d, x)
@@ -225,7 +231,7 @@ def _conv(d: Drawing) -> Value:
     return d.b.conv(x, w, *fill, acc=_accumulator(d, x), **place)
 
 
-@_move
+@move
 def _conv_integer(d: Drawing) -> Value:
     x = d.operand(_octet, 3, 4)
     w, place = _filters(d, x)
@@ -233,21 +239,20 @@ def _conv_integer(d: Drawing) -> Value:
     return d.b.conv_integer(x, w, d.tensor((), x.dtype), *zero, **place)
 
 
-@_move
+@move
 def _matmul(d: Drawing) -> Value:
     x, n = d.operand(_multiplies, 2), d.size()
     k, form = x.shape[-1], d.choice(["plain", "weights", "both"]) if x.type.is_float else "plain"
     if form == "plain":
         transposed, batch = d.flip(), d.choice([(), x.shape[:-2]])
-        dtype = x.dtype if x.type.is_float else d.choice([I8, U8])
-        w = d.tensor((*batch, n, k) if transposed else (*batch, k, n), dtype)
+        w = d.tensor((*batch, n, k) if transposed else (*batch, k, n), _weight_type(d, x))
         return d.b.matmul(x, w, transpose_b=transposed, acc=_accumulator(d, x))
     w = d.constant((n, k), d.draw(formats()))
     a = x if form == "weights" else d.b.quantize(x, format=activation_format(w.type.format.group))
     return d.b.matmul(a, w, transpose_b=True, to=x.dtype)
 
 
-@_move
+@move
 def _linear(d: Drawing) -> Value:
     """A layer as models have it: constant weights, a bias, and perhaps an activation and a residual."""
     x, n = d.operand(min_rank=2), d.size()
@@ -257,7 +262,7 @@ def _linear(d: Drawing) -> Value:
     return d.b.add(y, d.tensor(y.shape, y.dtype)) if d.flip() else y
 
 
-@_move
+@move
 def _matmul_integer(d: Drawing) -> Value:
     x, n = d.operand(_octet, 2), d.size()
     w = d.tensor((x.shape[-1], n), d.choice([I8, U8]))
@@ -265,12 +270,12 @@ def _matmul_integer(d: Drawing) -> Value:
     return d.b.matmul_integer(x, w, *zeros)
 
 
-@_move
+@move
 def _quantize(d: Drawing) -> Value:
     return d.b.quantize(d.operand(min_rank=1), format=activation_format(d.choice([None, 2, 8, 32])))
 
 
-@_move
+@move
 def _dequantize(d: Drawing) -> Value:
     x = d.operand(min_rank=1)
     return d.b.add(x, d.b.dequantize(d.constant(x.shape, d.draw(formats())), to=x.dtype))
@@ -281,24 +286,24 @@ def _scale_and_zero(d: Drawing, x: Value, dtype: DType) -> tuple[Value, Value]:
     return d.b.constant(np.asarray(d.rng.uniform(0.01, 0.1, shape), np.float32)), d.constant(shape, dtype)
 
 
-@_move
+@move
 def _quantize_linear(d: Drawing) -> Value:
     x = d.operand()
     return d.b.quantize_linear(x, *_scale_and_zero(d, x, d.choice([I8, U8, I4, U4])))
 
 
-@_move
+@move
 def _dequantize_linear(d: Drawing) -> Value:
     x = d.operand(lambda dtype: dtype in (I8, U8, I4, U4))
     return d.b.dequantize_linear(x, *_scale_and_zero(d, x, x.dtype)[: d.integer(1, 2)])
 
 
-@_move
+@move
 def _dynamic_quantize_linear(d: Drawing) -> Value:
     return d.b.dequantize_linear(*d.b.emit("dynamic_quantize_linear", [d.operand()], {}).results)
 
 
-@_move
+@move
 def _rescale(d: Drawing) -> Value:
     x = d.operand(lambda dtype: dtype is I32)
     return d.b.rescale(x, *(d.partner(x, F32) for _ in range(d.integer(1, 2))), to=d.dtype(floating))
@@ -321,13 +326,13 @@ MOVES |= {kind: partial(_softmax, kind) for kind in ("softmax", "log_softmax")}
 MOVES |= {"layer_norm": partial(_norm, "layer_norm", 2), "rms_norm": partial(_norm, "rms_norm", 1)}
 
 
-@_move
+@move
 def _mean(d: Drawing) -> Value:
     x = d.operand()
     return d.b.mean(x, axes=d.axes(x), acc=_accumulator(d, x))
 
 
-@_move
+@move
 def _rope(d: Drawing) -> Value:
     x = d.operand(min_rank=2)
     if x.shape[-1] == 1:
@@ -336,7 +341,7 @@ def _rope(d: Drawing) -> Value:
     return d.b.rope(x, d.constant(shape, x.dtype), d.constant(shape, x.dtype), interleaved=d.flip())
 
 
-@_move
+@move
 def _attention(d: Drawing) -> Value:
     q = d.operand(min_rank=2)
     q = q if q.rank == 4 else d.b.reshape(q, shape=(1, prod(q.shape[:-2]), *q.shape[-2:]))
@@ -361,14 +366,14 @@ _COMPOSITES = (
 )
 
 
-@_move
+@move
 def _spelled(d: Drawing) -> Value:
     op = MOVES[d.choice(_COMPOSITES.split())](d).producer
     assert op
     return d.b.inline(decomposition(op), op.operands)[0]
 
 
-@_move
+@move
 def _fused(d: Drawing) -> Value:
     """A drawn op and an activation after it, as one op."""
     op = MOVES[d.choice(["linear", "layer_norm", "swiglu", "softmax"])](d).producer

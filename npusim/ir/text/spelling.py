@@ -4,11 +4,11 @@ import math
 import re
 import struct
 
-from npusim.ir.types import BOOL, U4, U8, DType
+from npusim.ir.types import BOOL, U4, U8, U16, DType
 
 VERSION = 1
 
-DTYPE_NAMES = {dtype: str(dtype) for dtype in DType} | {U4: "ui4", U8: "ui8", BOOL: "i1"}
+DTYPE_NAMES = {dtype: str(dtype) for dtype in DType} | {U4: "ui4", U8: "ui8", U16: "ui16", BOOL: "i1"}
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 _UNSAFE = re.compile(rb"[^ !#-\[\]-~]")

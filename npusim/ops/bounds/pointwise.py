@@ -93,6 +93,14 @@ def power(op: Op, x: Bound, y: Bound) -> Bound:
     return bound.unless((x.low < 0) & y.uncertain)
 
 
+def scrambled(op: Op, *operands: Bound) -> Bound:
+    """For an op on bits. Between two integers it can give anything, but a bool has no values between its ends."""
+    bound, dtype = monotonic(op, *operands), op.result.dtype
+    for x in operands if dtype is not BOOL else ():
+        bound = bound.unless(x.uncertain, dtype)
+    return bound
+
+
 def wave(op: Op, x: Bound) -> Bound:
     return Bound.around(_apply(op, x.middle), x.radius)  # the slope of a sine is at most 1
 
