@@ -1,4 +1,5 @@
 import io
+import os
 from pathlib import Path
 
 import ml_dtypes
@@ -167,3 +168,32 @@ def test_damaged_text_loads_or_is_refused_with_a_line(edits):
         assert str(error).split(":")[1].isdigit()
     else:
         assert len(from_text(to_text(graph)).ops) == len(graph.ops)
+
+
+def _rewritten(path):
+    with path.open("r+b") as file:
+        file.seek(-64, os.SEEK_END)
+        file.write(bytes(64))
+    os.utime(path, ns=(0, path.stat().st_mtime_ns + 10**9))
+
+
+def saved_product(path, seed):
+    b, w = Builder(), np.random.default_rng(seed).standard_normal((256, 256), np.float32)
+    save(b.build({"y": b.matmul(b.input("x", (256, 256)), b.constant(w))}), path)
+    return w
+
+
+@pytest.mark.parametrize("change", [_rewritten, lambda path: os.truncate(path, 200)], ids=["bytes", "length"])
+def test_weights_that_change_between_loading_and_the_first_run_are_refused(tmp_path, change):
+    saved_product(tmp_path / "m.mlir", 0)
+    program = npusim.compile(npusim.load(tmp_path / "m.mlir"))
+    change(tmp_path / "m.safetensors")
+    with pytest.raises(NpusimError, match="m.safetensors has changed since it was loaded"):
+        program.run({"x": np.eye(256, dtype=np.float32)})
+
+
+def test_a_loaded_graph_keeps_its_weights_when_another_is_saved_in_its_place(tmp_path):
+    w = saved_product(tmp_path / "m.mlir", 0)
+    program = npusim.compile(npusim.load(tmp_path / "m.mlir"))
+    saved_product(tmp_path / "m.mlir", 1)
+    np.testing.assert_array_equal(program.run({"x": np.eye(256, dtype=np.float32)}).outputs["y"], w)

@@ -14,6 +14,7 @@ from npusim.files import check_unnamed, note_input
 from npusim.ir.recipes import Box, Recipe, Source, as_slices
 from npusim.ir.types import I4, I8, U4, U8, Array, Data, DType, TensorType
 from npusim.quant import Quantised
+from npusim.weight_files import WeightFile
 
 _BYTE_WIDE = {I4: I8, U4: U8}  # safetensors has no 4-bit integers
 
@@ -85,11 +86,13 @@ class WeightsFile:
         note_input(path or "")
 
     @cached_property
+    def _watched(self) -> WeightFile | None:
+        return WeightFile(self.path) if self.path and self.path.exists() else None
+
+    @cached_property
     def _file(self) -> Any:
-        if self.path is None or not self.path.exists():
-            return None
         try:
-            return safe_open(self.path, framework="np")
+            return self._watched and safe_open(self._watched.path, framework="np")
         except (SafetensorError, OSError) as error:
             raise NpusimError(
                 f"{self.path} is not a whole safetensors file ({error}); write it again"
@@ -106,14 +109,15 @@ class WeightsFile:
                 self._check(key, expected)
 
         def fetch(box: Box) -> Data:
-            if self._file is None:
+            if self._watched is None:
                 raise MissingWeights(
                     f"running needs the weights file {self.path}; only estimates work without it"
                 )
             rows = None
             if type.rank > type.quantised and type.size and box[0] and box[0].step == 1:
                 rows, box = box[0], (range(len(box[0])), *box[1:])
-            arrays = [self._read(key, rows) for key in layout]
+            with self._watched.unchanged(held_open=True):
+                arrays = [self._read(key, rows) for key in layout]
             if type.quantised:
                 return Quantised(type.format, type.shape[-1], *arrays)[as_slices(box)]
             return np.asarray(arrays[0][as_slices(box)], type.dtype.numpy)
