@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from math import inf
+from typing import Any
 
-from npusim.ir import F32, Builder, Op, Shape, TensorType, Value, require
+import numpy as np
+
+from npusim.ir import F32, Builder, DType, Op, Shape, TensorType, Value, require
 from npusim.ops.bounds import Arithmetic
-from npusim.ops.bounds.interval import Enclosure
+from npusim.ops.bounds.interval import Enclosure, as_bound
 from npusim.ops.bounds.walk import decomposed
 from npusim.ops.declare import composite, composite_with
 from npusim.ops.idioms import size_of, sliced, widened
@@ -48,11 +51,18 @@ def _tile_shift(op: Op, tile: Placement) -> dict[str, int]:
 
 
 def _attention_bound(op: Op, operands: Sequence[Enclosure], arithmetic: Arithmetic) -> Sequence[Enclosure]:
-    keys = op.operands[1].shape[2]
-    rescales = -(-keys // (op.attrs["key_block"] or keys or 1)) + op.attrs["resume"]
-    return decomposed(
-        op, operands, replace(arithmetic, rescales=rescales) if arithmetic.typed else arithmetic
-    )
+    if not arithmetic.typed:
+        return decomposed(op, operands, arithmetic)
+    keys, acc = op.operands[1].shape[2], op.attrs["acc"]
+    blocks = -(-keys // (op.attrs["key_block"] or keys or 1))
+    arithmetic = replace(arithmetic, rescales=blocks + op.attrs["resume"])
+    bound = as_bound(decomposed(op, operands, arithmetic)[0])
+    if blocks < 2 or acc is F32:
+        return [bound]
+    # Until a later block raises the maximum, any weight may be 1, so a sum can overflow on the way.
+    sizes = np.maximum.reduce([np.abs(end) for end in as_bound(operands[2]).ends]).sum(axis=2, keepdims=True)
+    lost = sizes.max(axis=3, keepdims=True, initial=0) * (1 + arithmetic.growth(keys, acc)) > acc.range[1]
+    return [bound.unless(np.repeat(lost, op.result.shape[1] // lost.shape[1], axis=1))]
 
 
 def _attention_macs(op: Op, shapes: Sequence[Shape]) -> int:
@@ -93,15 +103,18 @@ def attention(
     window: int = 0,
     shift: int = 0,
     softcap: float = 0.0,
+    mask_floor: float | None = None,
     key_block: int = 0,
+    acc: DType = F32,
     raw: bool = False,
     resume: bool = False,
 ) -> Value:
     """`softmax(q @ k' * scale + mask) @ v` in f32, for `q` of `[B, H, T, D]` and `k` and `v` of `[B, G, S, D]`,
     which may be of any float type or quantised. Each run of `H / G` heads shares a key head. Query `i` stands at
     key `i + S - T + shift`: if `causal` it sees no later key, and with a `window` none that many or more before.
-    `softcap` squashes scores with `tanh` before the mask. A row that sees no key gives zeros. The softmax is
-    renormalised every `key_block` keys (0: once). The accumulator is each row's weighted sum, maximum and total."""
+    `softcap` squashes scores with `tanh` before the mask. A mask entry at or below `mask_floor` replaces its score,
+    whatever that is. A row that sees no key gives zeros. Sums round to `acc` at each step, and are renormalised
+    every `key_block` keys (0: once). The accumulator is each row's weighted sum, maximum and total."""
     mask, start = split_start([x for x in (mask, start) if x is not None], resume)
     require(q.rank == k.rank == v.rank == 4, "expected operands of [batch, heads, tokens, size]")
     require(k.shape[:3] == v.shape[:3] and k.shape[0] == q.shape[0], "batch, key heads or keys differ")
@@ -111,7 +124,7 @@ def attention(
     size = v.shape[3]
     check_start(start.type if start else None, resume, TensorType((*q.shape[:3], size + 2), F32))
 
-    scores = b.mul(_per_head(b, widened(b, q), b.convert(k, F32), transpose_b=True), scale)
+    scores = b.mul(_per_head(b, widened(b, q), b.convert(k, F32), transpose_b=True, acc=acc), scale)
     if softcap:
         scores = b.mul(b.tanh(b.div(scores, softcap)), softcap)
     if mask is not None:
@@ -119,7 +132,10 @@ def attention(
             broadcast_shapes(scores.shape, mask.shape) == scores.shape,
             "the mask must broadcast to the scores",
         )
-        scores = b.add(scores, widened(b, mask))
+        mask = widened(b, mask)
+        scores = b.add(scores, mask)
+        if mask_floor is not None:
+            scores = b.select(b.le(mask, mask_floor), mask, scores)
     if causal or window:
         scores = b.select(_visible(b, scores.shape, causal, window, shift), scores, -inf)
 
@@ -128,25 +144,25 @@ def attention(
         peak = b.max(peak, sliced(b, start, -1, size, 1))
     level = b.select(b.eq(peak, -inf), 0, peak)
     weights = b.exp(b.sub(scores, level))
-    total = b.reduce(weights, kind="sum", axis=-1)
-    summed = _per_head(b, weights, b.convert(v, F32), transpose_b=False)
+    total, earlier = b.reduce(weights, kind="sum", axis=-1, acc=acc), []
     if start is not None:
         decay = b.exp(b.sub(sliced(b, start, -1, size, 1), level))
-        summed = b.add(summed, b.mul(sliced(b, start, -1, 0, size), decay))
+        earlier = [b.mul(sliced(b, start, -1, 0, size), decay)]
         total = b.add(total, b.mul(sliced(b, start, -1, size + 1, 1), decay))
+        total = b.reduce(total, kind="sum", axis=-1, acc=acc)  # which rounds it
+    summed = _per_head(b, weights, b.convert(v, F32), *earlier, acc=acc, resume=resume)
     if raw:
         return b.concat(summed, peak, total, axis=-1)
     return b.convert(b.div(summed, b.select(b.eq(total, 0), 1, total)), q.dtype)
 
 
-def _per_head(b: Builder, x: Value, shared: Value, transpose_b: bool) -> Value:
+def _per_head(b: Builder, x: Value, shared: Value, *start: Value, **attrs: Any) -> Value:
     """Multiplies each head of `x` with the key or value head that it shares."""
-    (batch, heads, *rows), groups = x.shape, shared.shape[1]
+    (batch, heads), groups = x.shape[:2], shared.shape[1]
     if heads == groups:
-        return b.matmul(x, shared, transpose_b=transpose_b)
-    grouped = b.reshape(x, shape=(batch, groups, heads // groups, *rows))
-    shared = b.reshape(shared, shape=(batch, groups, 1, *shared.shape[2:]))
-    product = b.matmul(grouped, shared, transpose_b=transpose_b)
+        return b.matmul(x, shared, *start, **attrs)
+    rows, *sums = (b.reshape(y, shape=(batch, groups, heads // groups, *y.shape[2:])) for y in (x, *start))
+    product = b.matmul(rows, b.reshape(shared, shape=(batch, groups, 1, *shared.shape[2:])), *sums, **attrs)
     return b.reshape(product, shape=(batch, heads, *product.shape[3:]))
 
 

@@ -356,9 +356,10 @@ def _attention(d: Drawing) -> Value:
         "softcap": [0.0, 0.0, 2.0],
         "key_block": [0, 16, 32],
         "causal": [False, True],
+        "mask_floor": [None, None, -0.5],
     }
     attrs = {name: d.choice(options) for name, options in drawn.items()}
-    return d.b.attention(q, k, v, *masks, scale=size**-0.5, **attrs)
+    return d.b.attention(q, k, v, *masks, scale=size**-0.5, acc=_accumulator(d, q), **attrs)
 
 
 _COMPOSITES = (

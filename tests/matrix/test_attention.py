@@ -3,11 +3,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import npusim
 from npusim.ir import Builder, Extent
 from npusim.ops.matmul import activation_format
 from npusim.quant import Format
 from npusim.runtime import Executable
-from tests.matrix.cases import assert_same_bits, draw, reference, run, seeds
+from npusim.testing import assert_agrees
+from tests.matrix.cases import assert_same_bits, draw, one_op, reference, run, seeds
 
 CACHES = [
     "f32",
@@ -25,6 +27,7 @@ options = st.fixed_dictionaries(
         "window": st.sampled_from([0, 0, 1, 20]),
         "softcap": st.sampled_from([0.0, 0.0, 2.0]),
         "key_block": st.sampled_from([0, 7, 64]),
+        "mask_floor": st.sampled_from([None, -0.5]),
     }
 )
 heads = st.sampled_from([(1, 1), (2, 2), (6, 2), (9, 1)])
@@ -65,9 +68,9 @@ def test_a_decoded_token_has_its_bits_from_the_prompt(rng, heads, sizes, cache, 
     assert_same_bits(alone, run("attention", q, k, v, **attrs)[one])
 
 
-@given(seeds, heads, sizes, options)
-def test_a_cut_between_key_blocks_changes_no_bit(rng, heads, sizes, attrs):
-    (q, k, v), attrs = operands(rng, heads, 50, 70, sizes, "f32"), attrs | {"key_block": 24}
+@given(seeds, heads, sizes, options, st.sampled_from(["f32", "f16"]))
+def test_a_cut_between_key_blocks_changes_no_bit(rng, heads, sizes, attrs, acc):
+    (q, k, v), attrs = operands(rng, heads, 50, 70, sizes, "f32"), attrs | {"key_block": 24, "acc": acc}
     start = run("attention", q, k[:, :, :48], v[:, :, :48], raw=True, shift=22, **attrs)
     resumed = run("attention", q, k[:, :, 48:], v[:, :, 48:], start, resume=True, **attrs)
     assert_same_bits(resumed, run("attention", q, k, v, **attrs))
@@ -111,3 +114,32 @@ def test_an_infinite_value_reaches_only_the_tokens_that_see_it(threads, window):
     expected = run("attention", q, k, v, threads=threads, **attrs)
     v[0, 0, 100, 5] = expected[0, 0, 100 : 100 + (window or 250), 5] = np.inf
     assert_same_bits(run("attention", q, k, v, threads=threads, **attrs), expected)
+
+
+@pytest.mark.parametrize(("accumulator", "expected"), [("f32", 1 + 2**-11), ("f16", 1)])
+def test_values_are_summed_in_the_accumulator_of_the_target(accumulator, expected):
+    """In f16, 2048 + 1 is 2048."""
+    q, k, v = (np.array(x, np.float32).reshape(1, 1, -1, 1) for x in ([0], [0, 0], [2048, 1]))
+    graph, inputs = one_op("attention", (q, k, v), scale=1.0)
+    program = npusim.compile(graph, set={"types.accumulator": accumulator})
+    assert [op.kind for op in program.graph.ops] == ["attention"]
+    assert program.run(inputs).outputs["y"].item() == 1024 * expected
+    assert any("sums floats in f16" in change for change in program.estimate().changes) == (expected == 1)
+
+
+def test_scores_and_weights_are_summed_in_the_accumulator():
+    q, k = np.ones((1, 1, 1, 2), np.float32), np.array([[[[2048, 1], [2048, 0]]]], np.float32)
+    v = np.array([1, 0], np.float32).reshape(1, 1, 2, 1)
+    assert run("attention", q, k, v, scale=1.0, acc="f16").item() == 0.5
+    # Weights of 1 and 2**-12 add up to 1.
+    k = np.array([[[[0, 0], [-12 * np.log(2), 0]]]], np.float32)
+    assert run("attention", q, k, v, scale=1.0, acc="f16").item() == 1
+
+
+@settings(max_examples=25)
+@given(seeds, heads, sizes, options, st.sampled_from([1, 3000]), st.booleans())
+def test_half_sums_stay_within_their_bound(rng, heads, sizes, attrs, size, resume):
+    q, k, v = operands(rng, heads, 9, 150, sizes, "f32")
+    attrs, v = attrs | {"acc": "f16"}, np.abs(v) * size
+    start = [run("attention", q, k, v / size, raw=True, **attrs)] * resume
+    assert_agrees(*one_op("attention", (q, k, v, *start), resume=resume, **attrs))

@@ -6,7 +6,6 @@ decoded alone gets the bits that it gets within a prompt.
 """
 
 import math
-import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -102,13 +101,14 @@ class Attention(NamedTuple):
     key_block: Val
     scale: Float
     softcap: Float
+    mask_floor: Float  # NaN if the mask only adds
     raw: Val
     workspace: Workspace
     epilogue: Val
 
 
-@variants(cache=("f32", "f16", "bf16", "i8"))
-def attention(cache: str) -> Kernel:
+@variants(cache=("f32", "f16", "bf16", "i8"), acc=("f32", "f16"))
+def attention(cache: str, acc: str) -> Kernel:
     @emitted
     def attend(e: Emitter, chunk: Val, scratch: Val, job: Attention) -> None:
         pieces = job.tokens.ceil_div(job.chunk_tokens)
@@ -116,7 +116,7 @@ def attention(cache: str) -> Kernel:
         for q, k, k_scales, v, v_scales, mask, start, row, column in job.heads.walk(e, 9, head, head + 1):
             keys = _Head(e, job.keys, KINDS[cache], k, k_scales)
             values = _Head(e, job.values, KINDS[cache], v, v_scales)
-            work = _Chunk(e, job, scratch, chunk % pieces * job.chunk_tokens, keys, values)
+            work = _Chunk(e, job, scratch, chunk % pieces * job.chunk_tokens, keys, values, KINDS[acc])
             work.begin(q, start)
             for first, end in work.key_blocks():
                 work.score(first, end)
@@ -187,10 +187,17 @@ class _Chunk:
     """The rows of a chunk are its tokens' heads, with the head counting fastest."""
 
     def __init__(
-        self, e: Emitter, job: Attention, scratch: Val, first_token: Val, keys: _Head, values: _Head
+        self,
+        e: Emitter,
+        job: Attention,
+        scratch: Val,
+        first_token: Val,
+        keys: _Head,
+        values: _Head,
+        acc: Kind,
     ) -> None:
         self.e, self.job, self.scratch, self.first_token = e, job, scratch, first_token
-        self.keys, self.values = keys, values
+        self.keys, self.values, self.acc = keys, values, acc
         self.tokens = job.chunk_tokens.min(job.tokens - first_token)
         self.rows = self.tokens * job.sharing
         self.queries = e.pointer(scratch, F32)
@@ -199,6 +206,12 @@ class _Chunk:
         )
         self.sums_stride, self.scores_stride = job.workspace[6:]
         self.reader = _Reader(keys, values, *self._seen(0, self.rows), wanted=self.rows <= _FEW_ROWS)
+
+    def _rounded(self, x: Val) -> Val:
+        return x.to(self.acc).to(F32)
+
+    def _add(self, x: Val, y: Val) -> Val:
+        return self._rounded(x + y)
 
     def _each_row(self) -> Iterator[tuple[Val, Val, Val]]:
         """A loop that gives each row with its token and its head."""
@@ -250,9 +263,9 @@ class _Chunk:
             left = (row[k].splat(e.lanes) for row in rows)
             right = ((lines + (k * stride + v * e.lanes)).load(e.lanes) for v in range(width))
             if len(rows) < width:  # The side with fewer operands is held in registers.
-                add_products([list(column) for column in zip(*sums)], right, list(left))
+                add_products([list(column) for column in zip(*sums)], right, list(left), self.acc)
             else:
-                add_products(sums, left, list(right))
+                add_products(sums, left, list(right), self.acc)
 
     def score(self, first: Val, end: Val) -> None:
         e, keys, size, width = self.e, self.keys, self.job.keys.size, STRIP * self.e.lanes
@@ -286,7 +299,7 @@ class _Chunk:
         for row, token, _ in self._each_row():
             for at in e.range(0, self.sums_stride, 2 * e.lanes):
                 sums = self.sums + (row * self.sums_stride + at)
-                sums.store(sums.load(2 * e.lanes) * self.factors[row])
+                sums.store(self._rounded(sums.load(2 * e.lanes) * self.factors[row]))
             scores, level = self.scores + (row * self.scores_stride - first), self.peaks[row].max(_LOWEST)
             total = e.var(e.const(0, F32, LANES))
             length = (job.sight.end(token).min(end) - first).max(0) + (LANES - 1) & -LANES
@@ -294,8 +307,8 @@ class _Chunk:
                 weights = weight((scores + (first + at)).load(lanes) - level)
                 (scores + (first + at)).store(weights)
                 for part in range(0, lanes, LANES):
-                    total.set(total + weights.shuffle(range(part, part + LANES)))
-            self.totals[row] = self.totals[row] + total.reduce(operator.add)
+                    total.set(self._add(total, weights.shuffle(range(part, part + LANES))))
+            self.totals[row] = self._add(self.totals[row], total.reduce(self._add))
 
     def _raise_peaks(self) -> None:
         """Takes this block's peaks from `factors`, and leaves there what scales down the earlier sums."""
@@ -305,8 +318,11 @@ class _Chunk:
             found, earlier, totals = (place.load(e.lanes, self.rows - row) for place in places)
             peaks = found.max(earlier)
             decay = totals.ne(0).select(exp(earlier - peaks.max(_LOWEST)), 1)
-            for place, values in zip(places, (decay, peaks, totals * decay)):
+            for place, values in zip(places, (decay, peaks, self._rounded(totals * decay))):
                 place.store(values)
+
+    def _masked(self, scores: Val, mask: Val) -> Val:
+        return (mask <= self.job.mask_floor).select(mask, scores + mask)
 
     def _logits(self, scores: Ptr, mask: Ptr, first: Val, low: Val, high: Val) -> Val:
         """Scales and masks one row in place, and gives its maximum. A NaN gets through by way of the sum."""
@@ -317,7 +333,7 @@ class _Chunk:
         for masked in e.either(job.masked.ne(0)):
             for key in e.range(first, plain, 2 * LANES):
                 scaled = (scores + key).load(2 * LANES) * job.scale
-                scaled = scaled + (mask + key).load(2 * LANES) if masked else scaled
+                scaled = self._masked(scaled, (mask + key).load(2 * LANES)) if masked else scaled
                 (scores + key).store(scaled)
                 peak.set(Val.max(*scaled.halves()).max(peak))
         for key in e.range(plain, high, LANES):
@@ -325,7 +341,7 @@ class _Chunk:
             with e.when(job.softcap > 0):
                 logits.set(tanh(logits / job.softcap) * job.softcap)
             with e.when(job.masked.ne(0)):
-                logits.set(logits + (mask + key).load(LANES, high - key))
+                logits.set(self._masked(logits, (mask + key).load(LANES, high - key)))
             with e.when((key < low) | (key + LANES > high)):
                 keys = e.iota(LANES) + key.to(I32)
                 logits.set(((keys >= low.to(I32)) & (keys < high.to(I32))).select(logits, -math.inf))

@@ -148,7 +148,9 @@ def attention(b: Builder, m: Match) -> Value:
     k = _per_head(b, m["k"], not m.op("product").attrs["transpose_b"], batch)
     v = _per_head(b, m["v"], m.root.attrs["transpose_b"], batch)
     scale = prod(factor / divisor for factor, divisor in _factors(m)) * (cap or 1)
-    mixed = b.attention(q, k, v, *_masks(b, m, batch), scale=scale, softcap=cap)
+    # A fill hides even a score of inf or NaN, which an added mask would let through.
+    floor = _ABSORBING if any(step.fill for step in _mask_steps(m)) else None
+    mixed = b.attention(q, k, v, *_masks(b, m, batch), scale=scale, softcap=cap, mask_floor=floor)
     return reshaped(b, mixed, m.root.result.shape)
 
 

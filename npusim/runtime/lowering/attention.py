@@ -1,5 +1,7 @@
 """Attention. Its result is stored as `[batch, tokens, heads, size]`, which is what usually reads it next."""
 
+from math import nan
+
 from npusim.ir import F32, Op, Value
 from npusim.kernels.matrix.attention import LANES, attention, plan_workspace
 from npusim.ops.matmul import activation_format
@@ -50,14 +52,15 @@ def attend(plan: Plan, op: Op) -> None:
         place + 1 - attrs["window"] if attrs["window"] else -_FAR,
         place + 1 if attrs["causal"] else _FAR,
     )
+    floor = nan if attrs["mask_floor"] is None else attrs["mask_floor"]
     job = (
         *(loops, sharing, valid_tokens, chunk_tokens, _strides(queries), key_words, value_words),
         *(int(mask is not None), _strides(masks), int(start is not None), _strides(starts)),
-        *((*sight, valid_keys), key_block, attrs["scale"], attrs["softcap"], int(attrs["raw"])),
-        *(workspace, epilogue.address),
+        *((*sight, valid_keys), key_block, attrs["scale"], attrs["softcap"], floor),
+        *(int(attrs["raw"]), workspace, epilogue.address),
     )
     plan.call(
-        attention(cache or "f32"),
+        attention(cache or "f32", attrs["acc"].value),
         count * ceil_div(valid_tokens, maximum(chunk_tokens, 1)) if heads else 0,
         scratch,
         job=job,
