@@ -35,6 +35,7 @@ def compile(
     disable: Sequence[str] = (),
     plugin: str | Path | Sequence[str | Path | Plugin] = (),
     no_host: bool = False,
+    kv_cache: str | None = None,
     pins: "Pins | None" = None,
     tiles: str | Path | None = None,
 ) -> "Program":
@@ -49,7 +50,7 @@ def compile(
     if pins and tiles:
         raise NpusimError("a tile program already makes every choice; leave out --pin or --tiles")
     chip, plugins = load_target(target, set), [plugin] if isinstance(plugin, str | Path) else plugin
-    options = Options(weights, activations, amp, amp_lists, passes, disable, plugins, no_host)
+    options = Options(weights, activations, amp, amp_lists, passes, disable, plugins, no_host, kv_cache)
     program = Program(lower(graph, chip, options), chip, pins)
     if tiles:
         from npusim.tiles import from_text

@@ -25,10 +25,6 @@ MaxContext = Annotated[
     int | None,
     Option(min=1, metavar="N", help="The tokens that the KV cache holds. Default: what is needed."),
 ]
-KvCache = Annotated[
-    str | None,
-    Option(metavar="fp32|fp16|bf16|int8", help="The KV cache's type. Default: what the model computes in."),
-]
 
 
 def given(**options: object) -> dict[str, Any]:

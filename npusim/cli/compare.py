@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from npusim.cli.checkpoints import FOR_GRAPHS, Checkpoint, KvCache, NewTokens, PromptTokens, given
+from npusim.cli.checkpoints import FOR_GRAPHS, Checkpoint, NewTokens, PromptTokens, given
 from npusim.cli.console import console, print_json, progress_bar
 from npusim.cli.options import Html, Json, ModelOptions, Threads, with_model_options
 from npusim.files import read_text, reserve, write_text
@@ -21,7 +21,6 @@ def compare(
     window: Annotated[int, Option(metavar="N", help="Read them this many at a time.")] = 512,
     prompt_tokens: PromptTokens = None,
     new_tokens: NewTokens = None,
-    kv_cache: KvCache = None,
     threads: Threads = None,
     html: Html = None,
     json: Json = False,
@@ -43,7 +42,6 @@ def compare(
             read_text(text),
             tokens=tokens,
             window=window,
-            kv_cache=kv_cache,
             threads=threads,
             progress=progress,
             **given(formats=formats or None, prompt_tokens=prompt_tokens, new_tokens=new_tokens),

@@ -1,10 +1,10 @@
 """`npusim estimate`: cycles without values."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from npusim.cli.checkpoints import Batch, KvCache, MaxContext, MaxPrompt, NewTokens, PromptTokens, given
-from npusim.cli.console import console, print_json
+from npusim.cli.checkpoints import Batch, MaxContext, MaxPrompt, NewTokens, PromptTokens, given
+from npusim.cli.console import console
 from npusim.cli.options import Model, ModelOptions, with_model_options
 from npusim.cli.timing import TimingOptions, exit_on
 from npusim.errors import NpusimError
@@ -17,7 +17,6 @@ class Request:
     batch: Batch = None
     max_prompt: MaxPrompt = None
     max_context: MaxContext = None
-    kv_cache: KvCache = None
 
 
 @with_model_options()
@@ -48,12 +47,14 @@ def _estimate_request(
     from npusim import llm
     from npusim.report.llm import print_estimate, speed_facts
 
-    if replace(timing, max_cycles=None, html=None, json=False) != TimingOptions():
+    if timing.extent or timing.tiles or timing.save_tiles:
         raise NpusimError(
-            "--extent, --pin, --tiles, --save-tiles, --explain and --trace are about one forward pass; "
+            "--extent, --tiles and --save-tiles are about one forward pass; "
             "choose it with --shape, as in --shape tokens=1 --shape context=1024"
         )
-    cost = llm.estimate(model, **given(**asdict(request)), **options.arguments())
+    cost = llm.estimate(model, **given(**asdict(request)), **options.arguments(), pins=timing.pins())
+    explanations = list(map(cost.explain, timing.explain or ()))
+    timing.write_trace(cost.trace)
     reports = {
         name: report for name, report in (("prefill", cost.prefill), ("decode", cost.decode)) if report
     }
@@ -62,8 +63,5 @@ def _estimate_request(
         from npusim.report.pages import report_page
 
         write_text(timing.html, report_page(reports, Path(model).name, speed_facts(cost)))
-    if timing.json:
-        print_json(cost.to_dict())
-    else:
-        print_estimate(cost, console(), model)
+    timing.print(cost.to_dict(), explanations, lambda: print_estimate(cost, console(), model))
     return timing.over_budget(sum(report.cycles for report in reports.values()))

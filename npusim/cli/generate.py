@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from npusim.cli.checkpoints import FOR_GRAPHS, Checkpoint, KvCache, MaxContext, MaxPrompt
+from npusim.cli.checkpoints import FOR_GRAPHS, Checkpoint, MaxContext, MaxPrompt
 from npusim.cli.console import console, fail, print_json, progress_bar
 from npusim.cli.options import Json, ModelOptions, Threads, with_model_options
 from npusim.errors import NpusimError
@@ -32,7 +32,6 @@ def generate(
     seed: Annotated[int, Option(metavar="N", help="The seed of sampling.")] = 0,
     max_prompt: MaxPrompt = None,
     max_context: MaxContext = None,
-    kv_cache: KvCache = None,
     threads: Threads = None,
     json: Json = False,
 ) -> None:
@@ -50,7 +49,6 @@ def generate(
             model,
             max_prompt=max_prompt,
             max_context=max_context,
-            kv_cache=kv_cache,
             progress=waiting.enter_context(progress_bar("Preparing weights")),
             **options.arguments(),
         )

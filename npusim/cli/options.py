@@ -59,6 +59,10 @@ class ModelOptions:
     amp_lists: Annotated[
         Path | None, Option(metavar="FILE", help="Move ops or nodes between the mixed-precision lists.")
     ] = None
+    kv_cache: Annotated[
+        str | None,
+        Option(metavar="fp32|fp16|bf16|int8", help="A checkpoint's KV cache. Default: what it computes in."),
+    ] = None
     shape: Annotated[
         Texts,
         Option(metavar="NAME=SIZES", help="Bind an input (ids=1x128) or a dimension (sequence_length=128)."),
@@ -105,6 +109,7 @@ class ModelOptions:
             "activations": self.activations,
             "amp": self.amp,
             "amp_lists": self.amp_lists,
+            "kv_cache": self.kv_cache,
             "passes": [] if names == ["none"] else names,
             "disable": tuple(self.disable or ()),
             "plugin": tuple(self.plugin or ()),

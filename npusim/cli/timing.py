@@ -1,8 +1,9 @@
 """What `run` and `estimate` share: the schedule going in, and the report coming out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
@@ -15,7 +16,7 @@ from npusim.files import reserve, write_text
 if TYPE_CHECKING:
     from npusim.ir import Graph
     from npusim.program import Program
-    from npusim.timing import Report
+    from npusim.schedule import Pins
 
 
 @dataclass(frozen=True)
@@ -51,45 +52,51 @@ class TimingOptions:
         except ValueError:
             raise NpusimError("--extent takes a whole number, as in tokens=17") from None
 
-    def compile(self, graph: "Graph", options: ModelOptions) -> "Program":
+    def pins(self) -> "Pins":
         from npusim.schedule import parse_pins
 
-        return options.compile(graph, pins=parse_pins(self.pin or ()), tiles=self.tiles)
+        return parse_pins(self.pin or ())
+
+    def compile(self, graph: "Graph", options: ModelOptions) -> "Program":
+        return options.compile(graph, pins=self.pins(), tiles=self.tiles)
 
     def show(self, program: "Program", model: str) -> list[str]:
         """Prints the report and writes the files that were asked for. Gives the checks that fail."""
-        import msgspec
+        from npusim.report import print_report
 
         extents = self.extents()
         report = program.estimate(extents)
         explanations = [program.explain(op, extents) for op in self.explain or ()]
         if self.save_tiles:
             write_text(self.save_tiles, str(program.tiles))
-        if self.trace:
-            write_text(self.trace, msgspec.json.encode(program.trace(extents)).decode())
+        self.write_trace(lambda: program.trace(extents))
         if self.html:
             from npusim.report.pages import report_page
 
             write_text(self.html, report_page(report, Path(model).name))
-        self._print(report, explanations, model)
+        self.print(report.to_dict(), explanations, lambda: print_report(report, console(), Path(model).name))
         return self.over_budget(report.cycles)
+
+    def write_trace(self, trace: Callable[[], dict[str, Any]]) -> None:
+        import msgspec
+
+        if self.trace:
+            write_text(self.trace, msgspec.json.encode(trace()).decode())
 
     def over_budget(self, cycles: int) -> list[str]:
         if self.max_cycles is None or cycles <= self.max_cycles:
             return []
         return [f"the model takes {cycles:,} cycles, and --max-cycles allows {self.max_cycles:,}"]
 
-    def _print(self, report: "Report", explanations: list[str], model: str) -> None:
+    def print(self, data: dict[str, Any], explanations: list[str], print_tables: Callable[[], None]) -> None:
         if self.json:
-            print_json(report.to_dict() | ({"explanations": explanations} if explanations else {}))
+            print_json(data | ({"explanations": explanations} if explanations else {}))
         elif explanations:
             from npusim.report.units import printable
 
             print("\n".join(map(printable, "\n\n".join(explanations).split("\n"))))
         else:
-            from npusim.report import print_report
-
-            print_report(report, console(), title=Path(model).name)
+            print_tables()
 
 
 def exit_on(failures: list[str]) -> None:

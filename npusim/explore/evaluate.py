@@ -28,6 +28,7 @@ LOWERING_KEYS = (
     "stacks.",
     "stack.name",
     "stack.serves",
+    "stack.checkpoint_amp",
 )
 """All that our passes read of a target."""
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,8 @@ class Linears:
     def losses(self, programs: Programs) -> tuple[dict[str, float], dict[str, float]]:
         """For linears that are compiled like these programs, and given the right inputs: the relative error of
         each, and the KL divergence when only those of one kind, such as `down_proj`, have their errors."""
-        program = compile(self._apart, programs.target, **programs.options)
+        options: dict[str, Any] = {**programs.options, "amp": programs.types.amp}
+        program = compile(self._apart, programs.target, **options)
         results = program.run({name: self._seen[name] for name in self._apart.inputs}, self._threads).outputs
         relative: dict[str, float] = {}
         by_kind: dict[str, dict[str, Array]] = defaultdict(dict)

@@ -32,8 +32,7 @@ def load(
 ) -> "LLM":
     """Opens a checkpoint's folder or Hugging Face name. Weights are read and quantised at the first run.
 
-    `progress` hears how far that has got. The options are those of `npusim.compile`, and `kv_cache`:
-    fp32, fp16, bf16 or int8.
+    `progress` hears how far that has got. The options are those of `npusim.compile`.
     """
     programs = Programs(open_checkpoint(model), target, progress=progress, **options)
     llm = LLM(programs, max_prompt, max_context)
@@ -95,10 +94,6 @@ class LLM:
                 require_count(name, capacity)
         self._spare: dict[int, Session] = {}
         self._longest = max_context or config.longest_context
-        require(
-            config.rope_parameters.rope_type != "dynamic" or self._longest <= config.longest_context,
-            f"dynamic 'rope_scaling' is not implemented past {config.longest_context} tokens; lower --max-context",
-        )
 
     def __repr__(self) -> str:
         return f"<LLM {self.programs.checkpoint.name} on {self.programs.target.name}>"

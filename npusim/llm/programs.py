@@ -1,13 +1,16 @@
 """The programs of one checkpoint on one target, each compiled when it is first needed."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from npusim.frontends.checkpoint import Checkpoint, Step
-from npusim.llm.workload import Estimate, Workload, cache_element
+from npusim.llm.workload import Estimate, Workload
+from npusim.passes import Options
+from npusim.passes.precision.decoders import decoder_types
 from npusim.program import Program, compile
 from npusim.target import Target, load_target
 from npusim.target.stacks import for_decoders
@@ -26,24 +29,38 @@ class Programs(dict[Step, Program]):
         progress: Progress | None = None,
         **options: Any,
     ) -> None:
-        self.checkpoint, self.target, self.options = (
-            checkpoint,
-            for_decoders(load_target(target, set)),
-            options,
-        )
-        self.cache, self.progress = cache_element(kv_cache, self.target, options.get("amp")), progress
+        self.checkpoint, self.options = checkpoint, options
+        self.target = for_decoders(load_target(target, set))
+        chosen = {name: options[name] for name in ("amp", "passes", "disable") if name in options}
+        self.types = decoder_types(self.target, Options(**chosen, kv_cache=kv_cache))
+        self.cache, self._kv_cache, self.progress = self.types.cache, kv_cache, progress
 
     def __missing__(self, step: Step) -> Program:
         return self.setdefault(step, self._compile(step))
 
     def estimate(self, workload: Workload) -> Estimate:
         """Its programs are not kept, since nearly every request has capacities of its own."""
-        reports = {}
+        reports, passes = {}, {}
         for name, (step, runs) in workload.phases(self.target, self.cache).items():
             program = self.get(step) or self._compile(step)
             report = time_runs(program.tiles, runs)
             reports[name] = msgspec.structs.replace(report, changes=list(program.lowered.changes))
-        return Estimate(workload, **reports)
+            if runs:
+                passes[name] = program, runs[len(runs) // 2]
+        return Estimate(workload, **reports, passes=passes)
 
     def _compile(self, step: Step) -> Program:
-        return compile(self.checkpoint.graph(step), self.target, **self.options)
+        graph = self.checkpoint.graph(replace(step, dtype=self.types.compute))
+        options = dict(self.options)
+        if step.tokens == 1 and options.get("pins"):
+            options["pins"] = {pattern: _for_one_row(pin) for pattern, pin in options["pins"].items()}
+        return compile(graph, self.target, kv_cache=self._kv_cache, **options)
+
+
+def _for_one_row(pin: object) -> dict[str, Any]:
+    """A pin without its choices along `m`, which are for the prefill: a single token has nothing to tile."""
+    choices: dict[str, Any] = msgspec.to_builtins(pin)
+    for key, dims in choices.items():
+        if isinstance(dims, dict):
+            choices[key] = {dim: size for dim, size in dims.items() if dim != "m"}
+    return choices | {"order": [dim for dim in choices.get("order", ()) if dim != "m"]}

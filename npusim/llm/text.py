@@ -1,11 +1,9 @@
 """A checkpoint's way with text: its tokenizer, its chat template and the tokens that end a reply."""
 
-import json
 from collections.abc import Callable, Sequence
-from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -18,12 +16,17 @@ from npusim.llm.vocabularies import SentencePiece, TokenizerJson, Vocabulary
 
 T = TypeVar("T")
 
+# What the tokenizer classes of transformers assume where no file names a token.
+_USUAL_TOKENS: dict[str, dict[str, Any]] = {
+    "llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "gemma": {"bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>", "pad_token": "<pad>"},
+    "gpt2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
+    "qwen": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
+}
+
 
 class _Token(msgspec.Struct):
     content: str
-
-    def __str__(self) -> str:
-        return self.content
 
 
 class _Template(msgspec.Struct):
@@ -33,10 +36,7 @@ class _Template(msgspec.Struct):
 
 class _TokenizerConfig(msgspec.Struct):
     chat_template: str | list[_Template] | None = None
-    bos_token: str | _Token | None = None
-    eos_token: str | _Token | None = None
-    pad_token: str | _Token | None = None
-    unk_token: str | _Token | None = None
+    tokenizer_class: str | None = None
     add_bos_token: bool | None = None
     add_eos_token: bool | None = None
     added_tokens_decoder: dict[int, _Token] = {}
@@ -69,6 +69,7 @@ class Text:
         if (path := self._folder / "tokenizer.model").exists():
             settings = self._settings
             added = {token.content: index for index, token in settings.added_tokens_decoder.items()}
+            added = added or self._optional("added_tokens.json", dict[str, int])
             usual = self._config.model_type != "baichuan"
             add_start = usual if settings.add_bos_token is None else settings.add_bos_token
             return SentencePiece(path, added, add_start, bool(settings.add_eos_token))
@@ -101,38 +102,35 @@ class Text:
     def _template(self) -> str | None:
         if (path := self._folder / "chat_template.jinja").exists():
             return read_text(path)
-        given = self._settings.chat_template
+        given = (
+            self._settings.chat_template
+            or self._optional("chat_template.json", _TokenizerConfig).chat_template
+        )
         return {x.name: x.template for x in given}.get("default") if isinstance(given, list) else given
 
     def _optional(self, name: str, type: type[T]) -> T:
         return read_json(self._folder / name, type) if (self._folder / name).exists() else type()
 
-    def _render(self, template: str, message: str) -> str:
-        """Templates come from strangers, so they run in a sandbox, with what transformers offers them."""
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-        def refuse(reason: str) -> NoReturn:
-            raise ValueError(reason)
-
-        jinja = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    @cached_property
+    def _special_tokens(self) -> dict[str, str]:
+        """By their roles, such as `bos_token`. The older file counts for more until the newer lists every token."""
+        new, old = (
+            self._optional(name, dict[str, Any])
+            for name in ("tokenizer_config.json", "special_tokens_map.json")
         )
-        jinja.filters["tojson"] = lambda value, **style: json.dumps(value, **{"ensure_ascii": False, **style})
-        names: dict[str, Any] = {
-            name: str(token)
-            for name in ("bos_token", "eos_token", "pad_token", "unk_token")
-            if (token := getattr(self._settings, name))
-        }
+        kind = self._settings.tokenizer_class or self._config.model_type
+        usual = next((tokens for name, tokens in _USUAL_TOKENS.items() if kind.lower().startswith(name)), {})
+        given = usual | (old | new if self._settings.added_tokens_decoder else new | old)
+        if isinstance(extra := given.get("extra_special_tokens"), dict):
+            given |= extra
+        spelled = {role: x.get("content") if isinstance(x, dict) else x for role, x in given.items()}
+        return {role: x for role, x in spelled.items() if role.endswith("_token") and isinstance(x, str)}
+
+    def _render(self, template: str, message: str) -> str:
+        from npusim.llm.chat import render
+
         try:
-            return jinja.from_string(template).render(
-                names,
-                messages=[{"role": "user", "content": message}],
-                add_generation_prompt=True,
-                tools=None,
-                documents=None,
-                raise_exception=refuse,
-                strftime_now=lambda style: datetime.now().strftime(style),
-            )
+            return render(template, message, self._special_tokens)
         except Exception as error:  # a template can fail in any way that Python can
             raise NpusimError(f"{self._folder}: the chat template fails: {error}; --raw skips it") from None
 

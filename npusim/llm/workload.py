@@ -1,34 +1,24 @@
 """A request as the target sees it: one prefill, then a decode step for each further token."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from npusim.errors import suggest
 from npusim.frontends.checkpoint import Step
-from npusim.ir import BF16, F16, F32, DType, require
+from npusim.ir import DType, require
 from npusim.limits import MAX_TOKENS
-from npusim.ops.matmul import activation_format
+from npusim.program import Program
 from npusim.quant import Format
 from npusim.target import Target
 from npusim.timing import Report
 
 _STATIC_CAPACITY = 1024  # what a target that pads to capacity is compiled for, unless the user says
-_CACHES: dict[str, DType | Format] = {"fp32": F32, "fp16": F16, "bf16": BF16, "int8": activation_format(None)}
 
 
 def require_count(name: str, value: object, least: int = 1) -> None:
     fits = isinstance(value, Integral) and least <= int(value) <= MAX_TOKENS
     require(fits, f"{name} is {value!r}, but must be a whole number from {least} to {MAX_TOKENS:,}")
-
-
-def cache_element(kv_cache: str | None, target: Target, amp: str | None = None) -> DType | Format:
-    """What keys and values are kept in: by default, the float type that the model computes in."""
-    if kv_cache is None:
-        element = _CACHES.get(str(amp).partition(":")[0].lower(), F32)
-        return element if target.types.has(str(element)) else target.types.float_type or element
-    require(kv_cache in _CACHES, f"'{kv_cache}' is not a type for the KV cache; {suggest(kv_cache, _CACHES)}")
-    return _CACHES[kv_cache]
 
 
 class Phase(NamedTuple):
@@ -81,6 +71,8 @@ class Estimate:
     workload: Workload
     prefill: Report
     decode: Report
+    passes: Mapping[str, tuple[Program, dict[str, int]]] = field(compare=False, repr=False)
+    """The program of each phase that runs, and its extents. Those of decoding are the middle step's."""
 
     @property
     def decoded_tokens(self) -> int:
@@ -100,6 +92,25 @@ class Estimate:
     def fits(self) -> bool | None:
         return False if self.decode.fits is False else self.prefill.fits
 
+    def explain(self, op: str) -> str:
+        """What `Program.explain` says of an op in each phase."""
+        return "\n\n".join(
+            f"{_title(phase, extents)}\n{program.explain(op, extents)}"
+            for phase, (program, extents) in self.passes.items()
+        )
+
+    def trace(self) -> dict[str, Any]:
+        """A timeline as from `Program.trace`, with a process for each phase."""
+        events, about = [], {}
+        for process, (phase, (program, extents)) in enumerate(self.passes.items()):
+            trace = program.trace(extents)
+            about[phase] = trace["otherData"]
+            for event in trace["traceEvents"]:
+                if event["name"] == "process_name":
+                    event["args"] = {"name": f"{program.target.name}: {_title(phase, extents)}"}
+                events.append(event | {"pid": process})
+        return trace | {"traceEvents": events, "otherData": about}
+
     def to_dict(self) -> dict[str, Any]:
         return {
             **vars(self.workload),
@@ -110,3 +121,7 @@ class Estimate:
             "prefill": self.prefill.to_dict(),
             "decode": self.decode.to_dict(),
         }
+
+
+def _title(phase: str, extents: Mapping[str, int]) -> str:
+    return f"{phase} at {' and '.join(f'{name}={size}' for name, size in extents.items())}"

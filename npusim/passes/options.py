@@ -26,6 +26,8 @@ class Options:
     plugins: "Sequence[str | Path | Plugin]" = ()
     no_host: bool = False
     """Refuse ops that would run on the host."""
+    kv_cache: str | None = None
+    """What a checkpoint keeps its keys and values in."""
 
     def __post_init__(self) -> None:
         for name in ("passes", "disable", "plugins"):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from npusim.errors import NpusimError, suggest
 from npusim.ir import Graph
+from npusim.ir.decoders import DecoderGraph
 from npusim.ir.rewrite import SHARING, Stats
 from npusim.passes.base import Context, Pass, some_of
 from npusim.passes.fusion.fuse import FUSE
@@ -20,6 +21,7 @@ from npusim.passes.legalise.types import TYPES
 from npusim.passes.options import Options
 from npusim.passes.plugins import Plugin, guarded, load_plugins
 from npusim.passes.precision.amp import AMP
+from npusim.passes.precision.decoders import with_decoder_types
 from npusim.passes.recognise import RECOGNISE
 from npusim.passes.simplify import SIMPLIFY
 from npusim.target import Target
@@ -68,9 +70,12 @@ def lower(
 
     If the chosen passes leave out `legalise`, the result is still held to the target, unless `partial`.
     """
-    options, target = options or Options(), for_graph(target, graph)
+    target = for_graph(target, graph)
+    graph, options = with_decoder_types(graph, target, options or Options())
     plugin = load_plugins(options.plugins)
     record = Context(target, options)
+    for note in graph.notes if isinstance(graph, DecoderGraph) else ():
+        record.note(note)
     stats: dict[str, Stats] = {}
     for each in _chosen(options, plugin.passes):
         context = Context(target, options, stats.setdefault(each.name, Stats()), record.changes)

@@ -7,8 +7,17 @@ import msgspec
 from npusim.target.keys import flatten, target_keys
 from npusim.target.spec import Target
 
-# These change no cycle count.
-_IGNORED = ("name", "description", "calibration", "sources", "energy", "dram.bytes", "weights.formats")
+# These change no cycle count of a lowered graph.
+_IGNORED = (
+    "name",
+    "description",
+    "calibration",
+    "sources",
+    "energy",
+    "dram.bytes",
+    "weights.formats",
+    "stack.checkpoint_amp",
+)
 
 
 def fingerprint(target: Target) -> str:

@@ -119,6 +119,10 @@ class Stack(Section, frozen=True, kw_only=True):
     serves: Annotated[
         Literal["graphs", "decoders"], doc("The models for which one of several `stacks` is chosen.")
     ] = "graphs"
+    checkpoint_amp: Annotated[
+        Literal["fp32", "fp16", "bf16"],
+        doc("What it computes a checkpoint in, unless `--amp` says otherwise."),
+    ] = "fp32"
 
 
 class Policy(Section, frozen=True, kw_only=True):

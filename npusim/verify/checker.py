@@ -11,6 +11,7 @@ from npusim.errors import NpusimError
 from npusim.ir import Graph
 from npusim.ops.bounds import real
 from npusim.passes import Options, PassRun, Plugin, load_plugins, lower
+from npusim.passes.precision.decoders import with_decoder_types
 from npusim.runtime import Executable
 from npusim.target import Target, load_target
 from npusim.verify import verdict
@@ -61,6 +62,8 @@ class Check:
         self._plugin = load_plugins([plugin] if isinstance(plugin, str | Path) else plugin)
         self._options = Options(**options, plugins=[self._plugin])
         self._graph, self._target = graph, load_target(target, set)
+        if lowered is None:
+            self._graph = graph = with_decoder_types(graph, self._target, self._options)[0]
         self._threads, self._progress = threads, progress
         self._reduce: Callable[[], Reduced] | None = None
         with self._plugin.scope():

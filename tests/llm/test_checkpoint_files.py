@@ -19,18 +19,14 @@ from tests.llm.checkpoints import TOKENS, assert_close, config_of, forward, rand
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"model_type": "mixtral"}, "'mixtral' is not implemented"),
+        ({"model_type": "mamba"}, "'mamba' is not implemented"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
-        ({"num_local_experts": 8}, "num_local_experts"),
-        ({"use_rope": False}, "use_rope"),
-        ({"sliding_window": 16}, "'sliding_window' is not implemented for llama"),
-        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"is_causal": False}, "is_causal"),
+        ({"model_type": "gemma2", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"hidden_act": "relu2"}, "hidden_act"),
         ({"rope_scaling": {"type": "spiral"}}, "spiral"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 2, "mscale": 0.7}}, "mscale"),
         ({"rope_scaling": {"rope_type": "linear"}}, "factor"),
         ({"rope_scaling": {"rope_type": "longrope", "short_factor": [1]}}, "8 entries"),
-        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"hidden_size": "64"}, "hidden_size"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
@@ -39,6 +35,45 @@ from tests.llm.checkpoints import TOKENS, assert_close, config_of, forward, rand
 def test_a_setting_that_is_not_implemented_is_refused_by_name(settings, named, tmp_path):
     with pytest.raises(NpusimError, match=f"config.json: .*{named}"):
         open_checkpoint(save(tmp_path, config_of(**settings)))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "named"),
+    [
+        ("llama", {"sliding_window": 4}, "sliding_window"),
+        ("mistral", {"sliding_window": 0}, "sliding_window"),
+        ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ("minicpm", {"mup_denominator": 32}, "mup_denominator"),
+        (
+            "llama",
+            {"rope_scaling": {"type": "yarn", "factor": 1, "attn_factor": 2}},
+            "rope_scaling.attn_factor",
+        ),
+        (
+            "qwen2",
+            {"rope_scaling": {"type": "yarn", "factor": 1, "finetuned": True}},
+            "rope_scaling.finetuned",
+        ),
+    ],
+)
+def test_a_key_that_the_family_does_not_read_changes_nothing_and_is_named(family, settings, named, tmp_path):
+    config = config_of(family, **{"scale_depth": 1, "dim_model_base": 1} if family == "minicpm" else {})
+    weights = random_weights(config)
+    llm = npusim.llm.load(save(tmp_path, config | settings, weights))
+    assert_close(llm.logits(TOKENS), forward(config, weights, TOKENS))
+    for report in (llm.estimate(4, 2).decode, npusim.compile(npusim.load(tmp_path)).estimate()):
+        assert [change for change in report.changes if "ignored" in change and named in change]
+
+
+def test_a_misspelled_key_after_a_short_name_is_refused():
+    with pytest.raises(NpusimError, match="did you mean 'num_hidden_layers'"):
+        open_checkpoint("qwen3-8b:num_hiden_layers=2")
+
+
+def test_gemma_has_four_key_heads_unless_it_says(tmp_path):
+    config = config_of("gemma2", num_attention_heads=8)
+    del config["num_key_value_heads"]
+    assert open_checkpoint(save(tmp_path, config)).config.key_heads == 4
 
 
 def test_old_and_new_spellings_mean_the_same(tmp_path):

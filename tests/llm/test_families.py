@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import npusim
+from npusim.ops.samples import sample_inputs
 from npusim.quant import parse_scheme, quantise
 from tests.llm.checkpoints import TOKENS, assert_close, forward, random_checkpoint
 
@@ -83,6 +84,19 @@ def test_a_checkpoint_loads_as_a_graph(tiny):
     caches = {name: np.zeros(graph.inputs[name].type.capacity, np.float32) for name in graph.states}
     logits = npusim.compile(graph).run({"input_ids": ids, **caches}).outputs["logits"]
     assert_close(logits, np.stack([forward(config, weights, row) for row in ids]))
+
+
+@pytest.mark.parametrize(("options", "share"), [({}, 1e-4), ({"target": "intel-npu3720"}, 1e-2)], ids=str)
+def test_dynamic_rope_raises_its_base_past_the_stated_length(options, share, tmp_path):
+    scaling = {"rope_scaling": {"type": "dynamic", "factor": 2}, "max_position_embeddings": 4}
+    folder, config, weights = random_checkpoint(tmp_path, **scaling)
+    program = npusim.compile(npusim.load(folder, shapes={"tokens": 12}), **options)
+    inputs = sample_inputs(program.graph) | {"input_ids": np.array([TOKENS[:12]], np.int32)}
+    expected = forward(config | {"rope_theta": 1e4 * 5 ** (16 / 14)}, weights, TOKENS[:12])
+    assert_close(program.run(inputs).outputs["logits"][0], expected, share)
+    llm = npusim.llm.load(folder, **options)
+    assert_close(llm.logits(TOKENS[:12]), expected, share)
+    assert_close(llm.logits(TOKENS[:4]), forward(config, weights, TOKENS[:4]), share)
 
 
 def test_alibi_in_fp16_is_as_precise_late_in_a_context_as_early(tmp_path):

@@ -49,7 +49,11 @@ def test_estimate_says_when_a_model_does_not_fit(command):
     arguments = ["estimate", "qwen3-8b:num_hidden_layers=2", "--prompt-tokens", 32, "--new-tokens", 4]
     assert "Does not fit" in command(*arguments, "--set", "dram.bytes=1000000000")
     data = json.loads(command(*arguments, "--batch", 2, "--json"))
-    assert data["fits"] and data["batch"] == 2 and data["prefill"]["cycles"] > 0 < data["decode"]["cycles"]
+    assert (
+        data["fits"] is None
+        and data["batch"] == 2
+        and data["prefill"]["cycles"] > 0 < data["decode"]["cycles"]
+    )
 
 
 def test_compare_agrees_with_a_plain_forward_pass(command, talker, tmp_path):

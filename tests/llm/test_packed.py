@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import npusim
 from npusim.frontends.checkpoint import open_checkpoint
@@ -57,8 +58,10 @@ def packed_linear(shape, settings, rng):
     scales = rng.uniform(0.1, 0.4, zeros.shape) / 2**bits
     scales = scales.astype(ml_dtypes.bfloat16 if method == "compressed-tensors" else np.float16)
     if method == "gptq":
-        stored = zeros - (settings.get("checkpoint_format") != "gptq_v2")
-        tensors = {"qweight": words(codes, bits).T, "qzeros": words(stored.T, bits), "scales": scales.T}
+        stored = words(zeros.T, bits)
+        if settings.get("checkpoint_format") != "gptq_v2":
+            stored -= words(np.ones_like(zeros.T), bits)  # from whole words, as GPTQModel does
+        tensors = {"qweight": words(codes, bits).T, "qzeros": stored, "scales": scales.T}
         tensors |= {"g_idx": group.astype(np.int32), "bias": np.zeros(n, np.float16)}
     elif method == "awq":
         order = [0, 2, 4, 6, 1, 3, 5, 7]
@@ -106,6 +109,15 @@ def test_codes_and_scales_arrive_unchanged(case, tmp_path):
     assert_close(llm.logits(TOKENS), forward(config, weights, TOKENS))
     from_config = npusim.llm.estimate(folder, prompt_tokens=8, new_tokens=1)
     assert from_config.prefill.weight_bytes == llm.estimate(8, 1).prefill.weight_bytes
+
+
+def test_a_zero_point_of_0_borrows_from_its_neighbour(tmp_path):
+    folder, *_ = packed_checkpoint(tmp_path, GPTQ)
+    name, tensors = "model.layers.0.mlp.up_proj", load_file(folder / "model.safetensors")
+    tensors[f"{name}.qzeros"][:] = 0x7777776F
+    save_file(tensors, folder / "model.safetensors")
+    points = open_checkpoint(folder).modules[name].weight.read().unpacked_zeros()
+    assert points[:8, 0].tolist() == [0, 8, 8, 8, 8, 8, 8, 8]
 
 
 def test_gptq_settings_in_a_file_of_their_own(tmp_path):

@@ -32,6 +32,13 @@ CASES = {
     "llama tied, with gelu": ("llama", {"tie_word_embeddings": True, "hidden_act": "gelu"}),
     "linear": ("llama", rope("linear", factor=3.0)),
     "dynamic": ("llama", rope("dynamic", factor=3.0)),
+    "dynamic, past its length": ("llama", {"max_position_embeddings": 8, **rope("dynamic", factor=3.0)}),
+    "yarn with mscale": ("llama", rope("yarn", factor=4.0, mscale=0.7, mscale_all_dim=1.3, **SHORT)),
+    "ignored keys": ("llama", {"partial_rotary_factor": 0.5, "mup_denominator": 32}),
+    "mistral with layer types": (
+        "ministral",
+        {"sliding_window": 6, "head_dim": 16, "layer_types": ["full_attention", "sliding_attention"]},
+    ),
     "llama3": ("llama", rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **SHORT)),
     "yarn": ("qwen2", rope("yarn", factor=4.0, **SHORT)),
     "yarn untruncated": ("qwen2", rope("yarn", factor=4.0, beta_fast=2.0, truncate=False, **SHORT)),
@@ -77,6 +84,18 @@ def test_generating_past_the_switch_of_longrope(tmp_path):
     session = npusim.llm.load(tmp_path).session(len(TOKENS))
     for count, token in enumerate(TOKENS, 1):
         assert_close(session.feed([token]), their_logits(model, TOKENS[:count])[-1:])
+
+
+def test_generating_past_the_length_of_dynamic_rope(tmp_path):
+    import torch
+
+    model = random_model(*CASES["dynamic, past its length"])
+    model.save_pretrained(tmp_path)
+    prompt, options = torch.tensor([TOKENS[:5]]), {"output_logits": True, "return_dict_in_generate": True}
+    theirs = model.generate(prompt, max_new_tokens=12, do_sample=False, **options)
+    session, ids = npusim.llm.load(tmp_path).session(17), theirs.sequences[0].tolist()
+    for piece, logits in zip([ids[:5], *([token] for token in ids[5:])], theirs.logits):
+        assert_close(session.feed(piece), logits.numpy())
 
 
 @pytest.mark.parametrize("archive", [True, False])

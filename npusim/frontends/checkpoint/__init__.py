@@ -1,17 +1,19 @@
 """Decoder checkpoints in the layout of transformers. None of a checkpoint's own code ever runs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from npusim.errors import suggest
-from npusim.frontends.checkpoint.config import Config, parse_config
+from npusim.frontends.checkpoint.config import Config
 from npusim.frontends.checkpoint.decoder import Step, decoder_graph
-from npusim.frontends.checkpoint.files import find_checkpoint, is_checkpoint, shipped_shapes
 from npusim.frontends.checkpoint.modules import Module, described_modules, stored_modules
+from npusim.frontends.checkpoint.names import find_checkpoint, is_checkpoint, shipped_shapes
 from npusim.frontends.checkpoint.packings import parse_packings
 from npusim.frontends.checkpoint.tensors import open_tensors
-from npusim.ir import Graph, require
+from npusim.ir import DType, Graph, require
+from npusim.ir.decoders import DecoderGraph
+from npusim.quant import Format
 
 __all__ = ["Checkpoint", "Step", "is_checkpoint", "load_graph", "open_checkpoint", "shipped_shapes"]
 
@@ -25,15 +27,25 @@ class Checkpoint:
     modules: Mapping[str, Module]
     folder: Path | None  # None if there are only shapes
 
-    def graph(self, step: Step) -> Graph:
-        return decoder_graph(self.config, self.modules, step)
+    def graph(self, step: Step) -> DecoderGraph:
+        def retyped(dtype: DType, cache: DType | Format) -> DecoderGraph:
+            wanted = replace(step, dtype=dtype, cache=cache)
+            return graph if wanted == step else self.graph(wanted)
+
+        plain, kind = decoder_graph(self.config, self.modules, step), self.config.model_type
+        notes = tuple(
+            f"the config's {key!r} is ignored, as {kind} models ignore it" for key in self.config.ignored
+        )
+        graph = DecoderGraph(
+            plain.inputs, plain.ops, plain.outputs, plain.states, retyped=retyped, notes=notes
+        )
+        return graph
 
 
 def open_checkpoint(model: str | Path, *, weights: bool = True) -> Checkpoint:
     """Opens a folder, a config.json, a Hugging Face name or a short name. Without `weights`, reads only the config."""
-    written, where, folder = find_checkpoint(str(model), weights)
-    config = parse_config(written, where)
-    packings = parse_packings(config.quantization_config, where)
+    config, folder = find_checkpoint(str(model), weights)
+    packings = parse_packings(config.quantization_config, str(model))
     if weights and folder and (tensors := open_tensors(folder)):
         return Checkpoint(str(model), config, stored_modules(config, packings, tensors), folder)
     return Checkpoint(str(model), config, described_modules(config, packings), None)

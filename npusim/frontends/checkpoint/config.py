@@ -1,4 +1,4 @@
-"""A decoder's config.json. Each key is implemented, known to be harmless, or refused by name."""
+"""A decoder's config.json. A key counts where the family's own code reads it, and is named where it does not."""
 
 import re
 from math import sqrt
@@ -36,15 +36,15 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     dtype: Literal["float32", "float16", "bfloat16"] | None = None
     eos_token_id: Tokens = None
     quantization_config: dict[str, Any] | None = None
+    ignored: tuple[str, ...] = ()  # the keys that look as if they might change the logits, but do not
 
     # The rest count only in a family that lists them.
     attention_bias: bool = False
     mlp_bias: bool = False
     hidden_activation: Activation | None = None
     model_max_length: Size | None = None
-    original_max_position_embeddings: Size | None = None
     partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
-    sliding_window: Size | None = None
+    sliding_window: Annotated[int, Meta(ge=0, le=2**24)] | None = None
     use_sliding_window: bool = True
     max_window_layers: int = 0
     layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
@@ -116,9 +116,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
 
 
 _FIELDS = Config.__struct_fields__
-_COMMON = _FIELDS[: _FIELDS.index("attention_bias")]
+_COMMON = _FIELDS[: _FIELDS.index("ignored")]
 
-# Keys that describe training, sampling or the tool that saved the file. None changes a logit.
+# Keys that describe training, sampling or the tool that saved the file, and are not worth a note.
 _HARMLESS = re.compile(
     r"""_.* | .*_token_id | .*dropout.* | .*_pdrop | .*_version | unsloth_.* | output_.* | return_dict.*
     | architectures | auto_map | name_or_path | tokenizer_class | transformers\.js_config | is_llama_config
@@ -131,31 +131,29 @@ _HARMLESS = re.compile(
     re.VERBOSE,
 )
 
-# Settings that we lack, or that only other families have, with the value at which they do nothing.
-_SWITCHED_OFF = {
-    **dict.fromkeys(["attention_bias", "mlp_bias", "lm_head_bias", "use_sliding_window"], False),
-    **dict.fromkeys(["rope_interleaved", "use_mrope", "use_bidirectional_attention"], False),
-    **dict.fromkeys(["is_encoder_decoder", "add_cross_attention", "tie_encoder_decoder"], False),
-    **dict.fromkeys(["partial_rotary_factor", "interpolate_factor", "full_attn_mod"], 1),
-    "pruned_heads": {},
-}
+# Settings that every decoder of transformers obeys and that we lack, with the value at which they do nothing.
+_LACKING = {"is_causal": True, "is_encoder_decoder": False, "per_layer_config": {}}
 
 
 def parse_config(written: dict[str, Any], where: str) -> Config:
     """Takes the spellings of both transformers 4 and 5."""
     try:
         name = _family_name(written)
-        own = FAMILIES[name].settings
-        settings = _respelled({**own, **written, "model_type": name})
-        known = {key: value for key, value in settings.items() if key in _COMMON or key in own}
-        for key, value in settings.items():
-            if key not in known and value not in (None, _SWITCHED_OFF.get(key)):
-                require(
-                    _HARMLESS.fullmatch(key),
-                    f"the setting {key!r} is not implemented for {name} models; "
-                    "if it does not affect the logits, remove it",
-                )
-        config = msgspec.convert(known, Config)
+        family = FAMILIES[name]
+        for key, off in (_LACKING | dict(family.lacking)).items():
+            require(
+                written.get(key) in (None, off), f"the setting {key!r} is not implemented for {name} models"
+            )
+        settings = _respelled({**family.settings, **written, "model_type": name})
+        known = {key: value for key, value in settings.items() if key in _COMMON or key in family.settings}
+        ignored = [key for key, value in settings.items() if value and key not in known]
+        if known.get("sliding_window") == 0 and known.get("use_sliding_window", True):
+            ignored.append("sliding_window")
+        config = msgspec.convert(
+            known | {"ignored": [x for x in ignored if not _HARMLESS.fullmatch(x)]}, Config
+        )
+        if "num_key_value_heads" not in written and config.num_attention_heads % config.key_heads:
+            config = msgspec.structs.replace(config, num_key_value_heads=None)
         _check_sizes(config)
     except (NpusimError, msgspec.ValidationError) as error:
         raise NpusimError(f"{where}: {error}") from None
@@ -183,13 +181,14 @@ def _respelled(settings: dict[str, Any]) -> dict[str, Any]:
     rope = {key: value for key, value in rope.items() if value is not None}
     rope.setdefault("rope_theta", settings.pop("rope_theta", None) or 10000.0)
     rope.setdefault("rope_type", rope.pop("type", "default"))
-    if "partial_rotary_factor" in rope:
-        settings["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
-    if settings["model_type"] == "phi3":
-        rope["original_max_position_embeddings"] = settings["original_max_position_embeddings"]
-        if rope["rope_type"] in ("su", "yarn"):
-            rope["rope_type"] = "longrope"
+    if (share := rope.pop("partial_rotary_factor", 1)) != 1:
+        settings["partial_rotary_factor"] = share
+    if settings["model_type"] == "phi3" and rope["rope_type"] in ("su", "yarn"):
+        rope["rope_type"] = "longrope"
+    if trained := settings.pop("original_max_position_embeddings", None):
+        rope["original_max_position_embeddings"] = trained
     rope.setdefault("original_max_position_embeddings", settings.get("max_position_embeddings", 2048))
+    settings |= {f"rope_scaling.{key}": rope[key] for key in rope if key not in Rope.__struct_fields__}
     try:
         settings["rope_parameters"] = msgspec.convert(rope, Rope)
     except msgspec.ValidationError as error:
@@ -211,6 +210,7 @@ def _check_sizes(config: Config) -> None:
         f"layer_types needs an entry for each of the {layers} layers",
     )
     rope = config.rope_parameters
+    require(rope.rope_type != "dynamic" or rotated > 2, "dynamic RoPE needs more than one pair to turn")
     require(
         rope.rope_type != "longrope" or len(rope.short_factor) == len(rope.long_factor) == rotated // 2,
         f"short_factor and long_factor need {rotated // 2} entries each",

@@ -28,6 +28,7 @@ class Step:
     batch: int = 1
     cache: DType | Format = F32
     all_logits: bool = False  # if not, the head runs for the last token alone
+    dtype: DType = F32  # what lowering will make it compute in; the graph itself is float32
 
     def extents(self, tokens: int, context: int) -> dict[str, int]:
         return {"tokens": tokens, "context": context} if self.tokens > 1 else {"context": context}
@@ -172,6 +173,8 @@ class _Decoder:
         """The cosines and sines for the new tokens. They are looked up, since fp16 cannot hold the angles."""
         b, config, rope = self.b, self.config, self.config.rope_parameters
         capacity, pairs = self.step.context, config.rotary_pairs
+        if rope.rope_type == "dynamic" and capacity > config.max_position_embeddings and self.step.tokens > 1:
+            return self.dynamic_angles()
         long = rope.switch is not None and capacity > rope.switch
         type = TensorType((capacity * (1 + long), pairs), F32)
 
@@ -184,6 +187,27 @@ class _Decoder:
             if long:
                 rows = b.select(b.lt(rope.switch, size_of(b, self.context)), b.add(rows, capacity), rows)
             return [b.gather(table(turn), rows) for turn in (np.cos, np.sin)]
+
+    def dynamic_angles(self) -> list[Value]:
+        """Every new token turns by the frequencies of the whole context's length, so no table has their angles.
+
+        They need float32, so the host computes them for a model that runs in a narrower type.
+        """
+        b, config = self.b, self.config
+        make = partial(
+            config.rope_parameters.dynamic_frequencies, config.rotary_pairs, config.max_position_embeddings
+        )
+        table = by_rows(TensorType((self.step.context, config.rotary_pairs), F32), make)
+
+        def wide(kind: str, *operands: Value, **attrs: object) -> Value:
+            return b.emit(kind, operands, attrs, host=self.step.dtype is not F32).result
+
+        with b.at("model.rotary_emb"):
+            last = b.sub(size_of(b, self.context), 1)
+            places = b.reshape(self.positions(), shape=(self.tokens, 1, 1))
+            frequencies = wide("gather", b.constant(table, "model.rotary_emb.inv_freq"), last)
+            angles = wide("mul", wide("cast", places, to=F32), frequencies)
+            return [wide(turn, angles) for turn in ("cos", "sin")]
 
     def alibi(self) -> Value:
         """Each head's slope times the key's distance, as `[heads, tokens, context]`.

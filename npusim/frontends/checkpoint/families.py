@@ -1,13 +1,14 @@
 """How each family of decoders differs from the plainest one."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
 @dataclass(frozen=True)
 class Family:
     settings: Mapping[str, Any]  # the keys of config.json that it adds or gives its own default
+    lacking: Mapping[str, Any] = field(default_factory=dict)  # keys that we lack, and their idle values
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # one name if they are stored as one matrix
     gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
     qkv_bias: bool = False
@@ -16,7 +17,11 @@ class Family:
     window_period: int = 1  # a sliding window applies to every so many layers
 
 
+_MISTRAL = Family(
+    {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096, "layer_types": None}
+)
 _QWEN = {
+    "num_key_value_heads": 32,
     "max_position_embeddings": 32768,
     "use_sliding_window": False,
     "sliding_window": 4096,
@@ -26,7 +31,8 @@ _QWEN = {
 
 FAMILIES = {
     "llama": Family({"attention_bias": False, "mlp_bias": False}),
-    "mistral": Family({"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}),
+    "mistral": _MISTRAL,
+    "ministral": _MISTRAL,
     "qwen2": Family(_QWEN, qkv_bias=True),
     "qwen3": Family({**_QWEN, "head_dim": 128, "attention_bias": False}, head_norms=True),
     "minicpm": Family(
@@ -36,7 +42,8 @@ FAMILIES = {
             "scale_emb": 1,
             "scale_depth": 1,
             "dim_model_base": 1,
-        }
+        },
+        lacking={"num_experts": 0, "sparse_config": None},
     ),
     "phi3": Family(
         {
@@ -54,6 +61,7 @@ FAMILIES = {
         {
             "tie_word_embeddings": True,
             "max_position_embeddings": 8192,
+            "num_key_value_heads": 4,
             "head_dim": 256,
             "hidden_activation": "gelu_pytorch_tanh",
             "attention_bias": False,
@@ -63,6 +71,7 @@ FAMILIES = {
             "sliding_window": 4096,
             "layer_types": None,
         },
+        lacking={"use_bidirectional_attention": False},
         gemma=True,
         window_period=2,
     ),

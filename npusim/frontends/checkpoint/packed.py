@@ -9,7 +9,8 @@ import numpy as np
 from npusim.frontends.checkpoint.packings import Packing
 from npusim.frontends.checkpoint.stored import by_rows
 from npusim.frontends.checkpoint.tensors import CheckpointTensors
-from npusim.ir import I32, Array, Held, Recipe, TensorType, require
+from npusim.ir import I32, Array, Held, Recipe, Source, TensorType, require
+from npusim.ir.recipes import as_slices
 from npusim.quant import Quantised, pack, unpack
 from npusim.quant.format import ScaleType
 
@@ -51,11 +52,17 @@ def _gptq_or_awq(
         words = tensors.take(f"{name}.qweight", (k, _words(n, bits)), I32)
         return _across_channels(words, bits, _AWQ_PLACES), scales, _across_channels(zeros, bits, _AWQ_PLACES)
     words = tensors.take(f"{name}.qweight", (_words(k, bits), n), I32)
-    codes, stored = _along_rows(words.transpose((1, 0)), bits, k), _across_channels(zeros, bits)
-    if packing.layout == "gptq_v2":
-        return codes, scales, stored
-    # The first version stores each zero point less 1, so that 0 wraps around to the greatest code.
-    return codes, scales, lambda rows: (stored(rows) + 1) & ((1 << bits) - 1)
+    if packing.layout == "gptq":
+        zeros = _plus_one(zeros, bits)
+    return _along_rows(words.transpose((1, 0)), bits, k), scales, _across_channels(zeros, bits)
+
+
+def _plus_one(words: Recipe, bits: int) -> Recipe:
+    """GPTQ's first version takes 1 from every field of a word at once, so a field of 0 borrows from the next."""
+    ones = np.uint32(0xFFFFFFFF // ((1 << bits) - 1))
+    return Source(
+        words.type, lambda box: (words.array(*as_slices(box)).view(np.uint32) + ones).view(np.int32)
+    )
 
 
 def _compressed_tensors(

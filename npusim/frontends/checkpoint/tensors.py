@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from npusim.errors import NpusimError
-from npusim.frontends.checkpoint.files import read_json
+from npusim.frontends.checkpoint.files import weight_files
 from npusim.frontends.checkpoint.pickles import pickled_tensors
 from npusim.frontends.checkpoint.stored import Stored
 from npusim.ir import DType, Recipe, Shape, Source, TensorType, require
@@ -44,28 +44,12 @@ class CheckpointTensors:
 def open_tensors(folder: Path) -> CheckpointTensors | None:
     """Reads only the headers. A folder without weight files gives None."""
     stored: dict[str, Stored] = {}
-    for path in _weight_files(folder):
+    for path in weight_files(folder):
         try:
             stored |= (_safetensors if path.suffix == ".safetensors" else pickled_tensors)(WeightFile(path))
         except (NpusimError, OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
             raise NpusimError(f"{path} cannot be read: {error}; download or save it again") from None
     return CheckpointTensors(folder, stored) if stored else None
-
-
-class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        if (folder / name).exists():
-            return [folder / name]
-        if (index := folder / f"{name}.index.json").exists():
-            shards = sorted(set(read_json(index, _Index).weight_map.values()))
-            require(all(Path(shard).name == shard for shard in shards), f"{index} names a file elsewhere")
-            return [folder / shard for shard in shards]
-    # Quantising tools put their settings into the file's name.
-    return sorted(folder.glob("*.safetensors"))
 
 
 class _Entry(msgspec.Struct):

@@ -37,7 +37,9 @@ class _Policy:
         """The float types of an op that must change, and what they become."""
         fixed = _fixed(op)
         floats = {dtype for dtype in chosen_dtypes(op, fixed) if dtype.is_float}
-        wanted = self._wanted(op, fixed) if floats and op.kind not in ("cast", "iota") else None
+        wanted = (
+            self._wanted(op, fixed) if floats and not op.host and op.kind not in ("cast", "iota") else None
+        )
         return dict.fromkeys(floats - {wanted}, wanted) if wanted else {}
 
     def _wanted(self, op: Op, fixed: Collection[int]) -> DType | None:

@@ -48,7 +48,8 @@ def retyped(b: Builder, op: Op, mapping: Mapping[DType, DType], fixed: Collectio
     attrs = op.attrs
     if attrs.get("to") in mapping:
         attrs = {**attrs, "to": I32 if op.kind == "iota" else mapping[attrs["to"]]}
-    results = b.emit(op.kind, operands, attrs).results
+    idle = op.kind == "cast" and operands[0].dtype is attrs["to"]
+    results = operands if idle else b.emit(op.kind, operands, attrs).results
     return [
         new if new.type == old.type else b.cast(new, to=old.dtype) for new, old in zip(results, op.results)
     ]

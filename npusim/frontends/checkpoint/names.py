@@ -1,0 +1,74 @@
+"""What a model's name stands for: a folder, a model on the Hugging Face Hub, or a shipped shape."""
+
+import tomllib
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from npusim.errors import NpusimError, suggest
+from npusim.frontends.checkpoint.config import Config, parse_config
+from npusim.frontends.checkpoint.families import FAMILIES
+from npusim.frontends.checkpoint.files import read_config
+from npusim.frontends.checkpoint.hub import HUB_NAME, download
+from npusim.ir import require
+
+_OTHER_MODELS = (".onnx", ".mlir", ".csv")
+
+
+@cache
+def shipped_shapes() -> dict[str, dict[str, Any]]:
+    """The config.json of each short name."""
+    return tomllib.loads(Path(__file__).with_name("shapes.toml").read_text(encoding="utf-8"))
+
+
+def is_checkpoint(model: str) -> bool:
+    """Whether a model's name stands for a checkpoint rather than for a graph in a file."""
+    path = Path(model)
+    if path.exists():
+        return path.is_dir() or path.suffix == ".json"
+    if path.suffix.lower() in _OTHER_MODELS:
+        return False
+    return bool(HUB_NAME.fullmatch(model)) or model.partition(":")[0].lower() in {
+        *shipped_shapes(),
+        *FAMILIES,
+    }
+
+
+def find_checkpoint(model: str, weights: bool) -> tuple[Config, Path | None]:
+    """The config, and the folder of the other files if there is one."""
+    path = Path(model)
+    if not path.exists():
+        if not HUB_NAME.fullmatch(model):
+            return _described(model), None
+        path = download(model, weights)
+    config = path / "config.json" if path.is_dir() else path
+    return parse_config(
+        read_config(config), str(config)
+    ), config.parent if config.name == "config.json" else None
+
+
+def _described(model: str) -> Config:
+    """A short name or a family, then any settings: `qwen3-8b:num_hidden_layers=4,head_dim=64`."""
+    name, _, changes = model.partition(":")
+    known = {family: {"model_type": family, "dtype": "float16"} for family in FAMILIES} | shipped_shapes()
+    require(
+        name.lower() in known,
+        f"'{model}' is not a folder, a Hugging Face name (owner/model) or a shipped shape; "
+        + suggest(name.lower(), shipped_shapes()),
+    )
+    settings = dict(known[name.lower()])
+    for change in filter(None, changes.split(",")):
+        key, _, value = change.partition("=")
+        try:
+            settings[key.strip()] = msgspec.json.decode(value)
+        except (RecursionError, msgspec.DecodeError):
+            raise NpusimError(f"{model}: write {change!r} as key=value, with a JSON value") from None
+    config = parse_config(settings, model)
+    for key in config.ignored:  # in a file it may be meant for another tool, but here it is a mistake
+        hint = (
+            suggest(key, Config.__struct_fields__) if key not in Config.__struct_fields__ else "leave it out"
+        )
+        raise NpusimError(f"{model}: {config.model_type} models do not read {key!r}; {hint}")
+    return config
