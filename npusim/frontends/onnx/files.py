@@ -31,6 +31,19 @@ _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 
 
+def _share_cache(model: Path, data: Path) -> bool:
+    """Whether a file is among the contents of the hub cache that a model is linked from.
+
+    A snapshot links to `blobs/<hash>` in its repository, and that may link on to the cache's `blobs/<xx>/<hash>`.
+    """
+    store = model.resolve().parent
+    return (store.name, store) == ("blobs", data.parent) or any(
+        data.parent in (folder.parent / "blobs", folder.parent.parent / "blobs" / data.name[:2])
+        for folder in model.parent.resolve().parents
+        if folder.name == "snapshots"
+    )
+
+
 class ModelFiles:
     """The file of a model and the weight files beside it. A model given in memory has no path."""
 
@@ -85,11 +98,7 @@ class ModelFiles:
         if self._path is None:
             return None
         path = Path(os.path.realpath(self._path.parent / location))
-        # A model cache keeps all contents in one `blobs` folder, and links both model and weights into it.
-        store = self._path.resolve().parent
-        if not (
-            path.is_relative_to(self._path.parent.resolve()) or (store.name, store) == ("blobs", path.parent)
-        ):
+        if not (path.is_relative_to(self._path.parent.resolve()) or _share_cache(self._path, path)):
             raise outside
         return path
 

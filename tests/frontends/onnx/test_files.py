@@ -111,6 +111,25 @@ def test_external_data_outside_the_folder_is_refused(tmp_path, way):
         npusim.load(path)
 
 
+@pytest.mark.parametrize("shared", [["weights.bin"], ["model.onnx"], ["model.onnx", "weights.bin"]])
+def test_the_links_into_the_store_that_repositories_share_are_followed(tmp_path, shared):
+    repository = tmp_path / "hub" / "models--org--name"
+    saved_apart(repository / "blobs")
+    (snapshot := repository / "snapshots" / "1234" / "onnx").mkdir(parents=True)
+    for name, digest in (("model.onnx", "ab" * 32), ("weights.bin", "cd" * 32)):
+        (snapshot / name).symlink_to(f"../../../blobs/{name}")
+        if name in shared:
+            (store := tmp_path / "hub" / "blobs" / digest[:2]).mkdir(parents=True)
+            (repository / "blobs" / name).rename(store / digest)
+            (repository / "blobs" / name).symlink_to(f"../../blobs/{digest[:2]}/{digest}")
+    assert_runs(snapshot / "model.onnx")
+
+    (snapshot / "weights.bin").unlink()
+    (snapshot / "weights.bin").symlink_to(saved_apart(tmp_path / "blobs" / "we").with_name("weights.bin"))
+    with pytest.raises(NpusimError, match="outside the model's folder"):
+        npusim.load(snapshot / "model.onnx")
+
+
 def test_the_links_of_a_model_cache_are_followed(tmp_path):
     saved_apart(tmp_path / "blobs")
     snapshot = tmp_path / "snapshots" / "main"
