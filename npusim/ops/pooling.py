@@ -45,6 +45,8 @@ def local_response_norm(
 ) -> Value:
     """`x / (bias + scale * s) ** power`, where `s` sums the squares of `size` neighbours along `axis`."""
     wide = widened(b, x)
+    if not x.type.size:
+        return x
     # With the channels as a spatial axis, the sum over neighbours is a pool.
     planes = (prod(x.shape[:axis]), 1, x.shape[axis], prod(x.shape[axis + 1 :]))
     squares, pads = reshaped(b, b.mul(wide, wide), planes), ((size - 1) // 2, 0, size // 2, 0)

@@ -48,6 +48,8 @@ def array_cycles(
 
 def matrix_op_cycles(op: Op, shape_of: ShapeOf, target: Target) -> tuple[Count, Count]:
     """What a matmul, conv or attention needs of the matrix engine, and of the vector engine."""
+    if not all(x.type.size for x in op.operands):
+        return 0, 0
     if op.kind == "attention":
         return _attention(op, shape_of, target)
     if op.kind == "conv":

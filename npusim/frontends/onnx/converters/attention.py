@@ -71,7 +71,7 @@ def attend(
     """Attention in which the first query stands at the key `first`."""
     return b.attention(
         *filter(None, (q, k, v, mask)),
-        scale=q.shape[3] ** -0.5 if scale is None else scale,
+        scale=max(q.shape[3], 1) ** -0.5 if scale is None else scale,
         causal=causal,
         window=window,
         shift=first - (k.shape[2] - q.shape[2]) if causal or window else 0,
@@ -89,7 +89,8 @@ def _scores(
     )
     keys = as_float(b, reshaped(b, shared, (batch, q.shape[1], *rest)))
     scores = b.mul(
-        b.matmul(as_float(b, q), keys, transpose_b=True), q.shape[3] ** -0.5 if scale is None else scale
+        b.matmul(as_float(b, q), keys, transpose_b=True),
+        max(q.shape[3], 1) ** -0.5 if scale is None else scale,
     )
     if stage >= 1 and softcap:
         scores = b.mul(b.tanh(b.div(scores, softcap)), softcap)
