@@ -63,6 +63,8 @@ class Parameter:
         if attribute.type != self.reader.type:
             raise NpusimError(f"its attribute {self.name!r} must be {self.reader.expected}")
         value = self.reader.read(attribute)
+        if self.choices and value == "":  # how some exporters leave a choice at its default
+            return self.default or self.choices[0]
         if self.choices and value not in self.choices:
             supported = ", ".join(map(repr, self.choices))
             raise NpusimError(f"its attribute {self.name}={value!r} is not supported, only {supported}")

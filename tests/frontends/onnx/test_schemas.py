@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 from onnx import AttributeProto, defs
+from onnxruntime.capi._pybind_state import get_all_operator_schema
 
 from npusim.frontends.onnx.registry import CONVERTERS, NEWEST_OPSET, OLDEST_OPSET
+from tests.frontends.onnx.models import assert_like_runtime, normal
 
 STANDARD = sorted(op for domain, op in CONVERTERS if not domain and defs.has(op))
 REFUSED = {"Constant": {"sparse_value", "value_string", "value_strings"}}
@@ -42,3 +44,20 @@ def test_a_converter_covers_its_schemas(op):
                 assert (
                     np.float32(parameter.default) if parameter.kind is float else parameter.default
                 ) == default
+
+
+def test_every_attribute_that_onnx_runtime_declares_is_taken_at_its_default():
+    checked = 0
+    for schema in get_all_operator_schema():
+        converter = CONVERTERS.get((schema.domain, schema.name))
+        if converter and (schema.domain or not defs.has(schema.name)):
+            assert set(schema.attributes) <= {*converter.attributes, *converter.ignores}, schema.name
+            defaults = {
+                name: AttributeProto.FromString(a._default_value) for name, a in schema.attributes.items()
+            }
+            checked += len(converter.read({name: a for name, a in defaults.items() if a.type}))
+    assert checked > 40
+
+
+def test_an_empty_string_leaves_a_choice_at_its_default():
+    assert_like_runtime("MaxPool", [normal(1, 1, 5)], kernel_shape=[2], pads=[1, 0], auto_pad="")

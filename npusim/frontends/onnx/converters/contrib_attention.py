@@ -105,7 +105,7 @@ def _packed(
     return [y, joined(b, [reshaped(b, x, (1, *x.shape)) for x in present], 0)] if b.wants(1) else [y]
 
 
-@converts("com.microsoft.Attention")
+@converts("com.microsoft.Attention", ignores=["rotary_embedding_dim"])
 def packed_attention(
     b: NodeBuilder,
     x: Value,

@@ -56,7 +56,10 @@ def _resident(seen: int, capacity: int, window: int) -> int:
     return seen if seen <= capacity else capacity - (capacity - seen) % dropped
 
 
-@converts("com.microsoft.GroupQueryAttention")
+# The epsilons belong to norms whose weights are refused as inputs.
+@converts(
+    "com.microsoft.GroupQueryAttention", ignores=["q_norm_epsilon", "k_norm_epsilon", "qk_norm_epsilon"]
+)
 def group_query_attention(
     b: NodeBuilder,
     query: Value,
@@ -81,6 +84,9 @@ def group_query_attention(
     causal: Literal[1] = 1,
     smooth_softmax: Literal[-1, 0] = 0,
     qk_output: Literal[0] = 0,
+    k_quant_type: Literal["NONE"] = "NONE",
+    v_quant_type: Literal["NONE"] = "NONE",
+    kv_cache_bit_width: Literal[0] = 0,
     sliding_window_cache: bool = False,
 ) -> list[Value]:
     """Causal, with a float cache. No head sinks, and no norms or padded chunks inside the op."""
