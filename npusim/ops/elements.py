@@ -5,7 +5,8 @@ from math import prod
 
 from npusim.ir import I32, I64, Axis, Builder, Shape, Value, require
 from npusim.ops.declare import composite
-from npusim.ops.idioms import reshaped
+from npusim.ops.idioms import reshaped, sliced
+from npusim.ops.layout import axis_of, broadcast
 from npusim.ops.rules import require_fixed
 
 
@@ -49,3 +50,27 @@ def gather_elements(b: Builder, x: Value, indices: Value, *, axis: Axis = 0) -> 
     """For each index, the element of `x` at that index along `axis` and at the index's own position along the
     other axes. Negative indices count from the end, and one out of range is an error."""
     return b.gather(reshaped(b, x, (x.type.size,)), element_indices(b, x, indices, axis))
+
+
+def gathered(b: Builder, x: Value, indices: Value, axis: int) -> Value:
+    axis = axis_of(axis, x.rank)
+    single = indices.small() if indices.type.size == 1 and indices.dtype in (I32, I64) else None
+    if single is None or not -x.shape[axis] <= single.item() < x.shape[axis]:
+        return b.gather(x, indices, axis=axis)
+    # One known index is a view.
+    entry = sliced(b, x, axis, single.item() % x.shape[axis], 1)
+    return reshaped(b, entry, x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
+
+
+def indexed_rows(b: Builder, x: Value, indices: Value, batch_dims: int) -> tuple[Value, Value]:
+    """`x` as the rows that tuples of indices select, and the row of each tuple."""
+    *outer, count = indices.shape
+    depth = batch_dims + count
+    require(0 <= batch_dims <= len(outer) and depth <= x.rank, f"{indices.type} cannot index {x.type}")
+    require(x.shape[:batch_dims] == indices.shape[:batch_dims], "the batch axes of data and indices differ")
+    shape = x.shape[:depth]
+    flat = broadcast(b, b.scalar(0, I64), outer)
+    for at in range(count):
+        offset = flat_offset(b, reshaped(b, sliced(b, indices, -1, at, 1), outer), shape, batch_dims + at)
+        flat = b.add(flat, offset) if at else offset
+    return reshaped(b, x, (prod(shape), *x.shape[depth:])), with_own_places(b, flat, shape, range(batch_dims))

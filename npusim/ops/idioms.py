@@ -61,3 +61,12 @@ def averaged(b: Builder, x: Value, axes: Sequence[int], acc: DType = F32) -> Val
         if isinstance(size, Extent):
             count = b.mul(count, b.cast(size_of(b, size), to=F32))
     return b.convert(b.div(b.convert(reduced(b, x, "sum", axes, acc), F32), count), x.dtype)
+
+
+def floor_remainder(b: Builder, x: Value, y: Value) -> Value:
+    """The remainder with the sign of the divisor."""
+    rest = b.rem(x, y)
+    is_zero, negative = b.eq(rest, 0), b.lt(y, 0)
+    signed = b.select(b.xor(b.lt(rest, 0), negative), b.add(rest, y), rest)
+    zero = b.select(negative, b.scalar(-0.0, x.dtype), b.scalar(0, x.dtype)) if x.type.is_float else rest
+    return b.select(is_zero, zero, signed)

@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 from math import prod
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from npusim.ir import Builder, DType, Value, require
+from npusim.ir import I32, Builder, DType, Value, require
 from npusim.limits import MAX_TABLE_ENTRIES
 from npusim.ops.idioms import reshaped, sliced
+
+Extension = Literal["reflect", "symmetric", "edge", "wrap"]
+BlockOrder = Literal["DCR", "CRD"]
 
 
 def check_table(entries: int) -> None:
@@ -90,3 +94,82 @@ def padded(b: Builder, x: Value, axis: int, before: int, after: int, fill: Value
     middle = x if kept == size else sliced(b, x, axis, start, kept)
     ends = [x.type.with_axis(axis, count).shape for count in (head, total - head - kept)]
     return joined(b, [b.broadcast(value, shape=ends[0]), middle, b.broadcast(value, shape=ends[1])], axis)
+
+
+def flexibly_reshaped(b: Builder, x: Value, shape: Sequence[int]) -> Value:
+    """One size may be -1, and takes what the others leave."""
+    sizes = list(shape)
+    if sizes.count(-1) == 1 and (others := -prod(sizes)) > 0:
+        require(x.type.size % others == 0, f"{x.type} cannot take the shape {list(shape)}")
+        sizes[sizes.index(-1)] = x.type.size // others
+    return reshaped(b, x, sizes)
+
+
+def squeezed(b: Builder, x: Value, axes: Sequence[int] | None = None) -> Value:
+    """Without these axes of size 1, or by default all of them."""
+    ones = [axis for axis, size in enumerate(x.shape) if size == 1]
+    dropped = ones if axes is None else axes_of(axes, x.rank)
+    require(set(dropped) <= set(ones), f"the axes {dropped} of {x.type} do not all have size 1")
+    return reshaped(b, x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
+
+
+def unsqueezed(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    shape = list(x.shape)
+    for axis in sorted(axes_of(axes, x.rank + len(axes))):
+        shape.insert(axis, 1)
+    return reshaped(b, x, shape)
+
+
+def tiled(b: Builder, x: Value, repeats: Sequence[int]) -> Value:
+    require(len(repeats) == x.rank, f"{x.type} needs {x.rank} repeats, not {len(repeats)}")
+    spaced, repeated = [], []
+    for count, size in zip(repeats, x.shape):
+        spaced += [size] if count == 1 else [1, size]
+        repeated += [size] if count == 1 else [count, size]
+    copies = broadcast(b, reshaped(b, x, spaced), repeated)
+    return reshaped(b, copies, [count * size for count, size in zip(repeats, x.shape)])
+
+
+def cropped(b: Builder, x: Value, box: Sequence[range]) -> Value:
+    """The entries that a range of indices takes from each axis."""
+    if list(box) == list(map(range, x.shape)):
+        return x
+    return b.slice(
+        x,
+        starts=[taken.start if taken else 0 for taken in box],
+        sizes=[len(taken) for taken in box],
+        steps=[taken.step if len(taken) > 1 else 1 for taken in box],
+    )
+
+
+def extended(b: Builder, x: Value, axis: int, before: int, after: int, mode: Extension) -> Value:
+    """Pads one axis with its own entries, which `mode` chooses as NumPy's does."""
+    if not (before or after):
+        return x
+    check_table(x.shape[axis] + before + after)
+    return b.gather(x, table(b, np.pad(np.arange(x.shape[axis]), (before, after), mode), I32), axis=axis)
+
+
+def running_sum(b: Builder, x: Value, axis: int, exclusive: bool, reverse: bool) -> Value:
+    axis = axis_of(axis, x.rank)
+    ordered = flipped(b, x, axis) if reverse else x
+    sums = b.cumsum(padded(b, ordered, axis, 1, -1) if exclusive else ordered, axis=axis)
+    return flipped(b, sums, axis) if reverse else sums
+
+
+def depth_to_space(b: Builder, x: Value, blocksize: int, mode: BlockOrder = "DCR") -> Value:
+    """For `[N, C, H, W]`. The place in a block is the outer part of a channel's index (DCR) or the inner (CRD)."""
+    batch, depth, height, width = x.shape
+    channels, block = depth // blocksize**2, (blocksize, blocksize)
+    parts = (*block, channels) if mode == "DCR" else (channels, *block)
+    perm = (0, 3, 4, 1, 5, 2) if mode == "DCR" else (0, 1, 4, 2, 5, 3)
+    moved = b.transpose(b.reshape(x, shape=(batch, *parts, height, width)), perm=perm)
+    return b.reshape(moved, shape=(batch, channels, height * blocksize, width * blocksize))
+
+
+def space_to_depth(b: Builder, x: Value, blocksize: int, mode: BlockOrder = "DCR") -> Value:
+    batch, channels, height, width = x.shape
+    rows, columns = height // blocksize, width // blocksize
+    blocks = b.reshape(x, shape=(batch, channels, rows, blocksize, columns, blocksize))
+    moved = b.transpose(blocks, perm=(0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
+    return b.reshape(moved, shape=(batch, channels * blocksize**2, rows, columns))

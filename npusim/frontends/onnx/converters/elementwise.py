@@ -8,6 +8,7 @@ from npusim.frontends.onnx.builder import NodeBuilder
 from npusim.frontends.onnx.converters.common import as_float
 from npusim.frontends.onnx.registry import converts
 from npusim.ir import BOOL, I32, DType, Value, require
+from npusim.ops.idioms import floor_remainder
 from npusim.ops.layout import as_scalar, broadcast
 
 _UNARY = ["Abs", "Neg", "Not", "Sign", "Ceil", "Floor", "Round", "Sqrt", "Exp", "Log", "Sin", "Cos", "Tanh"]
@@ -68,14 +69,7 @@ def power(b: NodeBuilder, x: Value, y: Value) -> Value:
 
 @converts("Mod")
 def mod(b: NodeBuilder, x: Value, y: Value, *, fmod: bool = False) -> Value:
-    rest = b.rem(x, y)
-    if fmod:
-        return rest
-    # The result takes the sign of the divisor.
-    is_zero, negative = b.eq(rest, 0), b.lt(y, 0)
-    signed = b.select(b.xor(b.lt(rest, 0), negative), b.add(rest, y), rest)
-    zero = b.select(negative, b.scalar(-0.0, x.dtype), b.scalar(0, x.dtype)) if x.type.is_float else rest
-    return b.select(is_zero, zero, signed)
+    return b.rem(x, y) if fmod else floor_remainder(b, x, y)
 
 
 @converts("IsNaN")

@@ -9,7 +9,7 @@ from npusim.frontends.onnx.converters.common import as_float
 from npusim.frontends.onnx.registry import Ints, converts
 from npusim.ir import BOOL, I64, U8, Value, require
 from npusim.ops.idioms import reduced, reshaped, sliced
-from npusim.ops.layout import axes_of, axis_of, flipped, padded
+from npusim.ops.layout import axes_of, axis_of, running_sum
 
 # Reduces each of the axes to size 1.
 Reducer = Callable[[NodeBuilder, Value, Sequence[int]], Value]
@@ -100,10 +100,7 @@ converts("ArgMin")(partial(_arg, "min"))
 
 @converts("CumSum")
 def cumsum(b: NodeBuilder, x: Value, axis: int, *, exclusive: bool = False, reverse: bool = False) -> Value:
-    axis = axis_of(axis, x.rank)
-    ordered = flipped(b, x, axis) if reverse else x
-    sums = b.cumsum(padded(b, ordered, axis, 1, -1) if exclusive else ordered, axis=axis)
-    return flipped(b, sums, axis) if reverse else sums
+    return running_sum(b, x, axis, exclusive, reverse)
 
 
 @converts("TopK", ignores=["sorted"])
