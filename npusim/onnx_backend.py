@@ -10,8 +10,8 @@ from onnx.backend import base
 
 from npusim.errors import NpusimError
 from npusim.frontends.onnx import load_onnx
-from npusim.frontends.onnx.problems import NeedsConstants
 from npusim.frontends.onnx.registry import NEWEST_OPSET
+from npusim.frontends.problems import NeedsConstants
 from npusim.ir import Array
 from npusim.program import Program, compile
 

@@ -4,19 +4,17 @@ import re
 from collections.abc import Mapping, Sequence
 from os import PathLike, fspath
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from npusim.errors import NpusimError
 from npusim.files import note_input
+from npusim.frontends.formats import Kind, format_of, require_readable
 from npusim.ir import Graph, require
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
 Shapes = Mapping[str, int | Sequence[int]]
-Kind = Literal["onnx", "ir", "topology", "checkpoint"]
-
-_KINDS: dict[str, Kind] = {".onnx": "onnx", ".mlir": "ir", ".csv": "topology", ".tsv": "topology"}
 
 
 def load(
@@ -35,6 +33,7 @@ def load(
     """
     if isinstance(model, str | PathLike):
         note_input(fspath(model))
+        require_readable(Path(model))
     elif type(model).__name__ != "ModelProto":  # by name, so that a refusal need not import onnx
         hint = "it is loaded already" if isinstance(model, Graph) else "give the path of a model's file"
         raise NpusimError(f"cannot load an object of the type {type(model).__name__}; {hint}")
@@ -60,9 +59,8 @@ def load(
 
 
 def model_kind(model: str | PathLike[str]) -> Kind:
-    suffix = Path(model).suffix.lower()
-    if suffix in _KINDS and not Path(model).is_dir():
-        return _KINDS[suffix]
+    if not Path(model).is_dir() and (known := format_of(Path(model))) and known.kind:
+        return known.kind
     from npusim.frontends.checkpoint import is_checkpoint
 
     return "checkpoint" if is_checkpoint(fspath(model)) else "onnx"

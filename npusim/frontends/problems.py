@@ -1,7 +1,8 @@
 """Collects all that stands in a model's way, so that one refusal can list it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from npusim.errors import NpusimError
 
@@ -41,3 +42,14 @@ class Problems:
         if lines:
             message = lines[0] if len(lines) == 1 else "\n  ".join([f"{len(lines)} problems", *lines])
             raise NeedsConstants(message, self._needed) if self._needed else NpusimError(message)
+
+
+@contextmanager
+def refusing(model: str) -> Iterator[None]:
+    """Names the model in any refusal that is raised inside."""
+    try:
+        yield
+    except NeedsConstants as error:
+        raise NeedsConstants(f"cannot load {model}: {error}", error.inputs) from None
+    except NpusimError as error:
+        raise NpusimError(f"cannot load {model}: {error}") from None

@@ -12,9 +12,8 @@ from npusim.frontends.checkpoint.config import Config, parse_config
 from npusim.frontends.checkpoint.families import FAMILIES
 from npusim.frontends.checkpoint.files import read_config
 from npusim.frontends.checkpoint.hub import HUB_NAME, download
+from npusim.frontends.formats import format_of
 from npusim.ir import require
-
-_OTHER_MODELS = (".onnx", ".mlir", ".csv")
 
 
 @cache
@@ -28,7 +27,7 @@ def is_checkpoint(model: str) -> bool:
     path = Path(model)
     if path.exists():
         return path.is_dir() or path.suffix == ".json"
-    if path.suffix.lower() in _OTHER_MODELS:
+    if format_of(path):
         return False
     return bool(HUB_NAME.fullmatch(model)) or model.partition(":")[0].lower() in {
         *shipped_shapes(),

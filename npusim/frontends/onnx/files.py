@@ -4,7 +4,6 @@ Protobuf would copy every weight while parsing. So the file is mapped, and the b
 are cut out before parsing and replaced by an external-data entry that points back at them.
 """
 
-import mmap
 import os
 from pathlib import Path
 
@@ -13,11 +12,11 @@ from onnx import ModelProto, TensorProto
 
 from npusim.errors import MissingWeights, NpusimError
 from npusim.files import spell_name
+from npusim.frontends.model_file import ModelFile
 from npusim.limits import MAX_NESTING
 from npusim.weight_files import Buffer, WeightFile
 
 _LARGE = 4096  # bytes: a shorter message is left as it is
-_READ_WHOLE = 4 * 2**20  # bytes: a shorter file is read, so that it may be overwritten afterwards
 
 # The protobuf fields that lead to tensors, by the message that they are in.
 _LEADS_TO = {
@@ -49,23 +48,16 @@ class ModelFiles:
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
-        self._own: Buffer = b""
+        self._own: ModelFile | None = None
         self._found: dict[str, WeightFile | None] = {}
 
     def parse(self) -> ModelProto:
         assert self._path is not None
+        own = self._own = ModelFile(self._path)
+        self._found[spell_name(self._path.name)], self._path = own.file, own.file.path
         try:
-            if not self._path.is_file():
-                raise NpusimError("there is no such file")
-            own = self._found[spell_name(self._path.name)] = WeightFile(self._path)
-            self._path = own.path
-            self._own = own.path.read_bytes() if own.size < _READ_WHOLE else own.mapped()
-            return ModelProto.FromString(self._stripped("model", 0, len(self._own), 0))
-        except OSError as error:
-            raise NpusimError(error.strerror) from None
+            return ModelProto.FromString(self._stripped(own.data, "model", 0, own.file.size, 0))
         except (DecodeError, IndexError):
-            if self._own[:40].startswith(b"version https://git-lfs"):
-                raise NpusimError("it is a Git LFS pointer; fetch the model with `git lfs pull`") from None
             raise NpusimError(
                 "it is not an ONNX model, or it is cut short; export or download it again"
             ) from None
@@ -83,11 +75,7 @@ class ModelFiles:
         if found is None:
             remedy = "put it beside the model" if self._path else "load the model by its path"
             raise MissingWeights(f"the weights file {location!r} is missing; {remedy}, or use `estimate`")
-        if found.path != self._path:
-            return found.mapped()
-        if isinstance(self._own, mmap.mmap):
-            found.check(held_open=True)
-        return self._own
+        return self._own.data if self._own and found.path == self._path else found.mapped()
 
     def _checked(self, location: str) -> Path | None:
         outside = NpusimError(
@@ -102,11 +90,11 @@ class ModelFiles:
             raise outside
         return path
 
-    def _stripped(self, message: str, at: int, end: int, depth: int) -> bytes:
+    def _stripped(self, data: Buffer, message: str, at: int, end: int, depth: int) -> bytes:
         """A message in wire format, without the data of its large tensors."""
         if depth > 3 * MAX_NESTING + 5:
             raise NpusimError(f"its branches nest deeper than the limit of {MAX_NESTING}")
-        data, pieces, kept, reference = self._own, [], at, b""
+        pieces, kept, reference = [], at, b""
         while at < end:
             start = at
             key, at = _varint(data, at)
@@ -122,7 +110,7 @@ class ModelFiles:
                 if inner == "raw data":
                     reference = self._reference(body, length)
                 else:
-                    contents = self._stripped(inner, body, at, depth + 1)
+                    contents = self._stripped(data, inner, body, at, depth + 1)
                     pieces += [_encoded(key), _encoded(len(contents)), contents]
                 kept = at
         if at > end:

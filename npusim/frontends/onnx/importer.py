@@ -20,16 +20,17 @@ from onnx.defs import get_schema, has
 
 from npusim.errors import NpusimError, suggest
 from npusim.frontends import Shapes
+from npusim.frontends.inputs import fixed_input
 from npusim.frontends.onnx import converters  # noqa: F401
 from npusim.frontends.onnx.builder import NodeBuilder
 from npusim.frontends.onnx.doubles import Doubles, in_float32
 from npusim.frontends.onnx.files import ModelFiles
 from npusim.frontends.onnx.functions import Functions, fuse_since
-from npusim.frontends.onnx.inputs import declared_dtype, fixed_input, input_types
+from npusim.frontends.onnx.inputs import declared_dims, declared_dtype, input_types
 from npusim.frontends.onnx.order import in_order, node_name
-from npusim.frontends.onnx.problems import NeedsConstants, Problems
 from npusim.frontends.onnx.registry import CONVERTERS, NEWEST_OPSET, OLDEST_OPSET
 from npusim.frontends.onnx.tensors import TensorReader
+from npusim.frontends.problems import Problems, refusing
 from npusim.ir import Graph, TensorType, Value, require
 from npusim.ir.types import BOOL
 
@@ -56,13 +57,9 @@ def load_onnx(
     """
     where = "the model" if isinstance(source, ModelProto) else os.fspath(source)
     files = ModelFiles(None if isinstance(source, ModelProto) else Path(source))
-    try:
+    with refusing(where):
         model = source if isinstance(source, ModelProto) else files.parse()
         return _Importer(model, files, fuse_functions).graph(shapes or {}, constants or {})
-    except NeedsConstants as error:
-        raise NeedsConstants(f"cannot load {where}: {error}", error.inputs) from None
-    except NpusimError as error:
-        raise NpusimError(f"cannot load {where}: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -139,7 +136,8 @@ class _Importer:
             if name not in infos:
                 raise NpusimError(f"it has no input named {name!r}; {suggest(name, infos)}")
             try:
-                scope.values[name] = self._b.constant(fixed_input(infos[name], given), name)
+                values = fixed_input(declared_dtype(infos[name]), declared_dims(infos[name]), given)
+                scope.values[name] = self._b.constant(values, name)
             except NpusimError as error:
                 scope.values[name] = _UNKNOWN
                 self._problems.add("input", name, error)
@@ -223,7 +221,8 @@ class _Importer:
         if _UNKNOWN in inputs:
             return [_UNKNOWN] * len(node.output)
         try:
-            with self._b.node(name, (*scope.calls, name), scope.opsets.get("", NEWEST_OPSET), node.output):
+            self._b.opset, self._b.outputs = scope.opsets.get("", NEWEST_OPSET), node.output
+            with self._b.node(name, (*scope.calls, name)):
                 if self._doubles.involved(inputs, attributes):
                     return self._doubles.apply(node.op_type, converter, inputs, attributes)
                 return converter.apply(self._b, inputs, values)

@@ -2,19 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from numbers import Integral
 
-import numpy as np
-from numpy.typing import ArrayLike
 from onnx import ValueInfoProto
 
-from npusim.errors import NpusimError, suggest
+from npusim.errors import NpusimError
 from npusim.frontends import Shapes
-from npusim.frontends.onnx.problems import Problems, listed
+from npusim.frontends.inputs import Dims, given_shapes
 from npusim.frontends.onnx.tensors import dtype_of
-from npusim.ir import Array, DType, Shape, TensorType
-
-Dims = list[int | str]  # a size, or the name of one; "" has neither
+from npusim.frontends.problems import Problems, listed
+from npusim.ir import DType, TensorType
 
 
 def declared_dtype(info: ValueInfoProto) -> DType:
@@ -24,7 +20,7 @@ def declared_dtype(info: ValueInfoProto) -> DType:
     return dtype_of(info.type.tensor_type.elem_type)
 
 
-def _declared_dims(info: ValueInfoProto) -> Dims | None:
+def declared_dims(info: ValueInfoProto) -> Dims | None:
     tensor = info.type.tensor_type
     if not tensor.HasField("shape"):
         return None
@@ -33,46 +29,6 @@ def _declared_dims(info: ValueInfoProto) -> Dims | None:
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else str(dim.dim_param).strip("?")
         for dim in tensor.shape.dim
     ]
-
-
-def _size(name: str, given: object) -> int:
-    if isinstance(given, bool) or not isinstance(given, Integral) or int(given) < 0:
-        raise NpusimError(f"the shape of {name!r} has the size {given!r}; sizes are whole numbers from 0")
-    return int(given)
-
-
-def _as_tuple(given: object) -> tuple[object, ...]:
-    return tuple(given) if isinstance(given, tuple | list | np.ndarray) else (given,)
-
-
-def _given(declared: Mapping[str, Dims | None], shapes: Shapes) -> tuple[dict[str, Shape], dict[str, int]]:
-    """The shapes of whole inputs and the sizes of named dimensions, as far as the user states them."""
-    names = {dim for dims in declared.values() for dim in dims or () if isinstance(dim, str) and dim}
-    whole: dict[str, Shape] = {}
-    sizes: dict[str, int] = {}
-    for name, given in shapes.items():
-        shape = tuple(_size(name, size) for size in _as_tuple(given))
-        if name in names and len(shape) == 1:
-            sizes[name] = shape[0]
-        elif name in declared:
-            whole[name] = shape
-        elif name in names:
-            raise NpusimError(f"{name!r} is one dimension, so give it one size, not {list(shape)}")
-        else:
-            hint = suggest(str(name), [*declared, *names]) if declared else "it has no inputs"
-            raise NpusimError(f"the model has no input or dimension named {name!r}; {hint}")
-    stated = dict(sizes)
-    for name, shape in whole.items():
-        dims = declared[name]
-        if dims is None:
-            continue
-        expected = [stated.get(dim, dim) if isinstance(dim, str) else dim for dim in dims]
-        if len(dims) != len(shape) or any(isinstance(e, int) and e != s for e, s in zip(expected, shape)):
-            raise NpusimError(f"the shape {list(shape)} does not fit input {name!r}, which is {expected}")
-        for dim, size in zip(dims, shape):
-            if isinstance(dim, str) and dim:
-                sizes.setdefault(dim, size)
-    return whole, sizes
 
 
 def _resolved(dim: int | str, sizes: Mapping[str, int]) -> int | None:
@@ -86,8 +42,8 @@ def _resolved(dim: int | str, sizes: Mapping[str, int]) -> int | None:
 
 def input_types(infos: Sequence[ValueInfoProto], shapes: Shapes, problems: Problems) -> dict[str, TensorType]:
     """The type of each input that has one. Each of the others adds to `problems`."""
-    declared = {str(info.name): _declared_dims(info) for info in infos}
-    whole, sizes = _given(declared, shapes)
+    declared = {str(info.name): declared_dims(info) for info in infos}
+    whole, sizes = given_shapes(declared, shapes)
     unbound: dict[str, list[str]] = defaultdict(list)
     for name, dims in declared.items():
         for dim in () if name in whole else dims or ():
@@ -114,15 +70,3 @@ def input_types(infos: Sequence[ValueInfoProto], shapes: Shapes, problems: Probl
         except NpusimError as error:
             problems.add("input", name, error)
     return types
-
-
-def fixed_input(info: ValueInfoProto, given: ArrayLike) -> Array:
-    """The user's value for an input, in that input's dtype. A scalar also fills an input of one element."""
-    dtype, dims, values = declared_dtype(info), _declared_dims(info), np.asarray(given)
-    if values.dtype.kind not in "biufV":
-        raise NpusimError(f"its constant value must be numbers, not {given!r}")
-    with np.errstate(all="ignore"):
-        converted = values.astype(dtype.numpy)
-    if not dtype.is_float and not np.array_equal(converted.astype(values.dtype), values):
-        raise NpusimError(f"its constant value does not fit {dtype}")
-    return converted.reshape([1] * len(dims)) if dims and not values.ndim else converted

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from onnx import AttributeProto, GraphProto, NodeProto
 
 from npusim.errors import NpusimError
-from npusim.frontends.onnx.problems import listed
+from npusim.frontends.problems import listed
 
 
 def node_name(node: NodeProto) -> str:

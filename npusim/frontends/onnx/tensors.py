@@ -2,17 +2,16 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from math import prod
 
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from npusim.errors import NpusimError
+from npusim.frontends.model_file import stored_box
 from npusim.frontends.onnx.files import ModelFiles
-from npusim.ir import Array, Box, DType, Held, Recipe, Source, TensorType
+from npusim.ir import Array, DType, Held, Recipe, Source, TensorType
 from npusim.ir.graph import SMALL
 from npusim.ir.recipes import as_slices
-from npusim.quant import unpack
 
 DTYPES: dict[int, DType] = {
     TensorProto.FLOAT: DType.F32,
@@ -75,12 +74,7 @@ class TensorReader:
         if size is not None and offset + type.nbytes > size:
             raise NpusimError(f"its data lies past the end of {location!r}; copy or download that file again")
 
-        def fetch(box: Box) -> Array:
-            return _box(
-                np.frombuffer(self._files.contents(location), np.uint8, type.nbytes, offset), type, box
-            )
-
-        return Source(type, fetch)
+        return Source(type, lambda box: stored_box(self._files.contents(location), offset, type, box))
 
 
 def _is_count(text: object) -> bool:
@@ -92,19 +86,3 @@ def _decoded(tensor: TensorProto, type: TensorType) -> Array:
         return numpy_helper.to_array(tensor)
     except (ValueError, TypeError, OverflowError):
         raise NpusimError(f"the data of tensor {tensor.name!r} does not fit its type {type}") from None
-
-
-def _box(octets: Array, type: TensorType, box: Box) -> Array:
-    """Part of a tensor, from the bytes of all of it."""
-    shape, dtype = type.shape, type.dtype
-    if dtype.bits > 4:
-        # Nothing aligns a tensor inside a protobuf file.
-        return np.require(octets.view(dtype.numpy).reshape(shape)[as_slices(box)], requirements="A")
-    if not shape or shape[-1] % 2:  # rows do not start on a byte
-        return np.asarray(
-            unpack(octets, 4, False, prod(shape)).view(dtype.numpy).reshape(shape)[as_slices(box)]
-        )
-    rows = octets.reshape(*shape[:-1], shape[-1] // 2)[as_slices(box[:-1])]
-    columns = np.array(box[-1], np.intp)
-    codes: Array = rows[..., columns >> 1] >> (columns % 2 * 4).astype(np.uint8) & 15
-    return codes.view(dtype.numpy)

@@ -1,0 +1,95 @@
+"""What the builders of all importers share: names for reports, and values that must be known at import."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from npusim.frontends.problems import NeedsConstants, listed
+from npusim.ir import Array, DType, Graph, Held, Op, Recipe, Value, decomposition
+from npusim.ir.traits import is_composite, is_product, is_view
+from npusim.ops import evaluate
+from npusim.ops.folding import FoldingBuilder
+from npusim.ops.layout import check_table, table
+
+
+class ImportBuilder(FoldingBuilder):
+    def __init__(self) -> None:
+        super().__init__()
+        self._known: dict[Value, Array] = {}
+        self._shared: dict[Recipe, Value] = {}
+        self._varying: set[Value] = set()
+        self._entries = 0
+
+    def _append(self, op: Op) -> None:
+        super()._append(op)
+        if is_composite(op):
+            self.reserve(sum(x.type.size for x in decomposition(op).constants if x.rank))
+        if any(map(self.varies, op.operands)):
+            self._varying.update(op.results)
+
+    def varies(self, value: Value) -> bool:
+        """Whether a value depends on the values of an input."""
+        return value in self._varying if value.producer else value.recipe is None
+
+    def reserve(self, entries: int) -> None:
+        """To be called before computing something whose size the model chooses."""
+        check_table(self._entries + entries)
+        self._entries += entries
+
+    @contextmanager
+    def node(self, name: str, sources: Sequence[str]) -> Iterator[None]:
+        """The ops added inside stand for one node. The one that does its work takes the node's plain name."""
+        first = len(self.ops)
+        with self.at(name, sources):
+            yield
+        if ops := self.ops[first:]:
+            main = max(ops, key=lambda op: (is_product(op), is_composite(op), not is_view(op)))
+            main.name, ops[0].name = ops[0].name, main.name
+
+    def table(self, values: ArrayLike, dtype: DType) -> Value:
+        return table(self, values, dtype)
+
+    def shared(self, recipe: Recipe, name: str) -> Value:
+        """One constant for equal recipes, so that weights which two nodes use are stored and counted once."""
+        return self._shared.setdefault(recipe, self.constant(recipe, name))
+
+    def recipe(self, value: Value, role: str) -> Recipe:
+        """The recipe of an operand that has to be a constant."""
+        return value.recipe or Held(self.known(value, role))
+
+    def known(self, value: Value, role: str) -> Array:
+        """The contents of an operand that decides a shape. They may come from ops that did not fold."""
+        self.reserve(value.type.size)
+        if value.recipe is not None:
+            return value.recipe.array()
+        if value not in self._known:
+            ops = self._computing(value, role)
+            earlier = {str(id(x)): x for op in ops for x in op.operands if x in self._known}
+            given = {name: self._known[x] for name, x in earlier.items()}
+            result = evaluate(Graph(earlier, ops, {"value": value}), given, rounded=True)["value"]
+            self._known[value] = np.asarray(result).astype(value.dtype.numpy)
+        return self._known[value]
+
+    def _computing(self, value: Value, role: str) -> tuple[Op, ...]:
+        """The ops that lead from what is known to a value, in order."""
+        ops: dict[Op, None] = {}
+        inputs: set[str] = set()
+        pending = [(value, False)]
+        while pending:
+            x, ready = pending.pop()
+            if x.producer is None:
+                inputs.update(() if x.recipe else (x.name,))
+            elif ready:
+                ops[x.producer] = None
+            elif x.producer not in ops and x not in self._known:
+                pending += [(x, True), *((operand, False) for operand in x.producer.operands)]
+        if inputs:
+            raise NeedsConstants(
+                f"its {role} must be known at import, but depends on the values of {listed(sorted(inputs))}; "
+                "fix those with --constant NAME=VALUE",
+                inputs,
+            )
+        self.reserve(sum(x.type.size for op in ops for x in (*op.operands, *op.results)))
+        return tuple(ops)
