@@ -1,7 +1,8 @@
 """What the builders of all importers share: names for reports, and values that must be known at import."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,6 +22,18 @@ class ImportBuilder(FoldingBuilder):
         self._shared: dict[Recipe, Value] = {}
         self._varying: set[Value] = set()
         self._entries = 0
+        self.scales: dict[Value, tuple[float, int]] = {}
+
+    def build(self, outputs: Mapping[str, Value], states: Mapping[str, str] | None = None) -> Graph:
+        scales = {x.name: stated for x, stated in self.scales.items()}
+        return replace(super().build(outputs, states), scales=scales)
+
+    def coded(self, codes: Value, scale: Value, zero: Value) -> Value:
+        """Records what codes stand for, where the ops keep only ratios of scales. The first statement counts."""
+        step, point = scale.small(), zero.small()
+        if step is not None and point is not None and step.size == point.size == 1:
+            self.scales.setdefault(codes, (float(step.item()), int(point.item())))
+        return codes
 
     def _append(self, op: Op) -> None:
         super()._append(op)

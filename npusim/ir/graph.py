@@ -84,6 +84,8 @@ class Graph(Displayed):
     ops: tuple[Op, ...]
     outputs: Mapping[str, Value]
     states: Mapping[str, str] = field(default_factory=dict)
+    scales: Mapping[str, tuple[float, int]] = field(default_factory=dict)
+    """The scale and zero point that a model's file states for integer tensors, by name. They change no value."""
 
     def __repr__(self) -> str:
         inputs, outputs = (

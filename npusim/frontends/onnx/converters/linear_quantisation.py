@@ -115,7 +115,7 @@ def requantised(b: NodeBuilder, sums: Value, sums_scale: Value, scale: Value, ze
     """An i32 accumulator as codes of another scale."""
     require(zero.dtype.is_integer, "expected an integer zero point")
     steps = b.round(b.rescale(sums, b.div(sums_scale, as_float(b, scale))))
-    return b.cast(b.add(steps, as_float(b, zero)), to=zero.dtype)
+    return b.coded(b.cast(b.add(steps, as_float(b, zero)), to=zero.dtype), scale, zero)
 
 
 @converts("QLinearMatMul")
@@ -134,7 +134,7 @@ def qlinear_matmul(
         sums = matmul_integer(b, left, right, x_zero, w_zero)
         return requantised(b, sums, product_scale(b, x_scale, w_scale), per_row(b, scale), per_row(b, zero))
 
-    return with_vectors(b, x, w, multiply)
+    return with_vectors(b, b.coded(x, x_scale, x_zero), w, multiply)
 
 
 @converts("com.microsoft.MatMulIntegerToFloat")

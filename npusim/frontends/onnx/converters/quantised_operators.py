@@ -78,7 +78,7 @@ def qlinear_conv(
         sums_scale = product_scale(b, as_scalar(b, x_scale), along(b, w_scale, 1, x.rank))
         return requantised(b, sums, sums_scale, as_scalar(b, scale), as_scalar(b, zero))
 
-    return _in_layout(b, x, channels_last, apply)
+    return _in_layout(b, b.coded(x, x_scale, x_zero), channels_last, apply)
 
 
 @converts("com.microsoft.QGemm")
@@ -98,6 +98,7 @@ def qgemm(
     transA: bool = False,
     transB: bool = False,
 ) -> Value:
+    b.coded(x, x_scale, x_zero)
     x, w = (transposed(b, matrix, (1, 0) if swap else (0, 1)) for matrix, swap in ((x, transA), (w, transB)))
     sums = plus(b, matmul_integer(b, x, w, as_scalar(b, x_zero), w_zero), bias)
     sums_scale = product_scale(b, times(b, as_scalar(b, x_scale), alpha), w_scale)
