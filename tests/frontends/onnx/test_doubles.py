@@ -164,7 +164,7 @@ def test_whatever_loads_is_within_a_step(nodes):
         ("f4", 8, "a = Mul(d, d) y = IsInf(a)", "IsInf node 'y': its result may depend"),
         ("f2", 8, "y = Exp(d)", "Exp node 'y': on float64 it is only supported where it depends on no input"),
         ("f2", 8, "y = Pow(d, tenth)", "Pow node 'y': on float64 it is only supported where"),
-        ("f2", 8, "y = Softmax(d)", "Softmax node 'y': this op is not supported on float64"),
+        ("f2", 8, "y = Gelu(half)", "Gelu node 'y': this op is not supported on float64"),
     ],
 )
 def test_what_float64_could_change_is_refused(dtype, length, nodes, message):
