@@ -1,5 +1,6 @@
 """Element types, shapes and tensor types."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -178,6 +179,20 @@ class TensorType:
         if isinstance(self.element, Format):
             return prod(self.shape[:-1]) * self.element.row_bytes(self.shape[-1])
         return (self.size * self.element.bits + 7) // 8
+
+    @property
+    def parts(self) -> list["TensorType"]:
+        """The plain arrays that hold a value on the host, in the order of `Quantised.arrays`."""
+        if not self.quantised:
+            return [self]
+        format, (*rows, length) = self.format, self.shape
+        groups = format.groups(length)
+        codes, points = (TensorType((*rows, format.packed_bytes(count)), U8) for count in (length, groups))
+        scales = TensorType((*rows, groups), DType(format.scale))
+        return [codes, scales, *{"none": [], "point": [points], "offset": [scales]}[format.zero]]
+
+    def from_parts(self, arrays: Sequence[Array]) -> Data:
+        return Quantised(self.format, self.shape[-1], *arrays) if self.quantised else arrays[0]
 
     def with_shape(self, shape: Shape) -> "TensorType":
         return TensorType(shape, self.element)

@@ -9,7 +9,6 @@ from npusim.errors import NpusimError
 from npusim.frontends.checkpoint import Step
 from npusim.ir import Array, Data, Graph, TensorType, require
 from npusim.llm.programs import Programs
-from npusim.quant import Quantised
 
 if TYPE_CHECKING:
     from npusim.runtime.executable import Call
@@ -71,13 +70,10 @@ class Session:
 
 
 def empty_caches(graph: Graph) -> dict[str, Data]:
-    return {name: _empty(graph.inputs[name].type) for name in graph.states}
-
-
-def _empty(type: TensorType) -> Data:
     from npusim.runtime.pages import streamed_memory  # An estimate needs no runtime.
 
-    *rows, length = type.capacity
-    if not type.quantised:
-        return streamed_memory(type.nbytes).view(type.dtype.numpy).reshape(type.capacity)
-    return Quantised(type.format, length, np.empty(type.capacity, np.uint8), np.empty((*rows, 1), np.float32))
+    def empty(part: TensorType) -> Array:
+        return streamed_memory(part.nbytes).view(part.dtype.numpy).reshape(part.capacity)
+
+    types = {name: graph.inputs[name].type for name in graph.states}
+    return {name: type.from_parts(list(map(empty, type.parts))) for name, type in types.items()}

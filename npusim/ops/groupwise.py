@@ -8,7 +8,7 @@ import numpy as np
 
 from npusim.ir import Array, Box, Data, DType, Recipe, TensorType, require
 from npusim.ir.recipes import as_slices
-from npusim.quant import Format, Quantised
+from npusim.quant import Format, Quantised, integer
 from npusim.quant.format import ScaleType, ZeroKind
 
 
@@ -31,9 +31,8 @@ class Grouped(Recipe):
         codes, scales = self.codes.type, self.scales.type
         require(codes.rank and codes.dtype.is_integer, f"expected integer codes with an axis, not {codes}")
         zero: ZeroKind = "none" if self.zeros is None else "point"
-        format = Format(
-            codes.dtype.bits, codes.dtype.range[0] < 0, self.group, scale_type(scales.dtype), zero
-        )
+        signed = codes.dtype.range[0] < 0
+        format = Format(integer(codes.dtype.bits), signed, self.group, scale_type(scales.dtype), zero)
         expected = codes.with_axis(-1, format.groups(codes.shape[-1]))
         require(
             scales.shape == expected.shape, f"expected scales of shape {list(expected.shape)}, not {scales}"

@@ -14,7 +14,7 @@ from npusim.ops.bounds.sums import summed
 from npusim.ops.declare import ACCUMULATED, FREE, ROUNDED, SIMPLE, primitive
 from npusim.ops.rules import broadcast_shapes, check_start
 from npusim.ops.tiling.rules import BY_ELEMENT, TiledAxes, TilingRule, Window, aligned
-from npusim.quant import Format, Quantised, quantise
+from npusim.quant import INT8, Format, Quantised, quantise
 
 _conversion = partial(primitive, family="quantisation", cost=SIMPLE)
 
@@ -24,7 +24,7 @@ _EXTRA_STEPS = 4
 
 def activation_format(group: int | None) -> Format:
     """The format that `quantize` makes: symmetric int8 with f32 scales."""
-    return Format(8, group=group, scale="f32")
+    return Format(INT8, group=group, scale="f32")
 
 
 def _quantize_type(x: TensorType, *, format: Format) -> TensorType:

@@ -47,11 +47,10 @@ class Quantised:
         cls, format: Format, codes: NDArray[Any], scales: NDArray[Any], zeros: NDArray[Any] | None = None
     ) -> "Quantised":
         """Packs codes and zero points that are given one to an element."""
+        slot, floats = format.encoding.slot, format.scale_dtype
         if zeros is not None:
-            zeros = pack(zeros, format.bits) if format.zero == "point" else zeros.astype(format.scale_dtype)
-        return cls(
-            format, codes.shape[-1], pack(codes, format.bits), scales.astype(format.scale_dtype), zeros
-        )
+            zeros = pack(zeros, slot) if format.zero == "point" else zeros.astype(floats)
+        return cls(format, codes.shape[-1], pack(codes, slot), scales.astype(floats, order="C"), zeros)
 
     @classmethod
     def concatenate(cls, parts: Sequence["Quantised"], axis: int = 0) -> "Quantised":
@@ -68,27 +67,25 @@ class Quantised:
         return (self.codes, self.scales) if self.zeros is None else (self.codes, self.scales, self.zeros)
 
     def unpacked_codes(self) -> NDArray[Any]:
-        return unpack(self.codes, self.format.bits, self.format.signed, self.length)
+        return unpack(self.codes, self.format.encoding.slot, self.format.signed, self.length)
 
     def unpacked_zeros(self) -> NDArray[Any] | None:
         """One zero point or offset for each group."""
         if self.zeros is None or self.format.zero == "offset":
             return self.zeros
-        return unpack(self.zeros, self.format.bits, self.format.signed, self.scales.shape[-1])
+        return unpack(self.zeros, self.format.encoding.slot, self.format.signed, self.scales.shape[-1])
+
+    def spread(self, per_group: NDArray[Any]) -> NDArray[np.float64]:
+        """A number for each group, repeated for each of its values."""
+        size = self.format.group_size(self.length)
+        return np.repeat(per_group.astype(np.float64), size, axis=-1)[..., : self.length]
 
     def dequantise(self) -> NDArray[np.float64]:
-        def spread(per_group: NDArray[Any]) -> NDArray[np.float64]:
-            size = self.format.group_size(self.length)
-            return np.repeat(per_group.astype(np.float64), size, axis=-1)[..., : self.length]
-
-        codes, zeros = self.unpacked_codes(), self.unpacked_zeros()
+        codes, scales, zeros = self.unpacked_codes(), self.spread(self.scales), self.unpacked_zeros()
         if zeros is None:
-            values = codes * spread(self.scales)
-        elif self.format.zero == "point":
-            values = (codes - spread(zeros)) * spread(self.scales)
-        else:
-            values = codes * spread(self.scales) + spread(zeros)
-        return np.asarray(values)
+            return np.asarray(codes * scales)
+        zeros = self.spread(zeros)
+        return np.asarray((codes - zeros) * scales if self.format.zero == "point" else codes * scales + zeros)
 
     def __getitem__(self, box: tuple[Any, ...]) -> "Quantised":
         """Indexes the leading axes as NumPy does. The last axis takes a slice that starts a group."""

@@ -56,7 +56,7 @@ def _default(values: Array, format: Format) -> tuple[Array, Array, Array | None]
         greatest = np.maximum(values.max(axis=-1, keepdims=True), 0)
         scales = _stored((greatest - least) / (high - low), format)
         points = np.clip(np.rint(-least / scales) + low, low, high).astype(np.int16)
-    elif format.bits == 4:
+    elif format.bits < 8:
         scales = _stored(_signed_extreme(values) / low, format)
     else:
         scales, low = _stored(np.abs(_signed_extreme(values)) / high, format), -high
@@ -69,19 +69,17 @@ def _default(values: Array, format: Format) -> tuple[Array, Array, Array | None]
 
 def _ipex(values: Array, format: Format) -> tuple[Array, Array, Array | None]:
     """ipex-llm's NPU quantisers. They multiply by the reciprocal of the float32 scale, then store it."""
-
-    def reciprocal(scales: Array) -> Array:
-        return np.where(scales == 0, np.float32(0), 1 / scales)
-
-    low, high = format.code_range
+    (low, high), least = format.code_range, values.min(axis=-1, keepdims=True)
     if format.zero == "offset":
-        least = values.min(axis=-1, keepdims=True)
         scales = (values.max(axis=-1, keepdims=True) - least) / (high - low)
-        steps = np.trunc((values - least) * reciprocal(scales) + np.float32(0.5))
+    else:
+        scales = np.abs(_signed_extreme(values)) / (low if format.bits < 8 else high)
+    reciprocals = np.where(scales == 0, np.float32(0), 1 / scales)
+    if format.zero == "offset":
+        steps = np.trunc((values - least) * reciprocals + np.float32(0.5))
         return np.minimum(steps, high - low) + low, scales, least - low * scales
-    scales = np.abs(_signed_extreme(values)) / (low if format.bits == 4 else high)
     # Halves round away from zero. In float64, adding the half is exact.
-    exact = (values * reciprocal(scales)).astype(np.float64)
+    exact = (values * reciprocals).astype(np.float64)
     return np.clip(np.trunc(exact + np.copysign(0.5, exact)), low, high), scales, None
 
 

@@ -131,7 +131,7 @@ class Executable:
                 sizes = sizes or resolve_extents(graph, extents)
                 arrays = _point(cells, places, port.accept(state, sizes))
                 if not all(map(is_, arrays, getattr(state, "arrays", [state]))):
-                    outputs[update] = port.wrap(arrays)
+                    outputs[update] = port.type.from_parts(arrays)
                 # NumPy does not resize an array that has a weak reference, so the checks go on holding.
                 workspace.states[name] = ref(outputs[update])
         return self._call(workspace, inputs, threads, extents, outputs)

@@ -8,7 +8,7 @@ from npusim.ir import Graph, Op, Value
 from npusim.runtime import lowering
 from npusim.runtime.graph.fusion import OVERWRITING, Group, fuse
 from npusim.runtime.planning.plan import LOWERINGS, Plan
-from npusim.runtime.planning.views import View, stored_types
+from npusim.runtime.planning.views import View
 from npusim.runtime.ports import Port
 
 for _module in iter_modules(lowering.__path__):
@@ -45,7 +45,7 @@ def make_plan(graph: Graph, inputs: Sequence[Port], outputs: Sequence[Port]) -> 
 
 
 def _views(plan: Plan, port: Port, value: Value) -> list[View]:
-    return [plan.at(address, type) for address, type in zip(port.addresses, stored_types(value.type))]
+    return [plan.at(address, type) for address, type in zip(port.addresses, value.type.parts)]
 
 
 def _is_there(source: View, target: View) -> bool:

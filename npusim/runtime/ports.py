@@ -10,7 +10,6 @@ from npusim.ir import Array, Data, DType, Extent, Graph, TensorType
 from npusim.kernels import driver
 from npusim.quant import Quantised
 from npusim.runtime.planning.arguments import Formula, Slot
-from npusim.runtime.planning.views import stored_types
 
 # A call is given each array's `id`, and the driver reads the data pointer that follows the object's header,
 # as NumPy's C API does. Asking Python for it would take longer than a small run.
@@ -37,7 +36,7 @@ class Port:
 
     def __init__(self, name: str, type: TensorType, is_state: bool = False) -> None:
         self.name, self.type, self.is_state = name, type, is_state
-        self._types = stored_types(type)
+        self._types = type.parts
         self.layouts = [(part.capacity, part.dtype.numpy) for part in self._types]
         self.slots = [Slot() for _ in self._types]
         self.addresses = [Formula(driver.LOAD, slot, _DATA_OFFSET) for slot in self.slots]
@@ -48,10 +47,8 @@ class Port:
         """The arrays for an input, as kernels read them. They are the caller's own wherever possible."""
         if not self.type.quantised:
             return [self._fit(given, self.type, extents)]
-        if not isinstance(given, Quantised) or (given.format, given.length) != (
-            self.type.format,
-            self.type.shape[-1],
-        ):
+        wanted = self.type.format, self.type.shape[-1]
+        if not isinstance(given, Quantised) or (given.format, given.length) != wanted:
             raise NpusimError(f"the input '{self.name}' must be a Quantised of {self.type}")
         return [
             self._fit(array, part, extents) for array, part in zip(given.arrays, self._types, strict=True)
@@ -64,10 +61,7 @@ class Port:
                 slice(extents[size.name] if isinstance(size, Extent) else None) for size in self.type.shape
             )
             arrays = [array[valid] for array in arrays]
-        return self.wrap(arrays)
-
-    def wrap(self, arrays: list[Array]) -> Data:
-        return Quantised(self.type.format, self.type.shape[-1], *arrays) if self.type.quantised else arrays[0]
+        return self.type.from_parts(arrays)
 
     def _fit(self, given: Any, type: TensorType, extents: Mapping[str, int]) -> Array:
         array, capacity = self._convert(given, type.dtype), type.capacity

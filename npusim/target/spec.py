@@ -39,7 +39,7 @@ class WeightRule(Section, frozen=True, kw_only=True):
     activations: tuple[Literal["float", "int8", "int16"], ...] = ("float", "int8", "int16")
 
     def allows(self, format: Format, activations: str) -> bool:
-        encoded = self.encoding in (ALL, str(format).partition(":")[0])
+        encoded = self.encoding in (ALL, format.encoding.name)
         sized = self.groups is None or (format.group or 0) in self.groups
         return encoded and sized and format.zero in self.zero and activations in self.activations
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from npusim.ir import F32, I32, I64, Builder, DType, Shape, TensorType, Value
 from npusim.ops.samples import sample
-from npusim.quant import Format
+from npusim.quant import INT4, INT8, Format
 
 T = TypeVar("T")
 Accepts = Callable[[DType], bool]
@@ -38,7 +38,7 @@ def formats() -> st.SearchStrategy[Format]:
     """Groupwise formats of every kind."""
     return st.builds(
         Format,
-        bits=st.sampled_from([4, 8]),
+        encoding=st.sampled_from([INT4, INT8]),
         signed=st.booleans(),
         group=st.sampled_from([None, 2, 6, 8, 16, 32, 128]),
         scale=st.sampled_from(["f16", "bf16", "f32"]),

@@ -48,7 +48,7 @@ def model_inputs(
     check_input_names({**seeded, **given}, graph)
     for name, data in given.items():
         port = Port(name, graph.inputs[name].type)
-        seeded[name] = valid(port.wrap(port.accept(data, extents)), fixed.inputs[name])
+        seeded[name] = valid(port.type.from_parts(port.accept(data, extents)), fixed.inputs[name])
     return {name: widen(data) for name, data in seeded.items()}
 
 

@@ -77,6 +77,5 @@ def _quantised(data: Quantised) -> Array:
     scales = np.abs(data.scales.astype(np.float32))
     offsets = np.abs(np.asarray(data.zeros, np.float32)) if format.zero == "offset" else 0
     stored = (high - low) * (2 * unit * scales + spacing) + unit * offsets
-    size = format.group_size(data.length)
-    scales, stored = (np.repeat(x, size, -1)[..., : data.length] for x in (scales, stored))
+    scales, stored = data.spread(scales), data.spread(stored)
     return np.asarray(np.where((codes == low) | (codes == high), scales, scales / 2) + stored)

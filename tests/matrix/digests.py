@@ -6,7 +6,7 @@ import numpy as np
 
 from npusim.kernels.isa import current_isa
 from npusim.ops.matmul import activation_format
-from npusim.quant import Format
+from npusim.quant import INT4, INT8, Format
 from tests.matrix.cases import draw, run
 
 PRODUCTS = [
@@ -15,10 +15,10 @@ PRODUCTS = [
     ("u8", "i8"),
     ("i8", "i8"),
     ("u8", "u8"),
-    ("f32", Format(4, False, 32, zero="point")),
-    (activation_format(32), Format(4, group=32)),
-    (activation_format(20), Format(4, group=20, scale="f32", zero="offset")),
-    (activation_format(None), Format(8, False, zero="point")),
+    ("f32", Format(INT4, False, 32, zero="point")),
+    (activation_format(32), Format(INT4, group=32)),
+    (activation_format(20), Format(INT4, group=20, scale="f32", zero="offset")),
+    (activation_format(None), Format(INT8, False, zero="point")),
 ]
 
 
@@ -47,7 +47,7 @@ def results():
         q, (k, v) = draw(rng, (1, 3, 31, 40)), (draw(rng, (1, 1, 83, 40), cache) for _ in "kv")
         yield f"attention {cache}", run("attention", q, k, v, scale=0.2, causal=True, key_block=50)
     yield "quantize", run("quantize", draw(rng, (3, 75), "f16"), format=activation_format(20)).dequantise()
-    table = draw(rng, (70, 75), Format(4, group=20))
+    table = draw(rng, (70, 75), Format(INT4, group=20))
     yield "dequantize", run("dequantize", table)
     yield "gather", run("gather", table, np.array([69, 3]), constant=(0,))
 

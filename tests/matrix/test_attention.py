@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import npusim
 from npusim.ir import Builder, Extent
 from npusim.ops.matmul import activation_format
-from npusim.quant import Format
+from npusim.quant import INT4, Format
 from npusim.runtime import Executable
 from npusim.testing import assert_agrees
 from tests.matrix.cases import assert_same_bits, draw, one_op, reference, run, seeds
@@ -18,7 +18,7 @@ CACHES = [
     activation_format(None),
     activation_format(32),
     activation_format(6),
-    Format(4),
+    Format(INT4),
 ]
 options = st.fixed_dictionaries(
     {

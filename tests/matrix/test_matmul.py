@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from npusim.ir import F16, F32, I8, Builder, DType, Extent, Source, TensorType
 from npusim.ops.matmul import activation_format
-from npusim.quant import Format, Quantised, quantise
+from npusim.quant import INT4, INT8, Format, Quantised, quantise
 from npusim.runtime import Executable
 from tests.matrix.cases import (
     EPSILON,
@@ -99,7 +99,7 @@ def test_the_largest_nibble_products_do_not_overflow(group):
     def full(format, code):
         return Quantised.from_codes(format, np.full((5, 2048), code), np.ones((5, format.groups(2048))))
 
-    a, b = full(activation_format(group), -128), full(Format(4, signed=False, group=group), 15)
+    a, b = full(activation_format(group), -128), full(Format(INT4, signed=False, group=group), 15)
     assert (run("matmul", a, b, transpose_b=True) == -128 * 15 * 2048).all()
 
 
@@ -124,9 +124,9 @@ def test_quantising_on_the_way_in_changes_no_bit(rng, format, m, k, dtype):
 KINDS = {
     "float": ("f32", "f32"),
     "integer": ("u8", "i8"),
-    "weight only": ("f32", Format(4, group=32)),
-    "groups": (activation_format(32), Format(4, False, 32, zero="point")),
-    "per channel": (activation_format(None), Format(8, False, zero="point")),
+    "weight only": ("f32", Format(INT4, group=32)),
+    "groups": (activation_format(32), Format(INT4, False, 32, zero="point")),
+    "per channel": (activation_format(None), Format(INT8, False, zero="point")),
 }
 
 
@@ -193,7 +193,7 @@ def test_empty_operands_give_zeros_or_nothing(kind, constant, m, k, n):
 @pytest.mark.parametrize("left", ["f32", activation_format(None)])
 def test_quantised_weights_may_have_a_batch_axis(left, constant):
     rng = np.random.default_rng(4)
-    a, b = draw(rng, (2, 3, 5, 32), left), draw(rng, (3, 70, 32), Format(4))
+    a, b = draw(rng, (2, 3, 5, 32), left), draw(rng, (3, 70, 32), Format(INT4))
     got = run("matmul", a, b, constant=constant, transpose_b=True)
     assert_within(got, reference("matmul", a, b, transpose_b=True), bound(a, b))
 

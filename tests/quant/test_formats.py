@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from npusim import NpusimError
-from npusim.quant import Format, Quantised, pack, parse_scheme, quantise, unpack
+from npusim.quant import INT4, Format, Quantised, pack, parse_scheme, quantise, unpack
 
 SCHEMES = ["int4", "int8", "int4:asym", "int8:asym", "int4:ipex", "int8:ipex", "int4:asym:ipex"]
 
@@ -91,13 +91,13 @@ def test_slices_and_joins_keep_values():
 
 
 def test_schemes_ignore_case_and_order():
-    assert parse_scheme(" INT4:asym:G128").format == Format(4, False, 128, "f16", "point")
+    assert parse_scheme(" INT4:asym:G128").format == Format(INT4, False, 128, "f16", "point")
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("int3", "int4 or int8"),
+        ("int7", "one of .*int4"),
         ("int4:g33", "even"),
         ("int4:g0", "even"),
         ("int8:asym:ipex", "no asymmetric"),

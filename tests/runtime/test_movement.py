@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from npusim.errors import NpusimError
 from npusim.ir import F16, F32, I8, I32, I64, Builder, Extent
 from npusim.ops.idioms import sliced
-from npusim.quant import Format, Quantised
+from npusim.quant import INT8, Format, Quantised
 from npusim.runtime import Executable
 
 SIZES = st.sampled_from([1, 2, 3, 20, Extent(6, "n")])
@@ -115,7 +115,7 @@ def test_one_array_given_for_two_states_becomes_two():
 
 
 def test_a_quantised_state():
-    b, format = Builder(), Format(8, scale="f32")
+    b, format = Builder(), Format(INT8, scale="f32")
     updated = b.update(b.input("cache", (PAST, 2), format), b.input("new", (1, 2), format), axis=0)
     cache = Quantised.from_codes(format, np.ones((8, 2), np.int8), np.ones((8, 1)))
     new = Quantised.from_codes(format, np.array([[-3, 4]], np.int8), np.array([[0.5]]))

@@ -4,7 +4,7 @@ from hypothesis import given
 from npusim.errors import NpusimError
 from npusim.ir import F16, F32, Builder
 from npusim.ops.tiling import Tiling
-from npusim.quant import Format
+from npusim.quant import INT4, Format
 from npusim.schedule import parse_pins, schedule
 from npusim.schedule.explain import explain
 from npusim.target import load_target
@@ -53,7 +53,7 @@ def test_a_large_matmul_reaches_90_percent_of_peak(element):
 
 @pytest.mark.parametrize("group", [32, 128, None])
 def test_one_row_of_int4_reaches_90_percent_of_the_bandwidth(group):
-    report = estimate(linear(1, 4096, 4096, F32, Format(4, group=group)), GENERIC)
+    report = estimate(linear(1, 4096, 4096, F32, Format(INT4, group=group)), GENERIC)
     assert report.weight_bytes / report.seconds >= 0.9 * GENERIC.dram.bytes_per_second
 
 
@@ -114,7 +114,7 @@ def test_a_pin_that_leaves_little_room_is_kept_with_thin_tiles():
 )
 def test_a_pin_that_cannot_be_kept_is_refused(pin, message):
     with pytest.raises(NpusimError, match=message):
-        schedule(linear(512, 512, 512, held=Format(4, group=32)), toy(), parse_pins([pin]))
+        schedule(linear(512, 512, 512, held=Format(INT4, group=32)), toy(), parse_pins([pin]))
 
 
 def test_a_composite_that_does_not_fit_runs_in_parts_under_its_own_name():

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from npusim.ir import F16, F32, I8, I32, Builder, Extent
-from npusim.quant import Format, quantise
+from npusim.quant import INT4, INT8, Format, quantise
 
 RANDOM = np.random.default_rng
 
@@ -42,11 +42,11 @@ def integer_matmul(b, size):
 def quantised_linear(b, size):
     m, n, k = size(30), size(60), size(400)
     group, zero = [None, 6, 32][size(3) - 1], ["none", "point", "offset"][size(3) - 1]
-    weights = b.constant(quantise(floats(n, k), Format(4, zero == "none", group, zero=zero)))
+    weights = b.constant(quantise(floats(n, k), Format(INT4, zero == "none", group, zero=zero)))
     dynamic = size(2) == 2
 
     def linear(b, x, weights, bias, skip):
-        x = b.quantize(x, format=Format(8, group=group, scale="f32")) if dynamic else x
+        x = b.quantize(x, format=Format(INT8, group=group, scale="f32")) if dynamic else x
         return b.add(b.gelu(b.add(b.matmul(x, weights, transpose_b=True), bias)), skip)
 
     return fuse(b, [b.input("x", (m, k)), weights, b.constant(floats(n)), b.input("skip", (m, n))], linear)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from npusim.errors import NpusimError
-from npusim.quant import Format
+from npusim.quant import INT4, Format
 from npusim.target import flatten, load_target, parse_settings, shipped_targets, target_keys
 
 
@@ -107,8 +107,8 @@ def test_a_broken_file_is_refused(write, content, message):
 
 def test_weight_rules():
     weights = load_target("intel-npu3720").weights
-    assert weights.allows(Format(4), "float")
-    assert not weights.allows(Format(4, zero="point"), "float")
+    assert weights.allows(Format(INT4), "float")
+    assert not weights.allows(Format(INT4, zero="point"), "float")
     assert str(weights.formats[0]) == (
         "int4 per channel or in groups of 128, symmetric, with float or int8 or int16 activations"
     )

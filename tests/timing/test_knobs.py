@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 
 from npusim.ir import F16, Builder, Extent
-from npusim.quant import Format
+from npusim.quant import INT4, Format
 from npusim.target import load_target, target_keys
 from tests.schedule.workloads import attention, build, convolution, long_rows
 from tests.timing.toy import estimate, linear, weights
@@ -89,7 +89,7 @@ WORKLOADS = [
     (many_filters(), None),
     (linear(256, 500, 256), None),
     (two_layers(), {"tokens": 150}),
-    (linear(64, 256, 512, held=Format(4, group=32)), None),
+    (linear(64, 256, 512, held=Format(INT4, group=32)), None),
     *((build(kind, lambda most: most), None) for kind in (convolution, attention, long_rows)),
 ]
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from npusim.errors import NpusimError
 from npusim.ir import F16, F32, I8, I32, Builder, Extent
-from npusim.quant import Format
+from npusim.quant import INT4, INT8, Format
 from npusim.schedule import schedule
 from npusim.timing import Report, load_reports, time_program, time_runs
 from npusim.timing.trace import trace
@@ -51,9 +51,9 @@ def test_two_by_two_on_an_output_stationary_array_takes_four_cycles():
 @pytest.mark.parametrize(
     ("held", "row_bytes"),
     [
-        (Format(4, group=32), 100 + 7 * 2),
-        (Format(8), 200 + 2),
-        (Format(4, False, 128, zero="point"), 100 + 2 * 2 + 1),
+        (Format(INT4, group=32), 100 + 7 * 2),
+        (Format(INT8), 200 + 2),
+        (Format(INT4, False, 128, zero="point"), 100 + 2 * 2 + 1),
     ],
 )
 def test_packed_weights_are_counted_with_their_scales(held, row_bytes):
@@ -64,7 +64,7 @@ def test_packed_weights_are_counted_with_their_scales(held, row_bytes):
 def test_smaller_groups_cost_compute():
     target = toy(weights__scale_engine="vector", weights__scales_per_cycle=4)
     for group in (16, 64):
-        (op,) = estimate(linear(8, 32, 128, held=Format(4, group=group)), target).ops
+        (op,) = estimate(linear(8, 32, 128, held=Format(INT4, group=group)), target).ops
         assert op.vector_cycles == 8 * 32 * (128 // group) // 4
 
 

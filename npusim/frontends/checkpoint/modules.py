@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, cast
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -12,8 +12,7 @@ from npusim.frontends.checkpoint.packed import read_packed
 from npusim.frontends.checkpoint.packings import Packing
 from npusim.frontends.checkpoint.stored import by_rows
 from npusim.frontends.checkpoint.tensors import CheckpointTensors
-from npusim.ir import F32, I32, Array, Box, Data, Recipe, Shape, Source, TensorType, require
-from npusim.quant.format import ScaleType
+from npusim.ir import F16, F32, I32, Array, Box, Data, Recipe, Shape, Source, TensorType, require
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 _BLOCK_ROWS = 1024
@@ -89,8 +88,7 @@ def described_modules(config: Config, packings: Packings) -> dict[str, Module]:
     for name, kind, shape, biased in slots(config):
         weight, order = TensorType(shape, dtype), None
         if kind == "linear" and (packing := packings(name)):
-            scale = dtype.value if packing.layout == "pack-quantized" else "f16"
-            weight = weight.with_element(packing.format(cast(ScaleType, scale)))
+            weight = weight.with_element(packing.format(dtype if packing.layout == "pack-quantized" else F16))
             order = _absent(f"{name}.order", TensorType(shape[1:], I32)) if packing.reordered else None
         bias = _absent(f"{name}.bias", TensorType(shape[:1], dtype)) if biased else None
         modules[name] = Module(_absent(name, weight), bias, order)

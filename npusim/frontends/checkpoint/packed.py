@@ -2,17 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 
 from npusim.frontends.checkpoint.packings import Packing
 from npusim.frontends.checkpoint.stored import by_rows
 from npusim.frontends.checkpoint.tensors import CheckpointTensors
-from npusim.ir import I32, Array, Held, Recipe, Source, TensorType, require
+from npusim.ir import F16, I32, Array, Held, Recipe, Source, TensorType, require
 from npusim.ir.recipes import as_slices
-from npusim.quant import Quantised, pack, unpack
-from npusim.quant.format import ScaleType
+from npusim.quant import Quantised, unpack
 
 Rows = Callable[[slice], Array]  # unsigned codes or zero points of some output channels, one to a byte
 
@@ -23,20 +21,19 @@ def read_packed(
     tensors: CheckpointTensors, name: str, shape: tuple[int, int], packing: Packing
 ) -> tuple[Recipe, Recipe | None]:
     """The weights, and the order in which to take the inputs if the groups had to be brought together."""
-    bits, middle = packing.bits, 1 << packing.bits - 1
+    middle = 1 << packing.bits - 1
     reader = _compressed_tensors if packing.layout == "pack-quantized" else _gptq_or_awq
     codes, scales, points = reader(tensors, name, shape, packing)
     if packing.symmetric and points:
         packing = replace(packing, symmetric=_all_in_the_middle(points(slice(0, shape[0])), name, packing))
-    format = packing.format(cast(ScaleType, scales.type.dtype.value))
+    format = packing.format(scales.type.dtype)
     order = _group_order(tensors, name, shape[1], format.group_size(shape[1]))
 
     def make(rows: slice) -> Quantised:
         block = codes(rows) if order is None else codes(rows)[:, order]
-        steps = np.ascontiguousarray(scales.array(rows))
         if points and not packing.symmetric:
-            return Quantised(format, shape[1], pack(block, bits), steps, pack(points(rows), bits))
-        return Quantised(format, shape[1], pack(block - np.uint8(middle), bits), steps)
+            return Quantised.from_codes(format, block, scales.array(rows), points(rows))
+        return Quantised.from_codes(format, block - np.uint8(middle), scales.array(rows))
 
     return by_rows(TensorType(shape, format), make), None if order is None else Held(order)
 
@@ -45,7 +42,7 @@ def _gptq_or_awq(
     tensors: CheckpointTensors, name: str, shape: tuple[int, int], packing: Packing
 ) -> tuple[Rows, Recipe, Rows]:
     (n, k), bits = shape, packing.bits
-    groups = packing.format("f16").groups(k)
+    groups = packing.format(F16).groups(k)
     scales = tensors.take(f"{name}.scales", (groups, n)).transpose((1, 0))
     zeros = tensors.take(f"{name}.qzeros", (groups, _words(n, bits)), I32)
     if packing.layout == "awq":
@@ -69,7 +66,7 @@ def _compressed_tensors(
     tensors: CheckpointTensors, name: str, shape: tuple[int, int], packing: Packing
 ) -> tuple[Rows, Recipe, Rows | None]:
     (n, k), bits = shape, packing.bits
-    groups = packing.format("f16").groups(k)
+    groups = packing.format(F16).groups(k)
     codes = _along_rows(tensors.take(f"{name}.weight_packed", (n, _words(k, bits)), I32), bits, k)
     scales = tensors.take(f"{name}.weight_scale", (n, groups))
     tensors.unused.discard(f"{name}.weight_shape")

@@ -8,9 +8,10 @@ from typing import Any, Literal
 import msgspec
 
 from npusim.errors import NpusimError
-from npusim.ir import require
-from npusim.quant import Format
-from npusim.quant.format import ScaleType
+from npusim.ir import DType, require
+from npusim.ops.groupwise import scale_type
+from npusim.quant import Format, integer
+from npusim.quant.format import ZeroKind
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,9 @@ class Packing:
     symmetric: bool
     reordered: bool = False  # groups are scattered along a row
 
-    def format(self, scale: ScaleType) -> Format:
-        return Format(self.bits, self.symmetric, self.group, scale, "none" if self.symmetric else "point")
+    def format(self, scale: DType) -> Format:
+        zero: ZeroKind = "none" if self.symmetric else "point"
+        return Format(integer(self.bits), self.symmetric, self.group, scale_type(scale), zero)
 
 
 def _group(size: int | None) -> int | None:

@@ -42,7 +42,7 @@ def spell_type(type: TensorType) -> str:
 
 def _format_fields(format: Format) -> dict[str, Any]:
     fields = {
-        "codes": DType(f"{'i' if format.signed else 'u'}{format.bits}"),
+        "codes": DType(f"{'i' if format.signed else 'u'}{format.encoding.slot}"),
         "group": format.group,
         "scale": DType(format.scale),
         "zero": format.zero,

@@ -11,7 +11,7 @@ from npusim.errors import NpusimError
 from npusim.ir.text.spelling import DTYPE_NAMES, DTYPES, unquote
 from npusim.ir.types import DType, Extent, TensorType
 from npusim.limits import MAX_NESTING, MAX_NODES
-from npusim.quant import Format
+from npusim.quant import Format, integer
 
 T = TypeVar("T")
 
@@ -63,7 +63,8 @@ def groupwise_format(codes: Any, fields: dict[str, Any]) -> Format:
     group = fields.get("group")
     if group is not None and type(group) is not int:
         raise NpusimError("expected an integer as the group size")
-    return Format(codes.bits, codes.range[0] < 0, group, fields["scale"].value, fields.get("zero", "none"))
+    signed, zero = codes.range[0] < 0, fields.get("zero", "none")
+    return Format(integer(codes.bits), signed, group, fields["scale"].value, zero)
 
 
 class Parser:

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from npusim.errors import MissingWeights, NpusimError, suggest
 from npusim.files import check_unnamed, note_input
 from npusim.ir.recipes import Box, Recipe, Source, as_slices
-from npusim.ir.types import I4, I8, U4, U8, Array, Data, DType, TensorType
+from npusim.ir.types import I4, I8, U4, U8, Array, Data, TensorType
 from npusim.quant import Quantised
 from npusim.weight_files import WeightFile
 
@@ -23,14 +23,8 @@ def _layout(name: str, type: TensorType) -> dict[str, TensorType]:
     """The tensors in the file that make up one constant."""
     if not type.quantised:
         return {name: TensorType(type.capacity, _BYTE_WIDE.get(type.dtype, type.dtype))}
-    format, (*rows, length) = type.format, type.capacity
-    groups = format.groups(length)
-    scales = TensorType((*rows, groups), DType(format.scale))
-    parts = {f"{name}.codes": TensorType((*rows, format.packed_bytes(length)), U8), f"{name}.scales": scales}
-    if format.zero != "none":
-        points = TensorType((*rows, format.packed_bytes(groups)), U8)
-        parts[f"{name}.zeros"] = points if format.zero == "point" else scales
-    return parts
+    parts = type.with_shape(type.capacity).parts
+    return {f"{name}.{role}": part for role, part in zip(("codes", "scales", "zeros"), parts)}
 
 
 def weights_path(text: str | Path) -> Path:

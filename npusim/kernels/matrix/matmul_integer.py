@@ -5,7 +5,8 @@ from npusim.kernels.codegen.jit import Kernel, emitted, variants
 from npusim.kernels.codegen.vector import F32, I32, I64, U64, Val
 from npusim.kernels.matrix.blocks import Product, Tile, open_block
 from npusim.kernels.matrix.dots import Dot
-from npusim.kernels.matrix.panels import ROW_HEADER, RUNS, ZEROS, Groups, Record, each_group, panel_width
+from npusim.kernels.matrix.panels import ROW_HEADER, RUNS, Groups, Record, each_group, panel_width
+from npusim.quant.format import ZEROS
 
 
 def heights(dot: Dot) -> tuple[int, ...]:

@@ -12,14 +12,8 @@ from npusim.kernels.matrix.blocks import Block, Product, open_block, spread
 from npusim.kernels.matrix.dots import Dot
 from npusim.kernels.matrix.matmul_float import HEIGHTS, add_products, depth_blocks, load_line
 from npusim.kernels.matrix.packing import Plain, copy_panel
-from npusim.kernels.matrix.panels import (
-    STRIP,
-    ZEROS,
-    Decoder,
-    Groups,
-    each_group,
-    panel_width,
-)
+from npusim.kernels.matrix.panels import STRIP, Decoder, Groups, each_group, panel_width
+from npusim.quant.format import ZEROS
 
 _DEPTH = 256  # of a staged piece, which stays in the first-level cache
 _SLACK = 8  # Decoding works in whole lines, which may stick out at either end of a depth block.

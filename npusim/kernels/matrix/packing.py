@@ -10,7 +10,8 @@ from npusim.kernels.codegen.nest import Nest, vectors
 from npusim.kernels.codegen.transpose import transpose
 from npusim.kernels.codegen.vector import FLOATS, I8, I32, I64, U8, U16, U32, Val
 from npusim.kernels.matrix.dots import Dot
-from npusim.kernels.matrix.panels import STRIP, ZEROS, Groups, Record, each_group, panel_width
+from npusim.kernels.matrix.panels import STRIP, Groups, Record, each_group, panel_width
+from npusim.quant.format import ZEROS
 
 
 class Packing(NamedTuple):

@@ -32,7 +32,6 @@ ROW_HEADER = 12
 _LEAD = 768  # bytes by which prefetching runs ahead
 
 RUNS = (8, 32)
-ZEROS = ("none", "point", "offset")
 
 
 def panel_vectors(isa: Isa) -> int:
@@ -68,16 +67,17 @@ class CodeLayout:
     """The sizes of a quantised matrix with rows of `depth` codes, and of the activations that it meets."""
 
     def __init__(self, isa: Isa, format: Format, depth: int) -> None:
-        self.format, self.depth, self.dot = format, depth, Dot(isa, format.bits)
+        self.format, self.depth, self.dot = format, depth, Dot(isa, bits := format.encoding.slot)
+        self.variant = bits, format.zero  # of the kernels that read it
         self.size, self.count = format.group_size(depth), format.groups(depth)
         short, long = RUNS
         self.run = long if round_up(self.size, long) <= 1.125 * round_up(self.size, short) else short
         self.padded = round_up(self.size, self.run)
-        self.bias = -format.code_range[0]
+        self.bias = format.signed << bits - 1
 
         self._strip, scale = STRIP * isa.lanes, format.scale_dtype.itemsize
         self.header = self._strip * (scale + {"none": 0, "point": 1, "offset": scale}[format.zero])
-        self.lines = self.padded_depth * isa.lanes * format.bits // 8
+        self.lines = self.padded_depth * isa.lanes * bits // 8
         self.row_bytes = self.count * ROW_HEADER + self.padded_depth * self.dot.activation.bits // 8
 
     @property

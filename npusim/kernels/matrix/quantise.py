@@ -11,7 +11,8 @@ from npusim.kernels.codegen.nest import Nest, Share
 from npusim.kernels.codegen.vector import F32, FLOATS, I8, I32, I64, KINDS, U8, U32, Val
 from npusim.kernels.matrix.dots import Dot
 from npusim.kernels.matrix.packing import portable_point
-from npusim.kernels.matrix.panels import ROW_HEADER, RUNS, ZEROS, Decoder, Groups, Record, each_group
+from npusim.kernels.matrix.panels import ROW_HEADER, RUNS, Decoder, Groups, Record, each_group
+from npusim.quant.format import ZEROS
 
 _SINGLE = np.finfo(np.float32)
 _ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in a float's low bits.
@@ -93,7 +94,15 @@ def dequantise_rows(bits: int, zero: str) -> Kernel:
         """From the portable form to float32."""
         for packed, scales, zeros, target in rows.walk(e, 4, *share.of(chunk)):
             for group, first, length in each_group(e, groups.depth, groups.size):
-                decode = _portable_decoder(e, scales, zeros, groups, group, bits, zero)
+                scale, offset = e.var(e.const(0, F32)), e.var(e.const(0, F32))
+                for kind in e.choose(groups.scale, FLOATS):
+                    scale.set(e.pointer(scales, kind)[group].to(F32))
+                    if zero == "offset":
+                        offset.set(e.pointer(zeros, kind)[group].to(F32))
+                point = groups.bias
+                if zero == "point":
+                    point = portable_point(e.pointer(zeros, U8), group, bits, groups.bias)
+                decode = Decoder(bits, scale, point, offset if zero == "offset" else None)
                 for k in e.range(first, first + length, e.lanes):
                     count, source = first + length - k, e.pointer(packed, U8) + k * bits // 8
                     codes = source.load(e.lanes * bits // 8, count=(count * bits).ceil_div(8))
@@ -103,18 +112,6 @@ def dequantise_rows(bits: int, zero: str) -> Kernel:
                     (e.pointer(target, F32) + k).store(decode(codes ^ groups.bias.to(U8)), count=count)
 
     return dequantise
-
-
-def _portable_decoder(
-    e: Emitter, scales: Val, zeros: Val, groups: Groups, group: Val, bits: int, zero: str
-) -> Decoder:
-    scale, offset = e.var(e.const(0, F32)), e.var(e.const(0, F32))
-    for kind in e.choose(groups.scale, FLOATS):
-        scale.set(e.pointer(scales, kind)[group].to(F32))
-        if zero == "offset":
-            offset.set(e.pointer(zeros, kind)[group].to(F32))
-    point = portable_point(e.pointer(zeros, U8), group, bits, groups.bias) if zero == "point" else groups.bias
-    return Decoder(bits, scale, point, offset if zero == "offset" else None)
 
 
 @variants(bits=(4, 8), zero=ZEROS)

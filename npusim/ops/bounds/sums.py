@@ -23,12 +23,10 @@ def _term_sizes(x: Enclosure) -> Data:
     """The magnitudes of an operand. A kernel may sum a code and its zero apart, so their sizes add up."""
     if isinstance(x, Bound):
         return _finite_size(x.middle)
-    size = x.format.group_size(x.length)
-    scales, zeros = np.abs(x.scales.astype(np.float64)), x.unpacked_zeros()
-    sizes = np.abs(x.unpacked_codes().astype(np.float64)) * np.repeat(scales, size, -1)[..., : x.length]
+    scales, zeros = np.abs(x.spread(x.scales)), x.unpacked_zeros()
+    sizes = np.abs(x.unpacked_codes() * scales)
     if zeros is not None:
-        apart = np.abs(zeros.astype(np.float64)) * (scales if x.format.zero == "point" else 1)
-        sizes += np.repeat(apart, size, -1)[..., : x.length]
+        sizes += np.abs(x.spread(zeros)) * (scales if x.format.zero == "point" else 1)
     return _finite_size(sizes)
 
 

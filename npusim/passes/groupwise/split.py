@@ -37,10 +37,8 @@ class Slices(Recipe):
     def make(self, box: Box) -> Data:
         groups, rows, columns = box
         parts = [self._group(self.starts[index], rows) for index in groups or range(1)]
-        arrays = (np.stack(same)[: len(groups)] for same in zip(*(part.arrays for part in parts)))
-        return Quantised(self.type.format, self.width, *arrays)[
-            (slice(None), slice(None), *as_slices((columns,)))
-        ]
+        arrays = [np.stack(same)[: len(groups)] for same in zip(*(part.arrays for part in parts))]
+        return self.type.from_parts(arrays)[(slice(None), slice(None), *as_slices((columns,)))]
 
     def _group(self, start: int, rows: range) -> Quantised:
         box = (rows, range(start, start + self.width))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from npusim.errors import NpusimError
 from npusim.ir import Graph, Op, Value, decomposition
 from npusim.ir.traits import is_composite, is_matrix
-from npusim.quant import Format
+from npusim.quant import Format, integer
 from npusim.target import Target
 
 
@@ -32,7 +32,7 @@ def _format(weights: Value) -> Format | None:
     element = weights.type.element
     if isinstance(element, Format):
         return element
-    return Format(element.bits) if element.is_integer and element.bits <= 8 else None
+    return Format(integer(element.bits)) if element.is_integer and element.bits <= 8 else None
 
 
 def check_formats(graph: Graph, target: Target) -> None:

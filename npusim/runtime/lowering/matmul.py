@@ -109,7 +109,7 @@ def _weight_only(plan: Plan, op: Op) -> tuple[View, Multiplier]:
     a, b = op.operands[:2]
     layout = weight_layout(b)
     return plan.rows(a, F32), Multiplier(
-        matmul_staged.weight_only_matmul(layout.format.bits, layout.format.zero, op.attrs["acc"].value),
+        matmul_staged.weight_only_matmul(*layout.variant, op.attrs["acc"].value),
         pack(plan, matrices_of(plan, b, transposed=True)),
         {"groups": layout.groups},
         scratch=matmul_staged.staging_bytes(current_isa().lanes),
@@ -121,7 +121,7 @@ def _quantised(plan: Plan, op: Op) -> tuple[View, Multiplier]:
     layout, format = weight_layout(b), b.type.format
     group = "row" if format.group is None else "run" if layout.padded == layout.run else "runs"
     return packed_rows(plan, a, layout), Multiplier(
-        matmul_integer.quantised_matmul(format.bits, format.zero, layout.run, group),
+        matmul_integer.quantised_matmul(*layout.variant, layout.run, group),
         pack(plan, matrices_of(plan, b, transposed=True)),
         {"groups": layout.groups, "raw": int(op.attrs["raw"])},
         height=matmul_integer.heights(layout.dot)[0],

@@ -76,8 +76,8 @@ class _Form(NamedTuple):
         """The kernel that packs the arrays of `[..., columns, depth]`, and its own arguments."""
         if isinstance(self.element, Format):
             strides = (*(part.strides[-2] * part.itemsize for part in _with_zeros(parts)),)
-            kernel = packing.pack_codes(self.element.bits, self.element.zero)
-            return kernel, {"strides": strides, "groups": code_layout(self.element, self.depth).groups}
+            layout = code_layout(self.element, self.depth)
+            return packing.pack_codes(*layout.variant), {"strides": strides, "groups": layout.groups}
         (matrix,) = parts
         plain = (matrix.sizes[-1], *matrix.strides[-2:])
         if self.element in (I8, U8):

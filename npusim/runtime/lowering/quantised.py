@@ -32,7 +32,7 @@ def quantize(plan: Plan, op: Op) -> None:
 
 def packed_rows(plan: Plan, value: Value, layout: CodeLayout, floats: View | None = None) -> View:
     """The bytes of quantised activations as `layout` wants them, made from their `floats` if given."""
-    bits, point = layout.format.bits, 1 if layout.format.zero == "point" else layout.bias
+    bits, point = layout.dot.bits, 1 if layout.format.zero == "point" else layout.bias
     key = ("packed rows", value, bits, point)
     if key not in plan.memo:
         sources = [floats, floats] if floats else with_dense_rows(plan, plan.parts(value))
@@ -64,25 +64,25 @@ def as_floats(plan: Plan, value: Value) -> View:
 
 
 def dequantise_into(plan: Plan, value: Value, target: View) -> None:
-    format, parts = value.type.format, with_dense_rows(plan, plan.parts(value))
-    kernel = quantise.dequantise_rows(format.bits, format.zero)
-    _over_rows(plan, kernel, [*parts[:2], parts[-1], target], groups=weight_layout(value).groups)
+    layout, parts = weight_layout(value), with_dense_rows(plan, plan.parts(value))
+    kernel = quantise.dequantise_rows(*layout.variant)
+    _over_rows(plan, kernel, [*parts[:2], parts[-1], target], groups=layout.groups)
 
 
 def gather_quantised(plan: Plan, op: Op) -> None:
     """Takes indices that have been checked, and are i64 from 0."""
     (table, indices), target = op.operands, plan.output(op.result)
-    format, panels = table.type.format, pack(plan, matrices_of(plan, table, transposed=True))
+    layout, panels = weight_layout(table), pack(plan, matrices_of(plan, table, transposed=True))
     loops, total = nest([plan.view(indices), target.without(indices.rank)])
     each = share(total, 4 * table.shape[-1])
     plan.call(
-        quantise.gather_rows(format.bits, format.zero),
+        quantise.gather_rows(*layout.variant),
         each.chunks,
         rows=loops,
         share=each,
         table=panels.matrices.address,
         apart=panels.apart,
-        groups=weight_layout(table).groups,
+        groups=layout.groups,
     )
 
 

@@ -14,7 +14,7 @@ from npusim.runtime.planning.arguments import Slot, Word
 from npusim.runtime.planning.nodes import Node
 from npusim.runtime.planning.region import Region
 from npusim.runtime.planning.steps import Steps
-from npusim.runtime.planning.views import View, dense_strides, host_bytes, stored_types
+from npusim.runtime.planning.views import View, dense_strides, host_bytes
 from npusim.runtime.planning.weights import Weight, shared_weight
 
 Lowering = TypeVar("Lowering", bound=Callable[["Plan", Op], None])
@@ -69,9 +69,9 @@ class Plan(Steps):
         return tuple(map(self.size, shape))
 
     def parts(self, value: Value) -> list[View]:
-        """The views of a value's `stored_types`."""
+        """The views of a value's `type.parts`."""
         if value not in self._views:
-            types = enumerate(stored_types(value.type))
+            types = enumerate(value.type.parts)
             self._views[value] = [self.at(self._constant(value, index), type) for index, type in types]
         return self._views[value]
 
@@ -140,7 +140,7 @@ class Plan(Steps):
         else:
             self._views[value] = [
                 self.at(self.buffer(host_bytes(type.shape, type.dtype)), type, order)
-                for type in stored_types(value.type)
+                for type in value.type.parts
             ]
         return self._views[value]
 

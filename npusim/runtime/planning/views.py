@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npusim.ir import U8, Array, DType, Shape, TensorType
+from npusim.ir import Array, DType, Shape
 from npusim.runtime.planning.arguments import Word
 
 
@@ -116,17 +116,6 @@ def offsets(shape: Iterable[int], strides: Iterable[int]) -> Array:
     for size, stride in zip(shape, strides, strict=True):
         result = np.add.outer(result, np.arange(size) * stride).ravel()
     return result
-
-
-def stored_types(type: TensorType) -> list[TensorType]:
-    """The plain arrays that hold a tensor on the host: itself, or its codes, scales and zeros."""
-    if not type.quantised:
-        return [type]
-    format, (*rows, length) = type.format, type.shape
-    groups = format.groups(length)
-    scales = TensorType((*rows, groups), DType(format.scale))
-    zeros = {"none": [], "offset": [scales], "point": [TensorType((*rows, format.packed_bytes(groups)), U8)]}
-    return [TensorType((*rows, format.packed_bytes(length)), U8), scales, *zeros[format.zero]]
 
 
 def host_bytes(shape: Shape, dtype: DType) -> int:

@@ -7,7 +7,6 @@ import numpy as np
 from npusim.ir import Box, Data, Value, definition
 from npusim.ir.recipes import as_slices
 from npusim.quant import Quantised
-from npusim.runtime.planning.views import stored_types
 
 
 class TensorStore:
@@ -27,11 +26,8 @@ class TensorStore:
 
     def begin_step(self, results: tuple[Value, ...]) -> None:
         for value in results:
-            parts = [np.zeros(part.capacity, part.dtype.numpy) for part in stored_types(value.type)]
-            quantised = value.type.quantised
-            self._data[value] = (
-                Quantised(value.type.format, value.shape[-1], *parts) if quantised else parts[0]
-            )
+            parts = [np.zeros(part.capacity, part.dtype.numpy) for part in value.type.parts]
+            self._data[value] = value.type.from_parts(parts)
 
     def write(self, value: Value, box: Box, data: Data) -> None:
         held = self._data[value]

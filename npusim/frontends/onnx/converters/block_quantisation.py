@@ -14,7 +14,7 @@ from npusim.ops.groupwise import Grouped, scale_type
 from npusim.ops.idioms import reshaped
 from npusim.ops.layout import axis_of
 from npusim.ops.matmul import activation_format
-from npusim.quant import Format, Quantised, pack, unpack
+from npusim.quant import Format, Quantised, integer, pack, unpack
 from npusim.quant.format import ZeroKind
 
 INT8_ACTIVATIONS = 4  # as an accuracy_level
@@ -65,7 +65,8 @@ def _packed(
     require(zeros is None or fractional or zeros.dtype is U8, "expected packed u8 or float zero points")
     zero: ZeroKind = "none" if zeros is None else "offset" if fractional else "point"
     # An offset is a product, which a half type could not hold exactly.
-    format = Format(bits, zeros is None, group, scale_type(F32 if fractional else scales.dtype), zero)
+    scale = scale_type(F32 if fractional else scales.dtype)
+    format = Format(integer(bits), zeros is None, group, scale, zero)
     rows, length = shape
     groups, stored = format.groups(length), codes.type.size // max(rows, 1)
     require(
