@@ -123,7 +123,7 @@ def _fingerprint(model: str, inline: bool, checkpoint: bool, options: Mapping[st
     if checkpoint:
         model = repr(open_checkpoint(model, weights=False).config)
     files = {
-        "model": model if inline or checkpoint else _content(model),
+        "model": model if inline or checkpoint or model_kind(model) == "network" else _content(model),
         "amp_lists": _content(options.get("amp_lists")),
         "plugin": list(map(_content, options["plugin"])),
     }

@@ -25,6 +25,7 @@ def load(
     fuse_functions: bool = False,
 ) -> Graph:
     """Reads an ONNX model (a path or a `ModelProto`), IR text, a SCALE-Sim topology or a decoder checkpoint.
+    The name of a network, such as `resnet50`, gives its shapes.
 
     No weights are read until a run needs them.
     `shapes` binds what the model leaves open, by input (`{"input_ids": (1, 128)}`) or by the name of a
@@ -48,6 +49,10 @@ def load(
         from npusim.frontends.checkpoint import load_graph
 
         return load_graph(fspath(model), shapes)
+    if kind == "network":
+        from npusim.frontends.networks import load_network
+
+        return load_network(fspath(model), shapes)
     require(not shapes, f"{model} states all its shapes; leave out --shape")
     if kind == "topology":
         from npusim.frontends.scalesim import load_topology
@@ -62,7 +67,10 @@ def model_kind(model: str | PathLike[str]) -> Kind:
     if not Path(model).is_dir() and (known := format_of(Path(model))) and known.kind:
         return known.kind
     from npusim.frontends.checkpoint import is_checkpoint
+    from npusim.frontends.networks import is_network
 
+    if is_network(fspath(model)) and not Path(model).exists():
+        return "network"
     return "checkpoint" if is_checkpoint(fspath(model)) else "onnx"
 
 

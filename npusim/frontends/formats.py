@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from npusim.errors import NpusimError
 
-Kind = Literal["onnx", "ir", "topology", "checkpoint"]
+Kind = Literal["onnx", "ir", "topology", "checkpoint", "network"]
 
 _HEAD = 64  # bytes that a signature may cover
 _EXPORT = "convert the model to ONNX or TFLite"

@@ -4,9 +4,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from npusim.errors import MissingWeights, NpusimError
-from npusim.ir import I8, Box, Builder, Data, Graph, Shape, Source, TensorType, Value, require
+from npusim.errors import NpusimError
+from npusim.ir import I8, Builder, Graph, Shape, TensorType, Value, require
 from npusim.ir.names import Names
+from npusim.ir.recipes import absent
 from npusim.tables import CsvRow, read_rows
 
 # The columns after the name, each with a pattern for the headings that real files give it.
@@ -131,9 +132,7 @@ def _layer(b: Builder, name: str, kind: str, x: Shape, w: Shape, **attrs: Any) -
     with body.at(name):
         product = body.op(kind, body.input("x", x, I8), body.input("w", w, I8), **attrs)
         graph = body.build({"y": body.cast(product, to=I8)})
-    weights = b.constant(Source(TensorType(w, I8), _absent), f"{name}.weights")
+    weights = b.constant(
+        absent(TensorType(w, I8), "a topology has shapes but no weights; use `estimate`"), f"{name}.weights"
+    )
     return b.fused(b.input(f"{name}.input", x, I8), weights, body=graph)
-
-
-def _absent(box: Box) -> Data:
-    raise MissingWeights("a topology has shapes but no weights; use `estimate`")

@@ -13,7 +13,7 @@ from math import prod
 import ml_dtypes
 import numpy as np
 
-from npusim.errors import NpusimError
+from npusim.errors import MissingWeights, NpusimError
 from npusim.ir.types import F32, Array, Data, DType, Shape, TensorType
 from npusim.quant import Quantised, Scheme, quantise
 
@@ -91,6 +91,15 @@ class Source(Recipe):
 
     def make(self, box: Box) -> Data:
         return self._fetch(box)
+
+
+def absent(type: TensorType, reason: str) -> Recipe:
+    """A constant that has a shape and no values."""
+
+    def fetch(box: Box) -> Data:
+        raise MissingWeights(reason)
+
+    return Source(type, fetch)
 
 
 class Held(Recipe):

@@ -6,13 +6,14 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from npusim.errors import MissingWeights, NpusimError
+from npusim.errors import NpusimError
 from npusim.frontends.checkpoint.config import Config
 from npusim.frontends.checkpoint.packed import read_packed
 from npusim.frontends.checkpoint.packings import Packing
 from npusim.frontends.checkpoint.stored import by_rows
 from npusim.frontends.checkpoint.tensors import CheckpointTensors
-from npusim.ir import F16, F32, I32, Array, Box, Data, Recipe, Shape, Source, TensorType, require
+from npusim.ir import F16, F32, I32, Array, Recipe, Shape, TensorType, require
+from npusim.ir.recipes import absent
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 _BLOCK_ROWS = 1024
@@ -96,10 +97,7 @@ def described_modules(config: Config, packings: Packings) -> dict[str, Module]:
 
 
 def _absent(name: str, type: TensorType) -> Recipe:
-    def fetch(box: Box) -> Data:
-        raise MissingWeights(f"'{name}' has a shape but no values; name a checkpoint with weight files")
-
-    return Source(type, fetch)
+    return absent(type, f"'{name}' has a shape but no values; name a checkpoint with weight files")
 
 
 def _read(slot: Slot, packings: Packings, tensors: CheckpointTensors) -> Module:
