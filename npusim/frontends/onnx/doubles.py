@@ -153,8 +153,8 @@ class Doubles:
         inside = {x: apart.input(str(at), x.shape, x.dtype) for at, x in enumerate(fed)}
         operands = [x and (inside.get(x) or apart.constant(self._known(x))) for x in inputs]
         stated = [x for x in attributes.values() if isinstance(x, float)]
-        with apart.node("node", (), b.opset, b.outputs):
-            results = filter(None, converter.apply(apart, operands, attributes))
+        apart.opset, apart.outputs = b.opset, b.outputs
+        results = filter(None, converter.apply(apart, operands, attributes))
         graph = apart.build({str(at): x for at, x in enumerate(results)})
         for x in (x for op in primitives(graph.ops) for x in op.operands if x.recipe and x.type.is_float):
             # A number with all of float32's digits stands for one that has more, unless the model states it.
