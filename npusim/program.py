@@ -18,6 +18,7 @@ from npusim.timing.report import Report
 
 if TYPE_CHECKING:
     from npusim.runtime import Executable
+    from npusim.runtime.samples import SampleData, SampleSet
     from npusim.schedule import Pins
     from npusim.tiles import TileProgram
 
@@ -28,6 +29,7 @@ def compile(
     *,
     weights: str | Mapping[str, str] | None = None,
     activations: str | None = None,
+    calibration: "SampleData | SampleSet | None" = None,
     amp: str | None = None,
     amp_lists: str | Path | Mapping[str, Any] | None = None,
     set: Mapping[str, Any] | None = None,
@@ -42,21 +44,41 @@ def compile(
     """Lowers a graph for a target: a shipped name, a path or a `Target`, with the keys in `set` replaced.
 
     The options are those of the command line. `weights` is a scheme such as `int4:g128`, or a dict of
-    schemes by layer pattern. `passes=[]` takes the graph as written. `pins` fixes the scheduler's choices
-    by op, and `tiles` is a tile program's file that takes the scheduler's place.
+    schemes by layer pattern. `calibration` is a list of input dicts, or an `.npz` file, from which static
+    activations take their ranges. `passes=[]` takes the graph as written. `pins` fixes the scheduler's
+    choices by op, and `tiles` is a tile program's file that takes the scheduler's place.
     """
     if not isinstance(graph, Graph):
         raise NpusimError(f"compile takes a graph, not a {type(graph).__name__}; call npusim.load first")
     if pins and tiles:
         raise NpusimError("a tile program already makes every choice; leave out --pin or --tiles")
     chip, plugins = load_target(target, set), [plugin] if isinstance(plugin, str | Path) else plugin
-    options = Options(weights, activations, amp, amp_lists, passes, disable, plugins, no_host, kv_cache)
+    options = Options(
+        weights,
+        activations,
+        amp,
+        amp_lists,
+        passes,
+        disable,
+        plugins,
+        no_host,
+        kv_cache,
+        samples_of(calibration),
+    )
     program = Program(lower(graph, chip, options), chip, pins)
     if tiles:
         from npusim.tiles import from_text
 
         program.tiles = from_text(read_text(tiles), program.graph, program.target, str(tiles))
     return program
+
+
+def samples_of(data: "SampleData | SampleSet | None") -> "SampleSet | None":
+    if data is None:
+        return None
+    from npusim.runtime.samples import SampleSet
+
+    return data if isinstance(data, SampleSet) else SampleSet(data)
 
 
 class Program:

@@ -8,31 +8,15 @@ from zipfile import ZipFile
 
 import numpy as np
 
+from npusim.arrays import read_arrays
 from npusim.cli.pairs import pairs
 from npusim.errors import NpusimError
-from npusim.files import note_input, replacing
+from npusim.files import replacing
 from npusim.ir import BF16, I4, U4, Array, Data
 from npusim.quant import Quantised
 
 # NumPy's file format has no name for these types, so they are saved in the next wider one, exactly.
 _SAVED_AS = {BF16.numpy: np.float32, I4.numpy: np.int8, U4.numpy: np.uint8}
-
-
-def read_arrays(path: str | Path, name: str = "") -> dict[str, Array]:
-    """The arrays of an `.npz` file by their own names, or that of an `.npy` file as `name`."""
-    note_input(path)
-    try:
-        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return {name: np.array(loaded)}
-        with loaded:
-            return {key: loaded[key].view() for key in loaded}  # a member that is no array has no view
-    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
-        raise NpusimError(f"cannot read {path}: {error.strerror}") from None
-    except Exception:  # NumPy, zipfile and each decompressor have errors of their own for damaged bytes
-        raise NpusimError(
-            f"{path} is not a whole .npy or .npz file of numbers; write it with numpy.save"
-        ) from None
 
 
 def read_inputs(texts: list[str] | None) -> dict[str, Array]:

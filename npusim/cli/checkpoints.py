@@ -4,7 +4,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-FOR_GRAPHS = ("shape", "constant", "fuse_functions")  # shared options that a request has no use for
+# The shared options that a request has no use for.
+FOR_GRAPHS = ("shape", "constant", "fuse_functions", "calibration")
 
 Checkpoint = Annotated[
     str, Argument(metavar="MODEL", help="A checkpoint's folder or Hugging Face name.", show_default=False)

@@ -51,7 +51,14 @@ class ModelOptions:
         ),
     ] = None
     activations: Annotated[
-        str | None, Option(metavar="int8", help="Quantise the inputs of quantised matmuls at run time.")
+        str | None,
+        Option(
+            metavar="FORMAT", help="int8 at run time, or an integer network: int8:static or int16:static."
+        ),
+    ] = None
+    calibration: Annotated[
+        Path | None,
+        Option(metavar="FILE.npz", help="Sample inputs, from which static activations take ranges."),
     ] = None
     amp: Annotated[
         str | None, Option(metavar="fp16|bf16[:LEVEL]", help="Mixed precision, at O1, O2 or OD.")
@@ -98,6 +105,7 @@ class ModelOptions:
 
     def arguments(self) -> dict[str, Any]:
         """The same options as keyword arguments of `npusim.compile`."""
+        from npusim.program import samples_of
         from npusim.target import parse_settings
 
         rules = [text.rpartition("=") for text in self.weights or ()]
@@ -114,6 +122,7 @@ class ModelOptions:
             "disable": tuple(self.disable or ()),
             "plugin": tuple(self.plugin or ()),
             "no_host": self.no_host,
+            **({"calibration": samples_of(self.calibration)} if self.calibration else {}),
         }
 
     def load(self, model: str, inputs: "Mapping[str, Array] | None" = None) -> "Graph":

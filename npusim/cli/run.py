@@ -36,7 +36,8 @@ def run(
     timing: TimingOptions,
 ) -> None:
     """Compute a model's outputs, and report its cycles on a target."""
-    from npusim.cli.arrays import plain_arrays, read_arrays, read_inputs, write_arrays
+    from npusim.arrays import read_arrays
+    from npusim.cli.arrays import plain_arrays, read_inputs, write_arrays
     from npusim.cli.golden import mismatches
     from npusim.ops.samples import sample_inputs
 

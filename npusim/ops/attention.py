@@ -124,7 +124,39 @@ def attention(
     size = v.shape[3]
     check_start(start.type if start else None, resume, TensorType((*q.shape[:3], size + 2), F32))
 
-    scores = b.mul(_per_head(b, widened(b, q), b.convert(k, F32), transpose_b=True, acc=acc), scale)
+    scores = attention_scores(b, q, k, mask, scale, causal, window, shift, softcap, mask_floor, acc)
+    peak = b.reduce(scores, kind="max", axis=-1)
+    if start is not None:
+        peak = b.max(peak, sliced(b, start, -1, size, 1))
+    level = b.select(b.eq(peak, -inf), 0, peak)
+    weights = b.exp(b.sub(scores, level))
+    total, earlier = b.reduce(weights, kind="sum", axis=-1, acc=acc), []
+    if start is not None:
+        decay = b.exp(b.sub(sliced(b, start, -1, size, 1), level))
+        earlier = [b.mul(sliced(b, start, -1, 0, size), decay)]
+        total = b.add(total, b.mul(sliced(b, start, -1, size + 1, 1), decay))
+        total = b.reduce(total, kind="sum", axis=-1, acc=acc)  # which rounds it
+    summed = per_head(b, weights, b.convert(v, F32), *earlier, acc=acc, resume=resume)
+    if raw:
+        return b.concat(summed, peak, total, axis=-1)
+    return b.convert(b.div(summed, b.select(b.eq(total, 0), 1, total)), q.dtype)
+
+
+def attention_scores(
+    b: Builder,
+    q: Value,
+    k: Value,
+    mask: Value | None,
+    scale: float,
+    causal: bool,
+    window: int,
+    shift: int,
+    softcap: float,
+    mask_floor: float | None = None,
+    acc: DType = F32,
+) -> Value:
+    """What `attention` takes the softmax of."""
+    scores = b.mul(per_head(b, widened(b, q), b.convert(k, F32), transpose_b=True, acc=acc), scale)
     if softcap:
         scores = b.mul(b.tanh(b.div(scores, softcap)), softcap)
     if mask is not None:
@@ -138,25 +170,10 @@ def attention(
             scores = b.select(b.le(mask, mask_floor), mask, scores)
     if causal or window:
         scores = b.select(_visible(b, scores.shape, causal, window, shift), scores, -inf)
-
-    peak = b.reduce(scores, kind="max", axis=-1)
-    if start is not None:
-        peak = b.max(peak, sliced(b, start, -1, size, 1))
-    level = b.select(b.eq(peak, -inf), 0, peak)
-    weights = b.exp(b.sub(scores, level))
-    total, earlier = b.reduce(weights, kind="sum", axis=-1, acc=acc), []
-    if start is not None:
-        decay = b.exp(b.sub(sliced(b, start, -1, size, 1), level))
-        earlier = [b.mul(sliced(b, start, -1, 0, size), decay)]
-        total = b.add(total, b.mul(sliced(b, start, -1, size + 1, 1), decay))
-        total = b.reduce(total, kind="sum", axis=-1, acc=acc)  # which rounds it
-    summed = _per_head(b, weights, b.convert(v, F32), *earlier, acc=acc, resume=resume)
-    if raw:
-        return b.concat(summed, peak, total, axis=-1)
-    return b.convert(b.div(summed, b.select(b.eq(total, 0), 1, total)), q.dtype)
+    return scores
 
 
-def _per_head(b: Builder, x: Value, shared: Value, *start: Value, **attrs: Any) -> Value:
+def per_head(b: Builder, x: Value, shared: Value, *start: Value, **attrs: Any) -> Value:
     """Multiplies each head of `x` with the key or value head that it shares."""
     (batch, heads), groups = x.shape[:2], shared.shape[1]
     if heads == groups:

@@ -13,8 +13,10 @@ from npusim.passes.base import Context, Pass, some_of
 from npusim.passes.fusion.fuse import FUSE
 from npusim.passes.groupwise.quantise import QUANTISE
 from npusim.passes.groupwise.split import SPLIT
+from npusim.passes.integer.fixed_point import FIXED_POINT
 from npusim.passes.integer.products import INTEGER
 from npusim.passes.integer.qdq import QDQ
+from npusim.passes.integer.static import STATIC
 from npusim.passes.legalise.decompose import DECOMPOSE
 from npusim.passes.legalise.ops import LEGALISE
 from npusim.passes.legalise.types import TYPES
@@ -27,10 +29,24 @@ from npusim.passes.simplify import SIMPLIFY
 from npusim.target import Target
 from npusim.target.stacks import for_graph
 
-PIPELINE = (SIMPLIFY, QDQ, RECOGNISE, INTEGER, QUANTISE, AMP, TYPES, SPLIT, LEGALISE, FUSE)
+PIPELINE = (
+    SIMPLIFY,
+    QDQ,
+    RECOGNISE,
+    STATIC,
+    FIXED_POINT,
+    INTEGER,
+    QUANTISE,
+    AMP,
+    TYPES,
+    SPLIT,
+    LEGALISE,
+    FUSE,
+)
 ON_REQUEST = (DECOMPOSE,)
 
 _NEEDS = {"weights": "quantise", "activations": "quantise", "amp": "amp", "amp_lists": "amp"}
+_STATIC_NEEDS = {"weights": "static", "activations": "static"}
 
 
 @dataclass(frozen=True)
@@ -140,7 +156,7 @@ def _chosen(options: Options, added: Sequence[Pass]) -> list[Pass]:
             raise NpusimError(f"unknown pass '{name}'; {suggest(name, known)}")
     names = [each.name for each in order] if options.passes is None else options.passes
     names = [name for name in names if name not in options.disable]
-    for option, name in _NEEDS.items():
+    for option, name in (_NEEDS | (_STATIC_NEEDS if options.static else {})).items():
         if getattr(options, option) and name not in names:
             raise NpusimError(
                 f"--{option.replace('_', '-')} takes effect in the pass '{name}'; run that pass, or drop the option"

@@ -12,6 +12,7 @@ from npusim.ir import Graph
 from npusim.ops.bounds import real
 from npusim.passes import Options, PassRun, Plugin, load_plugins, lower
 from npusim.passes.precision.decoders import with_decoder_types
+from npusim.program import samples_of
 from npusim.runtime import Executable
 from npusim.target import Target, load_target
 from npusim.verify import verdict
@@ -57,10 +58,11 @@ class Check:
         threads: int | None = None,
         with_cycles: bool = True,
         progress: Callable[[str], None] = lambda doing: None,
+        calibration: Any = None,
         **options: Any,
     ) -> None:
         self._plugin = load_plugins([plugin] if isinstance(plugin, str | Path) else plugin)
-        self._options = Options(**options, plugins=[self._plugin])
+        self._options = Options(**options, calibration=samples_of(calibration), plugins=[self._plugin])
         self._graph, self._target = graph, load_target(target, set)
         if lowered is None:
             self._graph = graph = with_decoder_types(graph, self._target, self._options)[0]

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import npusim
-from npusim.cli.arrays import read_arrays
+from npusim.arrays import read_arrays
 
 ROOT = Path(__file__).parents[2]
 SAMPLE = ROOT / "tests" / "samples" / "program-v1.mlir"

@@ -41,9 +41,12 @@ def test_schemes_by_pattern(schemes, expected):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"weights": {"lm_haed": "int8"}}, "'lm_haed' matches no linear layer; the names are like lm_head"),
+        (
+            {"weights": {"lm_haed": "int8"}},
+            "'lm_haed' matches no layer with weights; the names are like lm_head",
+        ),
         ({"weights": "int3"}, "not a weight format"),
-        ({"activations": "int4"}, "only be quantised to int8"),
+        ({"activations": "int4"}, "write int8, int8:static or int16:static"),
         ({"weights": "int4", "passes": []}, "--weights takes effect in the pass 'quantise'"),
     ],
 )

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from npusim.errors import NpusimError, suggest
 from npusim.ir import Builder, Graph, Op, Value
 from npusim.ir.rewrite import Match, Pattern, Rule, either, op, rule
+from npusim.ir.traits import is_matrix
 from npusim.passes.base import Context, Pass
 from npusim.passes.fusion.groups import ADD_NORM, ELEMENTWISE, EPILOGUES, find_groups, objection
 from npusim.passes.fusion.regions import outline
@@ -46,6 +47,8 @@ class _Grouped(Pattern):
         group = found.context.get(found.root.name)
         if group and group.fusion == self.fusion and found.root.kind != "fused":
             ops = _in_order(found.root, {op.name for op in group.ops}, {})[:-1]
+            # The product leads, before the ops that only prepare another operand of its epilogue.
+            ops.sort(key=lambda op: not is_matrix(op))
             yield found.taking(*ops, kept=tuple(op.result for op in ops if op.name == group.shared))
 
 

@@ -98,20 +98,22 @@ class _Grouping:
             self._reserve_epilogue(op, groups[0])
             return f"what follows is already the epilogue of {groups[0].anchor!r}"
         if groups[0].ops[0].result.shape != op.result.shape:
+            self._reserve_epilogue(op, groups[0])
             return "what follows broadcasts its result to a larger shape"
         return None
 
     def _reserve_epilogue(self, op: Op, group: Group) -> None:
-        """Where two branches meet in one group, the ops before the meeting belong to their own branch."""
-        theirs = {group.anchor}
+        """Where two branches meet in one group, the ops before the meeting belong to their own branch. Its
+        epilogue ends where the value that it leaves in memory is smallest."""
+        theirs = {group.anchor or group.ops[0]}
         for member in reversed(group.ops):
-            if any(operand.producer in theirs for operand in member.operands):
+            if member.result.shape != op.result.shape or any(x.producer in theirs for x in member.operands):
                 theirs.add(member)
-        last = op
-        while len(readers := set(self.users[last.result])) == 1 and readers.isdisjoint(theirs):
-            (last,) = readers
-        if last is not op:
-            self.ends.add(last)
+        chain = [op]
+        while len(readers := set(self.users[chain[-1].result])) == 1 and readers.isdisjoint(theirs):
+            chain += readers
+        if len(chain) > 1:
+            self.ends.add(min(reversed(chain[1:]), key=lambda each: each.result.type.nbytes))
 
     def _take_add(self, norm: Op) -> None:
         x, group = norm.operands[0], self.groups[norm]

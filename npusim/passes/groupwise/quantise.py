@@ -1,21 +1,16 @@
 """Quantises the weights of linear layers, and their inputs at run time."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from difflib import get_close_matches
-from fnmatch import translate
 
-from npusim.errors import NpusimError
 from npusim.ir import Builder, Graph, Op, Value
 from npusim.ir.rewrite import Match, either, op, rule
 from npusim.ops.matmul import activation_format
 from npusim.passes.base import Context, Pass
 from npusim.passes.fusion.regions import open_regions
+from npusim.passes.layers import schemes_by_layer
 from npusim.passes.precision.tied import keep_tied, tie_embedding
-from npusim.quant import Scheme, parse_scheme
-
-_DEFAULT, _KEEP = "*", "none"
+from npusim.quant import Scheme
 
 
 @dataclass(frozen=True)
@@ -29,39 +24,6 @@ def _is_linear(op: Op) -> bool:
         return False
     w = op.operands[1]
     return w.recipe is not None and w.rank == 2 and (w.type.is_float or w.type.quantised) and w.type.size > 0
-
-
-def _layers_like(pattern: str, linears: list[Op]) -> list[Op]:
-    """The layers in whose own, weight or source names a glob matches whole words."""
-    glob = translate(pattern).removesuffix(r"\Z").removesuffix(r"\z")
-    before, after = (
-        edge if end.isalnum() else ""
-        for edge, end in ((r"(?<![^\W_])", pattern[:1]), (r"(?![^\W_])", pattern[-1:]))
-    )
-    search = re.compile(before + glob + after, re.IGNORECASE).search
-    found = [op for op in linears if any(map(search, (op.name, op.operands[1].name, *op.sources)))]
-    if not found:
-        names = [op.name for op in linears]
-        hint = (
-            f"the names are like {', '.join(get_close_matches(pattern, names, 3, 0))}"
-            if names
-            else "there is none"
-        )
-        raise NpusimError(f"the weights pattern '{pattern}' matches no linear layer; {hint}")
-    return found
-
-
-def _schemes(linears: list[Op], context: Context) -> dict[str, Scheme | None]:
-    """The scheme of each layer. `*` is the default wherever it stands, and among the rest the last wins."""
-    weights = context.options.weights or {}
-    texts = weights if isinstance(weights, Mapping) else {_DEFAULT: weights}
-    chosen: dict[str, Scheme | None] = {}
-    for pattern in sorted(texts, key=lambda pattern: pattern != _DEFAULT):
-        text = str(texts[pattern])
-        scheme = None if text.lower() == _KEEP else parse_scheme(text, context.target.types.scale)
-        layers = linears if pattern == _DEFAULT else _layers_like(pattern, linears)
-        chosen |= {layer.name: scheme for layer in layers}
-    return chosen
 
 
 def _product(b: Builder, linear: Op, x: Value, w: Value) -> Value:
@@ -108,12 +70,10 @@ def quantise_activations(b: Builder, m: Match) -> Value:
 
 def _quantise(graph: Graph, context: Context) -> Graph:
     weights, activations = context.options.weights, context.options.activations
-    if activations is not None and str(activations).lower() != "int8":
-        raise NpusimError(f"activations can only be quantised to int8, not '{activations}'")
-    if not (weights or activations):
+    if context.options.static or not (weights or activations):
         return graph
     graph = open_regions(graph, context, lambda inner: inner.kind == "matmul")
-    plan = _Plan(context.note, _schemes(list(filter(_is_linear, graph.ops)), context))
+    plan = _Plan(context.note, schemes_by_layer(list(filter(_is_linear, graph.ops)), context))
     rules = [quantise_weights, quantise_activations] if activations else [quantise_weights]
     graph = keep_tied(context.rewrite(graph, rules, plan, share=True), context)
     if not any(_is_linear(op) and op.operands[1].type.quantised for op in graph.ops):

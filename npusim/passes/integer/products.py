@@ -1,10 +1,12 @@
 """Integer products with zero points become signed products, with the corrections as their epilogue."""
 
-from npusim.ir import F32, I8, Builder, Graph, Op, Value, decomposition
+from npusim.ir import F32, I8, I16, Builder, Graph, Op, Value, decomposition
 from npusim.ir.graph import SMALL
-from npusim.ir.rewrite import Match, either, op, rule
+from npusim.ir.rewrite import Match, constant, either, op, rule
 from npusim.ops.folding import Computed, folded, is_zero
+from npusim.ops.rules import broadcast_shapes
 from npusim.passes.base import Context, Pass
+from npusim.passes.fusion.regions import outline
 from npusim.passes.simplify import TIDYING
 
 _PRODUCTS = ("matmul_integer", "conv_integer")
@@ -90,11 +92,38 @@ def signed_product(b: Builder, m: Match) -> Value:
     return values[result]
 
 
+_CORRECTED = op(("add", "sub"), "sums", constant("correction")).named("corrected")
+
+
+def _has_vectors(m: Match) -> bool:
+    vectors = all(m[name].type.size == max(m[name].shape, default=1) for name in ("correction", "bias"))
+    ordered = m.op("corrected").operands[0] is m["sums"]
+    return m["sums"].dtype.is_integer and vectors and ordered and m["sums"].shape == m.root.result.shape
+
+
+@rule(op("add", _CORRECTED, constant("bias")).given(_has_vectors))
+def merge_biases(b: Builder, m: Match) -> Value:
+    """The correction for the input's zero point is part of the bias."""
+    kind, bias, correction = m.op("corrected").kind, m["bias"], m["correction"]
+    assert bias.recipe is not None and correction.recipe is not None
+    type = bias.type.with_shape(broadcast_shapes(bias.shape, correction.shape))
+    return b.add(m["sums"], b.constant(Computed(kind, (), (bias.recipe, correction.recipe), type), bias.name))
+
+
+@rule(op("reduce", op("cast", "codes").named("wide")).given(lambda m: m["codes"].dtype in (I8, I16)))
+def sum_codes(b: Builder, m: Match) -> tuple[Value, ...]:
+    """Codes are widened on their way into the sum that a zero point needs, and not in memory."""
+    return outline(b, (m.op("wide"), m.root), m.root.name)
+
+
 def _integer(graph: Graph, context: Context) -> Graph:
     if not any(op.kind in _PRODUCTS for op in graph.ops):
         return graph
     graph = context.rewrite(graph, (dynamic_quantisation, rescale_sums), share=True)
-    return context.rewrite(graph, (signed_product, *TIDYING), share=True)
+    graph = context.rewrite(graph, (signed_product, merge_biases, *TIDYING), share=True)
+    return context.rewrite(graph, [sum_codes])
 
 
-INTEGER = Pass("integer", _integer, (dynamic_quantisation, rescale_sums, signed_product))
+INTEGER = Pass(
+    "integer", _integer, (dynamic_quantisation, rescale_sums, signed_product, merge_biases, sum_codes)
+)

@@ -1,6 +1,6 @@
 """Graphs that dequantise, compute in float and quantise again become graphs that compute on the codes."""
 
-from npusim.ir import F32, I8, U8, Builder, Op, Value
+from npusim.ir import F32, Builder, Op, Value
 from npusim.ir.rewrite import Match, either, number, op, rule
 from npusim.ops.folding import is_zero, repeated
 from npusim.ops.groupwise import Grouped
@@ -99,8 +99,12 @@ def move_codes(b: Builder, m: Match) -> Value:
 def _same_codes(m: Match) -> str | None:
     codes, scale, *zero = m.op("x").operands
     step, point = number(scale), number(zero[0]) if zero else 0
-    if step is None or point is None or (step, point) != (number(m["scale"]), number(m["zero"])):
-        return "the scales or zero points are not the same two numbers"
+    if scale is m["scale"] and scale.recipe and step is None and scale.rank == 0:
+        step = 1.0  # one that calibration will give
+    elif step is None or step != number(m["scale"]):
+        return "the scales are not the same number"
+    if m["zero"] not in zero and (point is None or point != number(m["zero"])):
+        return "the zero points are not the same number"
     if codes.type != m.root.result.type:
         return "the codes change their type"
     if scale.dtype is not F32 or codes.dtype.bits > 16 or not 1e-30 < abs(step) < 1e30:
@@ -118,9 +122,10 @@ _MAX_TERMS = 2**31 // 255**2  # products of 8-bit differences that are sure to f
 
 
 def _fits_integers(m: Match, terms: int) -> str | None:
-    if not all(m.op(side).operands[0].dtype in (I8, U8) for side in "xw"):
-        return "the codes are not 8-bit integers"
-    return f"a sum of {terms} products could overflow i32" if terms > _MAX_TERMS else None
+    x, w = (m.op(side).operands[0].dtype.bits for side in "xw")
+    if x not in (8, 16) or w > x:
+        return "the input's codes do not have 8 or 16 bits, and at least as many as the weights'"
+    return f"a sum of {terms} products could overflow i32" if x == 8 and terms > _MAX_TERMS else None
 
 
 def _depth_axis(matmul: Op) -> int:
@@ -214,10 +219,11 @@ def groupwise_table(b: Builder, m: Match) -> Value:
     return b.convert(b.gather(m["packed"], m["indices"]), m.root.result.dtype)
 
 
+PRODUCTS = (integer_matmul, integer_conv)
 _PACKED = (channelwise_weights, groupwise_weights, groupwise_table)
 
 QDQ = rule_pass(
     "qdq",
-    (move_codes, drop_requantise, integer_matmul, integer_conv, *_PACKED, *BATCH_NORM, *TIDYING),
+    (move_codes, drop_requantise, *PRODUCTS, *_PACKED, *BATCH_NORM, *TIDYING),
     share=True,
 )

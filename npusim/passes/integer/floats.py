@@ -1,0 +1,64 @@
+"""Brings a network to the form in which it is quantised: f32, in ops that have an integer form."""
+
+from npusim.ir import BF16, F16, F32, Builder, Graph, Op, Value, decomposition, definition
+from npusim.ir.rewrite import Match, op, rule
+from npusim.ops.attention import attention_scores, per_head
+from npusim.passes.base import Context
+from npusim.passes.integer.batch_norm import BATCH_NORM
+from npusim.passes.integer.fixed_point import moves_elements
+from npusim.passes.integer.linear import sums_elements
+from npusim.passes.precision.retype import chosen_dtypes, fixed_operands, retyped
+from npusim.passes.simplify import TIDYING, drop_neutral
+
+_WIDER = {F16: F32, BF16: F32}
+
+
+def _has_halves(op: Op) -> bool:
+    return op.kind not in ("cast", "fused") and not _WIDER.keys().isdisjoint(
+        chosen_dtypes(op, fixed_operands(op))
+    )
+
+
+@rule(op(None).where(_has_halves))
+def widen_halves(b: Builder, m: Match) -> list[Value]:
+    """A model in a half type is calibrated and scaled in f32."""
+    return retyped(b, m.root, _WIDER, fixed_operands(m.root))
+
+
+@rule(op("cast", op("cast", "x", shared=True).where(lambda op: op.result.dtype in _WIDER), to=F32))
+def drop_rounding(b: Builder, m: Match) -> Value:
+    """Codes take the place of the half type between two ops."""
+    return b.convert(m["x"], F32)
+
+
+@rule(op("attention", raw=False, resume=False))
+def open_attention(b: Builder, m: Match) -> Value:
+    """Attention is two integer products around a softmax."""
+    (q, k, v, *masks), attrs = m.root.operands, m.root.attrs
+    shaping = {name: attrs[name] for name in ("scale", "causal", "window", "shift", "softcap")}
+    with b.at(f"{m.root.name}.scores", m.root.sources):
+        scores = attention_scores(b, q, k, masks[0] if masks else None, **shaping)
+    weights = b.emit("softmax", [scores], {}, name=f"{m.root.name}.softmax").result
+    return b.convert(per_head(b, weights, b.convert(v, F32)), m.root.result.dtype)
+
+
+def _opens(op: Op) -> bool:
+    declared = definition(op.kind)
+    has_integer_form = declared.norm or op.kind == "softmax" or sums_elements(op)
+    if not declared.inlinable or has_integer_form or op.host or (op.kind != "fused" and moves_elements(op)):
+        return False
+    takes_floats = any(x.type.is_float and x.recipe is None for x in op.operands)
+    return op.kind == "fused" or (takes_floats and op.results[0].type.is_float)
+
+
+@rule(op(None).where(_opens))
+def open_composite(b: Builder, m: Match) -> tuple[Value, ...]:
+    """The steps of any other composite become tables, sums and moves."""
+    return b.inline(decomposition(m.root), m.root.operands)
+
+
+OPENING = (widen_halves, drop_rounding, open_attention, open_composite)
+
+
+def opened(graph: Graph, context: Context) -> Graph:
+    return context.rewrite(graph, (*TIDYING, *OPENING, drop_neutral, *BATCH_NORM), share=True)
