@@ -27,6 +27,9 @@ def facts(report: Report, tokens: int = 0) -> list[Fact]:
         (bound, cycles), *others = limits
         then = "".join(f", then {other} for {units.share(n, report.cycles)}" for other, n in others[:1])
         found.append(Fact("Limited by", bound, f"for {units.share(cycles, report.cycles)}{then}"))
+    if report.stack or report.stack_cycles:
+        share = f"adds {units.share(report.stack_cycles, report.cycles)} of the time"
+        found.append(Fact("Software", report.stack or "the stack", share))
     found += [
         Fact("Compute", f"{units.count(report.macs)} MACs", _of_peak(_matrix_floor(report), report)),
         Fact("DRAM traffic", units.size(report.dram_bytes), _of_peak(_dram_floor(report), report)),

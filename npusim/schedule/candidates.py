@@ -49,7 +49,11 @@ def grains(tiling: Tiling, target: Target) -> dict[str, int]:
         }[matrix.dataflow]
         wanted = {"m": m, "n": n, SUMMED: k if op.kind != "attention" else 1}
         wanted |= zip("yx", matrix.position_block)
-        if op.kind == "conv" and op.attrs["groups"] > 1:
+        if (
+            op.kind == "conv"
+            and op.attrs["groups"] > 1
+            and not (matrix.packs_groups or matrix.depthwise_efficiency)
+        ):
             del wanted["n"]
         grain |= {dim: size for dim, size in wanted.items() if dim in grain}
     return {name: lcm(dim.unit, grain[name]) for name, dim in tiling.dims.items()}

@@ -30,6 +30,8 @@ _KNOBS = {
     "dma.load_latency_cycles": 0.5,
     "dma.run_cycles": 0.5,
     "launch_cycles": 0.5,
+    "stack.op_seconds": 0.5,
+    "stack.cpu_bytes_per_second": 2,
 }
 _LIMITS = {
     "matrix": "the matrix engine",

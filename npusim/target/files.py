@@ -191,11 +191,13 @@ def _build(values: dict[str, Any], where: str) -> Target:
 
 def _check_names(target: Target, where: str) -> None:
     """An unknown op may be a plugin's, so there only a near miss is taken for a typing slip."""
-    for name in target.types.native:
-        if name not in (ALL, *DType):
-            raise NpusimError(
-                f"{where}: types.native names the unknown type '{name}'; {suggest(name, DType)}"
-            )
+    for name in (
+        *set(target.types.native) - {ALL},
+        *target.stack.input_seconds,
+        *target.stack.output_seconds,
+    ):
+        if name not in (*DType,):
+            raise NpusimError(f"{where}: there is no type '{name}'; {suggest(name, DType)}")
     known = {ALL, *definitions(), *(op.family for op in definitions().values())}
     named = {"ops.primitives": target.ops.primitives, "ops.composites": target.ops.composites}
     for key, names in (named | {"vector.cycles": tuple(target.vector.cycles)}).items():

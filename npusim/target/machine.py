@@ -83,11 +83,25 @@ class Matrix(Section, frozen=True, kw_only=True):
     packs_taps: Annotated[
         bool, doc("Whether a convolution's taps share a pass. If not, each tap pads its channels.")
     ] = True
+    channel_block: Annotated[
+        Count, doc("A convolution's input channels are padded to a multiple of this.")
+    ] = 1
+    image_channels: Annotated[
+        Size, doc("An input of up to this many channels is padded only to that, and its taps share a pass.")
+    ] = 0
+    packs_groups: Annotated[
+        bool, doc("Whether narrow groups of a convolution share a pass, as blocks along the diagonal.")
+    ] = False
+    depthwise_efficiency: Annotated[
+        Share | None,
+        doc("If there is a depthwise mode: its share of the peak. It pads the channels to `columns`."),
+    ] = None
     efficiency: Annotated[Share, doc("The share of its rate that the array sustains.")] = 1
     transposed_cycles: Annotated[
         Amount,
         doc(
-            "Extra time for each cycle's worth of MACs, where the compiler lays a result out against its operands."
+            "Extra time for each cycle's worth of MACs in a type of `vector.convert_cycles`, where the result "
+            "is converted into another layout than its operands."
         ),
     ] = 0
     issue_cycles: Annotated[Amount, doc("Fixed cost of each matrix instruction.")] = 0

@@ -20,6 +20,7 @@ from npusim.target.sections import (
     Operand,
     Rate,
     Section,
+    Share,
     Size,
     Speed,
     Unit,
@@ -123,6 +124,23 @@ class Stack(Section, frozen=True, kw_only=True):
         Literal["fp32", "fp16", "bf16"],
         doc("What it computes a checkpoint in, unless `--amp` says otherwise."),
     ] = "fp32"
+    call_seconds: Annotated[Amount, doc("Time that each run takes beside its ops.")] = 0
+    op_seconds: Annotated[Amount, doc("Time to dispatch each op, on top of `launch_cycles`.")] = 0
+    token_seconds: Annotated[Amount, doc("Time for each token in a run of a decoder.")] = 0
+    switch_seconds: Annotated[
+        Amount, doc("Time to reprogram the array for each product, in a decoder's run of several tokens.")
+    ] = 0
+    converts_io: Annotated[
+        bool, doc("Whether the runtime casts or quantises inputs and outputs, so that the chip does not.")
+    ] = False
+    input_seconds: Annotated[
+        dict[str, Amount], doc("Time to bring each input element into the chip's layout, by its type there.")
+    ] = {}
+    output_seconds: Annotated[dict[str, Amount], doc("The same for each output element.")] = {}
+    cpu_bytes_per_second: Annotated[
+        Speed | None, doc("If it leaves vector ops to the CPU: the speed of one thread for each core.")
+    ] = None
+    matrix_efficiency: Annotated[Share, doc("The share of the array's speed that its kernels reach.")] = 1
 
 
 class Policy(Section, frozen=True, kw_only=True):
@@ -234,6 +252,17 @@ class Target(Section, frozen=True, kw_only=True):
         """The whole chip's peak."""
         matrix = self.matrix
         return self.cores * matrix.arrays * matrix.rows * matrix.columns * matrix.rate_of(operand)
+
+    @property
+    def op_cycles(self) -> float:
+        """The time to start an op, in hardware and software together."""
+        return self.launch_cycles + self.stack.op_seconds * self.clock_hz
+
+    @property
+    def vector_bytes_per_cycle(self) -> float:
+        """The speed of each core's vector work, wherever the stack runs it."""
+        on_cpu = self.stack.cpu_bytes_per_second
+        return on_cpu / self.clock_hz if on_cpu else self.vector.bytes_per_cycle
 
     @property
     def dram_bytes_per_cycle(self) -> float:

@@ -27,9 +27,12 @@ def for_decoders(target: Target) -> Target:
 
 
 def for_graph(target: Target, graph: Graph) -> Target:
-    """The chip under the stack that would run a graph. Causal attention makes it a decoder."""
-    causal = any(op.attrs.get("causal") for op in graph.ops)
-    return _serving(target, "decoders" if causal else "graphs")
+    """The chip under the stack that would run a graph."""
+    return _serving(target, "decoders" if is_decoder(graph) else "graphs")
+
+
+def is_decoder(graph: Graph) -> bool:
+    return any(op.attrs.get("causal") for op in graph.ops)
 
 
 def _serving(target: Target, models: str) -> Target:

@@ -39,7 +39,7 @@ class Costs:
         self._work = vector_work(task.pipeline.tiling, target)
         self._terms = {name: self._vector_terms(stage.ops) for name, stage in task.pipeline.stages.items()}
         reductions = 0 if task.op.host else sum(op.kind == "reduce" for op in task.pipeline.tiling.graph.ops)
-        self.launch = up(target.launch_cycles + reductions * target.reduction_cycles)
+        self.launch = up(target.op_cycles + reductions * target.reduction_cycles)
 
     def cost(self, command: Command, shape_of: ShapeOf, cores: Count) -> Cost:
         """`cores` cores are at work, and each gets an equal share of DRAM's bandwidth."""
@@ -80,11 +80,11 @@ class Costs:
         converted = self._converted(stage, shape_of) if target.vector.convert_cycles else 0
         if stage.engine == "vector":
             size = converted + sum(prod(shape_of(x)) * weight for x, weight in self._terms[stage.name])
-            cycles = up(size / target.vector.bytes_per_cycle + target.vector.issue_cycles)
+            cycles = up(size / target.vector_bytes_per_cycle + target.vector.issue_cycles)
             return Cost(cycles, vector=cycles, vector_bytes=size, buffer_bytes=touched)
         matrix, vector = matrix_op_cycles(stage.ops[0], shape_of, target)
-        vector = vector + converted / target.vector.bytes_per_cycle
-        size = vector * min(target.vector.bytes_per_cycle, 2**60)
+        vector = vector + converted / target.vector_bytes_per_cycle
+        size = vector * min(target.vector_bytes_per_cycle, 2**60)
         matrix, vector = up(matrix + target.matrix.issue_cycles), up(vector)
         work = larger(matrix, vector) if target.matrix.overlaps_vector else matrix + vector
         return Cost(work, matrix=matrix, vector=vector, vector_bytes=size, buffer_bytes=touched)

@@ -8,7 +8,7 @@ from npusim.ops.tiling import Tiling
 from npusim.target import Target
 from npusim.target.machine import Matrix
 from npusim.target.sections import Operand
-from npusim.timing.counts import Count, down, larger, up
+from npusim.timing.counts import Count, down, larger, smaller, up
 
 ShapeOf = Callable[[Value], Sequence[Count]]
 """The shape of each value in the piece that is being priced."""
@@ -37,7 +37,7 @@ def array_cycles(
         passes = count * steps(rows * rate) * up(held / columns)
         # Arrays that have no pass of their own take a share of another's stream.
         stream = up(stream / larger(1, down(matrix.arrays / larger(passes, 1))))
-    rounds, stream = up(passes / matrix.arrays), up(stream / matrix.stream_block) * matrix.stream_block
+    rounds, stream = up(passes / matrix.arrays), _padded(stream, matrix.stream_block)
     fill = rows - 1 if matrix.fill_cycles is None else matrix.fill_cycles
     skew = fill + (columns - 1 if matrix.drain_cycles is None else matrix.drain_cycles)
     if matrix.overlap == "none":
@@ -50,21 +50,32 @@ def matrix_op_cycles(op: Op, shape_of: ShapeOf, target: Target) -> tuple[Count, 
     """What a matmul, conv or attention needs of the matrix engine, and of the vector engine."""
     if not all(x.type.size for x in op.operands):
         return 0, 0
-    if op.kind == "attention":
-        return _attention(op, shape_of, target)
-    if op.kind == "conv":
-        return _conv(op, shape_of, target), 0
-    return _matmul(op, shape_of, target)
+    cycles = {"attention": _attention, "conv": _conv}.get(op.kind, _matmul)
+    matrix, vector = cycles(op, shape_of, target)
+    return matrix / target.stack.matrix_efficiency, vector
 
 
-def _conv(op: Op, shape_of: ShapeOf, target: Target) -> Count:
-    matrix = target.matrix
+def _conv(op: Op, shape_of: ShapeOf, target: Target) -> tuple[Count, Count]:
+    matrix, operand = target.matrix, target.operand_type(op)
     (batch, _, *image), (filters, channels, *window) = shape_of(op.result), shape_of(op.operands[1])
-    groups = up(filters / (op.operands[1].shape[0] / op.attrs["groups"]))
+    all_filters, group_channels = op.operands[1].shape[:2]
+    group_filters = all_filters // op.attrs["groups"]
     plane = zip([1, *image][-2:], matrix.position_block)
-    positions = batch * prod(image[:-2]) * prod(up(size / block) * block for size, block in plane)
-    sizes = positions, filters / groups, prod(window) * channels, groups
-    return array_cycles(matrix, target.operand_type(op), *sizes, None if matrix.packs_taps else channels)
+    positions = batch * prod(image[:-2]) * prod(_padded(size, block) for size, block in plane)
+    if matrix.depthwise_efficiency and group_channels == 1 < op.attrs["groups"]:
+        rate = target.macs_per_cycle(operand) / target.cores * matrix.depthwise_efficiency
+        return positions * prod(window) * _padded(filters, matrix.columns) / rate, 0
+
+    groups = up(filters / group_filters)
+    together = smaller(groups, max(1, matrix.columns // group_filters)) if matrix.packs_groups else 1
+    is_image = op.operands[0].shape[1] <= matrix.image_channels
+    channels = _padded(channels * together, matrix.image_channels if is_image else matrix.channel_block)
+    sizes = positions, filters / groups * together, prod(window) * channels, up(groups / together)
+    return array_cycles(matrix, operand, *sizes, None if matrix.packs_taps or is_image else channels), 0
+
+
+def _padded(size: Count, block: int) -> Count:
+    return up(size / block) * block
 
 
 def _matmul(op: Op, shape_of: ShapeOf, target: Target) -> tuple[Count, Count]:
@@ -77,7 +88,8 @@ def _matmul(op: Op, shape_of: ShapeOf, target: Target) -> tuple[Count, Count]:
         "matrix": array_cycles(target.matrix, target.operand_type(op), m, n, k, count, group),
         "vector": 0,
     }
-    if target.matrix.transposed_cycles and _against_layout(op, target.matrix.columns):
+    converted = target.operand_type(op) in target.vector.convert_cycles
+    if converted and target.matrix.transposed_cycles and _against_layout(op, target.matrix.columns):
         steps = count * m * n * k * target.cores / target.macs_per_cycle(target.operand_type(op))
         cycles["matrix"] += steps * target.matrix.transposed_cycles
     if held.quantised:
@@ -122,7 +134,7 @@ def _attention(op: Op, shape_of: ShapeOf, target: Target) -> tuple[Count, Count]
     for operand, shape in zip(op.operands[1:3], (k, v)):
         if operand.type.quantised:
             elements = elements + prod(shape) * vector_cycles("dequantize", target)
-    return matrix, elements * _SCORE_BYTES / target.vector.bytes_per_cycle
+    return matrix, elements * _SCORE_BYTES / target.vector_bytes_per_cycle
 
 
 def vector_work(tiling: Tiling, target: Target) -> dict[Op, tuple[Value, float]]:

@@ -8,11 +8,13 @@ from typing import Any
 
 from npusim.ir import Extents, Op, Value
 from npusim.target import Target
+from npusim.target.boundary import runtime_conversions
 from npusim.target.sections import Operand
 from npusim.tiles import TileProgram, allocated_bytes
 from npusim.timing.accuracy import statement
 from npusim.timing.events import Usage
 from npusim.timing.report import OpReport, Report
+from npusim.timing.stack import stack_cycles, with_stack_time
 from npusim.timing.timeline import Timed, Timeline
 
 EXACT_RUNS = 32
@@ -31,7 +33,7 @@ def time_runs(program: TileProgram, runs: Sequence[Extents]) -> Report:
     """
     timeline = Timeline(program)
     by_step: list[Counter[Timed]] = [Counter() for _ in program.steps]
-    for extents, weight in _samples(runs):
+    for extents, weight in (samples := list(_samples(runs))):
         for tally, timed in zip(by_step, timeline.run(extents)):
             tally[timed] += weight
 
@@ -52,7 +54,10 @@ def time_runs(program: TileProgram, runs: Sequence[Extents]) -> Report:
         weights = _weight_bytes(op, program) if key else 0
         names: dict[str, Any] = {"name": op.name, "op": op.label, "sources": list(op.sources)}
         ops.append(OpReport(**names, **costs[key], weight_bytes=weights, scratchpad_bytes=held[op]))
-    return _report(program, ops, len(runs))
+    conversions = {op for op in runtime_conversions(program.source, program.target) if op.host}
+    ops = with_stack_time(program.source, ops, program.target, samples, conversions)
+    host_ops = [op.name for op in program.source.ops if op.host and op not in conversions]
+    return _report(program, ops, len(runs), host_ops)
 
 
 def _samples(runs: Sequence[Extents]) -> Iterator[tuple[Extents, int]]:
@@ -132,7 +137,7 @@ def _dram_peak(program: TileProgram) -> int:
     return sum(x.type.nbytes for x in lasting - in_place) + max(_held(program, passing))
 
 
-def _report(program: TileProgram, ops: list[OpReport], runs: int) -> Report:
+def _report(program: TileProgram, ops: list[OpReport], runs: int, host_ops: list[str]) -> Report:
     target, cycles = program.target, sum(op.cycles for op in ops)
     peaks = {"dram": _dram_peak(program), "scratchpad": max((op.scratchpad_bytes for op in ops), default=0)}
     if target.accumulator.bytes:
@@ -140,7 +145,6 @@ def _report(program: TileProgram, ops: list[OpReport], runs: int) -> Report:
             (step.routine.bytes_in("accumulator") for step in program.steps), default=0
         )
     sizes = {memory: getattr(target, memory).bytes for memory in peaks}
-    host_ops = [op.name for op in program.source.ops if op.host]
     bandwidth = target.dram_bytes_per_cycle
     return Report(
         target=target.name,
@@ -152,6 +156,8 @@ def _report(program: TileProgram, ops: list[OpReport], runs: int) -> Report:
         host_ops=host_ops,
         complete=not host_ops,
         calibration=statement(program, ops, runs),
+        stack=target.stack.name,
+        stack_cycles=stack_cycles(ops, target),
         clock_hz=target.clock_hz,
         capacity_bytes={memory: size for memory, size in sizes.items() if size},
         peak_macs_per_cycle={type: target.macs_per_cycle(type) for type in target.matrix.rate},

@@ -35,7 +35,7 @@ class OpReport(msgspec.Struct, frozen=True, kw_only=True):
     busy_cycles: int = 0
     """The part of `cycles` in which the op waits for nothing but its busiest engine."""
     stalls: dict[str, int] = {}
-    """The rest of `cycles`, by what holds that engine up: another engine, `latency` or `launch`."""
+    """The rest of `cycles`, by what holds that engine up: another engine, `latency`, `launch` or `stack`."""
     onchip_bytes: int = 0
     """Traffic to and from tensors that stay in the scratchpad between ops."""
     scratchpad_bytes: int = 0
@@ -62,6 +62,10 @@ class Report(msgspec.Struct, Displayed, frozen=True, kw_only=True):
     complete: bool = True
     """False when ops run on the host, whose time is not counted."""
     calibration: str = ""
+    stack: str = ""
+    """The vendor's software that the time includes."""
+    stack_cycles: int = 0
+    """The part of `cycles` that is due to that software."""
     clock_hz: float = 0.0
     capacity_bytes: dict[str, int] = {}
     """The size of each memory, where the target states one."""

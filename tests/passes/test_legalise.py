@@ -165,5 +165,5 @@ def test_any_graph_becomes_legal_on_a_poor_target(graph):
         "policy.split_k": 4,
     }
     for op in compiled(graph, set=poor, amp="bf16", disable=["fuse"]).graph.ops:
-        assert op.kind == "fused" or not definition(op.kind).composite
+        assert op.host or op.kind == "fused" or not definition(op.kind).composite
         assert op.host or op.kind not in poor["ops.missing"]

@@ -12,7 +12,14 @@ from tests.timing.toy import estimate, linear, weights
 
 # These decide what is legal or what is reported, and reach cycles only through the lowered graph.
 NOT_TIMING = ("name", "description", "sources", "calibration.", "energy.", "types.", "ops.", "stack")
-NOT_TIMING_KEYS = {"dram.bytes", "weights.formats", "policy.key_block", "policy.split_k"}
+# These need work or keys of their own, and are tested in test_convolutions.py and test_mechanisms.py.
+ELSEWHERE = {
+    "matrix.image_channels",
+    "matrix.packs_groups",
+    "matrix.depthwise_efficiency",
+    "matrix.transposed_cycles",
+}
+NOT_TIMING_KEYS = {*ELSEWHERE, "dram.bytes", "weights.formats", "policy.key_block", "policy.split_k"}
 
 CHANGES = {
     "clock_hz": 3e9,
@@ -45,7 +52,7 @@ CHANGES = {
     "matrix.stream_block": 48,
     "matrix.position_block": [7, 7],
     "matrix.efficiency": 0.5,
-    "matrix.transposed_cycles": 4,
+    "matrix.channel_block": 64,
     "matrix.packs_taps": False,
     "matrix.issue_cycles": 99,
     "matrix.overlaps_vector": False,

@@ -47,8 +47,10 @@ def test_each_element_is_converted_once_whatever_the_tiles(tile):
     [(64, 64, 50, False), (50, 64, 64, False), (64, 40, 50, False), (64, 40, 64, True), (32, 40, 50, True)],
 )
 def test_a_product_against_its_layout(m, n, k, slow):
-    plain, turned = (only_op(linear(m, n, k), {"matrix.transposed_cycles": x}, WHOLE) for x in (0, 2))
-    assert turned.matrix_cycles - plain.matrix_cycles == slow * 2 * m * n * k / 256
+    turning = {"matrix.transposed_cycles": 2}
+    settings = {}, turning, turning | {"vector.convert_cycles.f16": 1}
+    plain, native, converted = (only_op(linear(m, n, k), keys, WHOLE).matrix_cycles for keys in settings)
+    assert (native, converted) == (plain, plain + slow * 2 * m * n * k / 256)
 
 
 @pytest.mark.parametrize(("kind", "reductions"), [("relu", 0), ("rms_norm", 1), ("layer_norm", 2)])

@@ -57,7 +57,9 @@ class Case(NamedTuple):
         """Of one run. An instruction is timed without the launch of an op."""
         report = self.report(target, schedules, quick)
         if self.tiles:
-            return report.ops[0].cycles - report.ops[0].stalls.get("launch", 0)
+            return report.ops[0].cycles - sum(
+                report.ops[0].stalls.get(cause, 0) for cause in ("launch", "stack")
+            )
         return report.cycles / (1 if quick else len(self.runs))
 
     def traits(self, target: Target, schedules: Schedules) -> Traits:

@@ -14,6 +14,7 @@ from npusim.passes.legalise.accumulators import on_accumulators
 from npusim.passes.legalise.formats import check_formats, check_rates
 from npusim.passes.legalise.types import TYPES, substitutes
 from npusim.passes.simplify import TIDYING
+from npusim.target.boundary import runtime_conversions
 from npusim.target.spec import ALL
 
 
@@ -26,6 +27,7 @@ class _Chip:
         self.accumulator = DType(types.accumulator)
         self.absent = {dtype for dtype in DType if not types.has(dtype)} - set(substitutes(context.target))
         self.accumulating = on_accumulators(graph, context.target) if self.absent else set()
+        self.conversions = {op.name for op in runtime_conversions(graph, context.target)}
 
     def _runs(self, op: Op) -> bool:
         """A composite that is listed by name has hardware of its own. Any other needs all its parts."""
@@ -87,6 +89,10 @@ def _changed(b: Builder, op: Op, **attrs: Any) -> tuple[Value, ...]:
     return b.emit(op.kind, op.operands, {**op.attrs, **attrs}).results
 
 
+def _on_host(b: Builder, op: Op) -> tuple[Value, ...]:
+    return b.emit(op.kind, op.operands, op.attrs, host=True).results
+
+
 @rule(_where(_Chip.lacks_composite))
 def decompose_missing(b: Builder, m: Match) -> tuple[Value, ...]:
     """A composite that the target does not list becomes its decomposition."""
@@ -98,7 +104,13 @@ def decompose_missing(b: Builder, m: Match) -> tuple[Value, ...]:
 def host_fallback(b: Builder, m: Match) -> tuple[Value, ...]:
     """An op that the target cannot run goes to the host."""
     m.context.note(f"the target lacks {m.context.lack(m.root)}, so the host runs it", m.root)
-    return b.emit(m.root.kind, m.root.operands, m.root.attrs, host=True).results
+    return _on_host(b, m.root)
+
+
+@rule(_where(lambda chip, op: op.name in chip.conversions))
+def runtime_converts(b: Builder, m: Match) -> tuple[Value, ...]:
+    """The stack's runtime converts a graph's inputs and outputs."""
+    return _on_host(b, m.root)
 
 
 @rule(_where(_Chip.sums_too_wide))
@@ -130,7 +142,7 @@ def split_sum(b: Builder, m: Match) -> Value:
 def _refuse_host(graph: Graph, chip: _Chip, target: str) -> None:
     hosted: dict[str, list[str]] = {}
     for each in graph.ops:
-        if each.host:
+        if each.host and each.name not in chip.conversions:
             lack = chip.lack(each)
             hosted.setdefault(f"it lacks {lack}" if lack else "the model puts it there", []).append(each.name)
     if hosted:
@@ -153,7 +165,7 @@ def _legalise(graph: Graph, context: Context) -> Graph:
     rules += [set_key_block] if chip.accumulator is F32 else [set_key_block, narrow_accumulator]
     if grows := any(chip.lacks_composite(op) or chip.sum_too_long(op) for op in graph.ops):
         rules = [*TIDYING, *rules, split_sum, decompose_missing]
-    graph = context.rewrite(graph, rules, chip, share=grows)
+    graph = context.rewrite(graph, [runtime_converts] * bool(chip.conversions) + rules, chip, share=grows)
     check_rates(graph, target)
     if context.options.no_host:
         _refuse_host(graph, chip, target.name)
@@ -163,6 +175,6 @@ def _legalise(graph: Graph, context: Context) -> Graph:
 LEGALISE = Pass(
     "legalise",
     _legalise,
-    (narrow_accumulator, set_key_block, split_sum, decompose_missing, host_fallback),
+    (narrow_accumulator, set_key_block, split_sum, decompose_missing, host_fallback, runtime_converts),
     lossy=True,
 )
