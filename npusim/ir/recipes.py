@@ -56,6 +56,9 @@ class Recipe(ABC):
         """`read` for a recipe that is not quantised."""
         return _plain(self.read(*index))
 
+    def release(self) -> None:  # noqa: B027
+        """Drops whatever it has kept from `make`, since no more will be read for now."""
+
     def cast(self, to: DType, keep_nonzero: bool = False) -> "Recipe":
         return self if self.type.element is to else Cast(self, to, keep_nonzero)
 

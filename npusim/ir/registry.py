@@ -139,7 +139,7 @@ class OpDef:
 
 
 class _ScopedKind(str):
-    """The kind of a plugin's op. It carries its definition, so that graphs outlive the plugin's scope."""
+    """The kind of a plugin's op or of a host op. It carries its definition, and so needs no registry."""
 
     definition: OpDef
 
@@ -166,8 +166,14 @@ def register(op: OpDef) -> None:
         return
     if op.kind in _DEFINITIONS:
         raise NpusimError(f"'{op.kind}' is a built-in op; give yours another name")
+    scope[op.kind] = definition(unlisted(op))
+
+
+def unlisted(op: OpDef) -> str:
+    """A kind that builds and types ops like any other, but that no file or option can name."""
     kind = _ScopedKind(op.kind)
-    scope[op.kind] = kind.definition = replace(op, kind=kind)
+    kind.definition = replace(op, kind=kind)
+    return kind
 
 
 def definitions() -> Mapping[str, OpDef]:

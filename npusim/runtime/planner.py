@@ -1,20 +1,13 @@
 """Lowers a flat graph to a plan, from the caller's input arrays to new output arrays."""
 
 from collections.abc import Sequence
-from importlib import import_module
-from pkgutil import iter_modules
 
 from npusim.ir import Graph, Op, Value
-from npusim.runtime import lowering
-from npusim.runtime.graph.fusion import OVERWRITING, Group, fuse
-from npusim.runtime.planning.plan import LOWERINGS, Plan
+from npusim.runtime.graph.fusion import FusedOps, fuse, overwrites
+from npusim.runtime.lowering.registry import LOWERINGS
+from npusim.runtime.planning.plan import Plan
 from npusim.runtime.planning.views import View
 from npusim.runtime.ports import Port
-
-for _module in iter_modules(lowering.__path__):
-    import_module(f"{lowering.__name__}.{_module.name}")
-
-_VIEWS = ("reshape", "transpose", "slice", "broadcast", "host_by_columns")  # The last may copy nothing.
 
 
 def make_plan(graph: Graph, inputs: Sequence[Port], outputs: Sequence[Port]) -> Plan:
@@ -33,7 +26,7 @@ def make_plan(graph: Graph, inputs: Sequence[Port], outputs: Sequence[Port]) -> 
     for group in groups:
         plan.label, plan.followers = group.ops[0].name, group.followers
         if group.head:
-            LOWERINGS[group.head.kind](plan, group.head)
+            LOWERINGS[group.head.kind].lower(plan, group.head)
         if plan.followers:
             plan.elementwise(plan.followers)
 
@@ -58,7 +51,7 @@ def _deliver(plan: Plan, sources: list[View], targets: list[View]) -> None:
             plan.copy(source, target)
 
 
-def _follow_states(plan: Plan, groups: list[Group]) -> set[Value]:
+def _follow_states(plan: Plan, groups: list[FusedOps]) -> set[Value]:
     """Lets an op overwrite a state that nothing reads after it. Returns the values that lie in states."""
     graph, ops = plan.graph, [op for group in groups for op in group.ops]
     if not graph.states:
@@ -67,12 +60,12 @@ def _follow_states(plan: Plan, groups: list[Group]) -> set[Value]:
     last_reader: dict[Value, Op | None] = {}
     for op in ops:
         last_reader.update((bases.get(x, x), op) for x in op.operands)
-        if op.kind in _VIEWS:
+        if op.kind in LOWERINGS and LOWERINGS[op.kind].may_alias:
             bases[op.result] = bases.get(op.operands[0], op.operands[0])
     last_reader.update((bases.get(x, x), None) for x in graph.outputs.values())
     held = {graph.inputs[name] for name in graph.states}
     for op in ops:
-        if op.kind in OVERWRITING:
+        if overwrites(op):
             old, *others = op.operands
             if old in held and last_reader[old] is op and all(bases.get(x, x) is not old for x in others):
                 plan.in_place.add(op)

@@ -4,38 +4,47 @@ import pytest
 from npusim.ir import Builder, DType
 from npusim.kernels.elementwise.chains import CHAINS
 from npusim.runtime import Executable
-from npusim.runtime.planning import region
+from npusim.runtime.planning import selection
 
 
-def build(b, term, operands):
-    dtype = DType(term.dtype)
-    if isinstance(term.kind, float):
-        return b.scalar(term.kind, dtype)
-    if not term.terms:
-        # Some operands repeat along the rows or the columns.
-        shape = [(7, 45), (45,), (7, 45), (7, 1)][len(operands) % 4 if dtype.bits > 8 else 0]
-        return operands.get(term.kind) or operands.setdefault(term.kind, b.input(term.kind, shape, dtype))
-    values = [build(b, inner, operands) for inner in term.terms]
-    return b.cast(*values, to=dtype) if term.kind == "cast" else b.op(term.kind, *values)
+def build(b, term, shapes):
+    if term.number is not None:
+        return b.scalar(term.number, DType(term.dtype))
+    if term.terms:
+        return b.op(term.kind, *(build(b, inner, shapes) for inner in term.terms), **term.attrs)
+    return b.inputs.get(term.text) or b.input(term.text, shapes[term], term.dtype)
 
 
-@pytest.mark.parametrize("text", CHAINS)
-def test_a_chain_is_used_and_gives_the_bits_of_its_ops(draw, monkeypatch, text):
-    b, rng, used = Builder(), np.random.default_rng(0), []
-    graph = b.build({"y": build(b, CHAINS[text], {})})
-    inputs = {name: draw(rng, value.shape, value.dtype) for name, value in graph.inputs.items()}
-    chained = region.chained
+def layouts(chain):
+    """Shapes for the operands: parameters by column, by row, for all, and mixed; then rows that fill no vector."""
+    for rows, columns, repeating in [
+        (50, 45, "c"),
+        (7, 45, "r"),
+        (7, 450, "a"),
+        (7, 45, "cra"),
+        (50, 3, "ca"),
+    ]:
+        small = [{"c": (columns,), "r": (rows, 1), "a": ()}[letter] for letter in repeating]
+        yield {
+            x: small[n % len(small)] if x.is_parameter or (n % 2 and len(small) > 1) else (rows, columns)
+            for n, x in enumerate(chain.operands)
+        }
 
-    def noting(program):
-        program = chained(program)
-        used.extend(node.kind for node in program)
-        return program
 
-    monkeypatch.setattr(region, "chained", noting)
-    together = Executable(graph).run(inputs)["y"]
-    monkeypatch.setattr(region, "chained", list)
-    assert used == [text]
-    assert together.tobytes() == Executable(graph).run(inputs)["y"].tobytes()
+@pytest.mark.parametrize("chain", CHAINS, ids=str)
+def test_a_chain_is_used_and_gives_the_bits_of_its_ops(draw, monkeypatch, chain):
+    rng, used = np.random.default_rng(0), []
+    pattern = selection._pattern(chain).given(lambda m: not used.append(chain))
+    for shapes in layouts(chain):
+        b = Builder()
+        graph = b.build({"y": build(b, chain, shapes)})
+        inputs = {name: draw(rng, value.shape, value.dtype) for name, value in graph.inputs.items()}
+        results = []
+        for patterns in ([(chain, pattern)], []):
+            monkeypatch.setattr(selection, "_patterns", lambda kind, dtype, patterns=patterns: patterns)
+            results.append(Executable(graph).run(inputs)["y"].tobytes())
+        assert results[0] == results[1]
+    assert len(used) >= 5
 
 
 def test_a_value_that_is_read_again_is_not_swallowed(agrees):
@@ -43,3 +52,11 @@ def test_a_value_that_is_read_again_is_not_swallowed(agrees):
     x = b.input("x", (5, 40))
     kept, shared = b.mul(x, 3), b.mul(x, 5)
     agrees(b.build({"kept": kept, "y": b.add(kept, x), "z": b.sub(b.add(shared, x), shared)}))
+
+
+def test_a_chain_keeps_the_order_of_a_maximum_of_zeros():
+    b = Builder()
+    x, y = b.input("x", (3,)), b.input("y", (3,))
+    outputs = {"chained": b.max(0, b.add(x, y)), "alone": b.max(0, x)}
+    got = Executable(b.build(outputs)).run(dict.fromkeys("xy", np.full(3, -0.0, np.float32)))
+    assert got["chained"].tobytes() == got["alone"].tobytes()

@@ -120,6 +120,11 @@ class Emitter(Code):
             yield options[index]
 
 
+def emitter_of(value: Val) -> Emitter:
+    assert isinstance(value.code, Emitter)
+    return value.code
+
+
 class _SelfReference:
     """LLVM wants a loop's metadata to name itself first, and llvmlite cannot hash such a cycle."""
 

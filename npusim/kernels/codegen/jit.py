@@ -18,6 +18,7 @@ private to the calling thread.
 """
 
 import ctypes
+import functools
 import inspect
 import itertools
 import struct
@@ -160,31 +161,30 @@ def only_for(isa: Isa) -> Callable[[Kernel], Kernel]:
 
 
 def variants(
-    where: Callable[..., bool] | None = None, **choices: Sequence[Hashable]
+    where: Callable[..., bool] | None = None, **choices: Sequence[Hashable] | Callable[[], Sequence[Hashable]]
 ) -> Callable[[Callable[P, Kernel]], Callable[P, Kernel]]:
     """Marks a function that builds one kernel for each combination of `choices` that `where` accepts.
 
-    The choices are closed, so that `npusim warm` can compile them all.
+    The choices are closed, so that `npusim warm` can compile them all. A table that grows is given by a function.
     """
 
     def decorate(build: Callable[P, Kernel]) -> Callable[P, Kernel]:
         names = build.__code__.co_varnames[: build.__code__.co_argcount]
-        every = itertools.product(*(choices[name] for name in names))
-        built: dict[tuple[Any, ...], Kernel | None] = {
-            choice: None for choice in every if where is None or where(**dict(zip(names, choice)))
-        }
 
-        @wraps(build)
-        def select(*args: Any, **named: Any) -> Kernel:
-            choice = (*args, *(named[name] for name in names[len(args) :]))
-            if (made := built[choice]) is None:
-                made = cast(Function, build)(*choice)
-                made.name = f"{build.__name__}({', '.join(map(str, choice))})"
-                built[choice] = made
+        def listed() -> Iterator[tuple[Any, ...]]:
+            every = itertools.product(*(x() if callable(x) else x for x in map(choices.__getitem__, names)))
+            return (choice for choice in every if where is None or where(**dict(zip(names, choice))))
+
+        @functools.cache
+        def make(*choice: Any) -> Kernel:
+            if choice not in listed():
+                raise KeyError(choice)
+            made: Kernel = cast(Function, build)(*choice)
+            made.name = f"{build.__name__}({', '.join(map(str, choice))})"
             return made
 
-        _families.append(lambda: (select(*choice) for choice in built))
-        return select
+        _families.append(lambda: (make(*choice) for choice in listed()))
+        return wraps(build)(lambda *args, **named: make(*args, *(named[name] for name in names[len(args) :])))
 
     return decorate
 

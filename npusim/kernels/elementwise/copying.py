@@ -15,7 +15,7 @@ from npusim.kernels.codegen.vector import Kind, Val
 _SHUFFLED_STEPS = (2, 3, 4, -1)
 
 
-class Stream(NamedTuple):
+class Strided(NamedTuple):
     """A block of one tensor. `step` is the element's size, or 0 where a row repeats one element."""
 
     address: Val
@@ -29,8 +29,8 @@ class Stream(NamedTuple):
 class _Copy(NamedTuple):
     e: Emitter
     kind: Kind
-    target: Stream
-    source: Stream
+    target: Strided
+    source: Strided
     rows: Val
     columns: Val
 
@@ -40,7 +40,7 @@ class _Copy(NamedTuple):
         def swapped(first: Val, second: Val) -> tuple[Val, Val]:
             return condition.select(second, first), condition.select(first, second)
 
-        target, source = (Stream(x.address, *swapped(x.stride, x.step)) for x in (self.target, self.source))
+        target, source = (Strided(x.address, *swapped(x.stride, x.step)) for x in (self.target, self.source))
         return _Copy(self.e, self.kind, target, source, *swapped(self.rows, self.columns))
 
     def along_rows(self, lanes: int, step: int) -> None:
@@ -83,7 +83,7 @@ class _Copy(NamedTuple):
                     target.row(e, row, kind, column).store(source.row(e, row, kind, column).load())
 
 
-def copy_block(e: Emitter, target: Stream, source: Stream, rows: Val, columns: Val, kind: Kind) -> None:
+def copy_block(e: Emitter, target: Strided, source: Strided, rows: Val, columns: Val, kind: Kind) -> None:
     size = kind.bits // 8
     given = _Copy(e, kind, target, source, rows, columns)
     copy = given.turned(target.step.ne(size) & target.stride.eq(size) & (rows > 1))

@@ -8,7 +8,7 @@ from 2**-12 to 128 and every 127th of the others. Infinities, NaN and signed zer
 import math
 from collections.abc import Sequence
 
-from npusim.kernels.codegen.emitter import Emitter
+from npusim.kernels.codegen.emitter import emitter_of
 from npusim.kernels.codegen.vector import F32, F64, I32, I64, Kind, Val
 
 WORST_ULPS = {"exp": 1.05, "log": 1.0, "erf": 2.4, "tanh": 2.4, "sin": 0.52, "cos": 0.52, "pow": 0.51}
@@ -83,30 +83,26 @@ def tanh(x: Val) -> Val:
     return (size.bitcast(I32) | x.bitcast(I32) & -(1 << 31)).bitcast(F32)
 
 
-def sin(e: Emitter, x: Val) -> Val:
-    return x.eq(0).select(x, _sine(e, x, 0.0))
+def sin(x: Val) -> Val:
+    return x.eq(0).select(x, _sine(x, 0.0))
 
 
-def cos(e: Emitter, x: Val) -> Val:
-    return _sine(e, x, 0.5)
+def cos(x: Val) -> Val:
+    return _sine(x, 0.5)
 
 
-def square(x: Val) -> Val:
-    return x * x
-
-
-def cube(x: Val) -> Val:
-    return (square(x.to(F64)) * x.to(F64)).to(F32)
+def _cube(x: Val) -> Val:
+    return (x.to(F64) * x.to(F64) * x.to(F64)).to(F32)
 
 
 def power(x: Val, y: Val) -> Val:
-    """Gives the bits of `square` and `cube` for those exponents, so that they may stand in for it."""
+    """Exponents of 2 and 3 give plain products, so that those may stand in for it."""
     size = abs(x).eq(1).select(1, exp(log(abs(x).to(F64)) * y.to(F64)).to(F32))
     whole = y.intrinsic("floor").eq(y)
     odd = whole & (y * 0.5).intrinsic("floor").ne(y * 0.5)
     result = odd.select(size.intrinsic("copysign", x), size)
     result = ((x < 0) & (x > -math.inf) & ~whole).select(math.nan, result)
-    return y.eq(0).select(1, y.eq(2).select(square(x), y.eq(3).select(cube(x), result)))
+    return y.eq(0).select(1, y.eq(2).select(x * x, y.eq(3).select(_cube(x), result)))
 
 
 def lane_bits(mask: Val) -> Val:
@@ -163,9 +159,9 @@ def _decay(x: Val, ln2: Sequence[float] = (math.log(2),)) -> tuple[Val, Val]:
     return (shifted << 23).bitcast(F32), _small_expm1(rest)
 
 
-def _sine(e: Emitter, single: Val, phase: float) -> Val:
+def _sine(single: Val, phase: float) -> Val:
     """`sin(x + phase * pi)`, worked in f64."""
-    x = single.to(F64)
+    e, x = emitter_of(single), single.to(F64)
     turns = e.var(x.fma(1 / math.pi, phase).intrinsic("rint"))
     rest = e.var((turns - phase).fma(-_PI_LOW, (turns - phase).fma(-math.pi, x)))
     large = abs(single) > 2.0**24

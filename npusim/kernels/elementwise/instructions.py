@@ -1,153 +1,129 @@
 """The instructions of a region. Each is a small kernel that makes one pass over a block.
 
-Its arguments are the places of its result and operands in a frame, and its chunk is the frame's address.
-A frame holds the block's rows and columns, then a `Stream` for each place.
+Its argument lists the places of its result and operands in a frame, and its chunk is the frame's address.
+A frame holds the block's rows and columns, then a `Strided` for each place.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import operator
+from collections.abc import Iterator
+from functools import reduce
 
-from npusim.kernels.codegen.emitter import Emitter, Ptr
+from npusim.kernels.codegen.emitter import Emitter, Index, Ptr
 from npusim.kernels.codegen.jit import Kernel, emitted, variants
 from npusim.kernels.codegen.nest import vectors
-from npusim.kernels.codegen.vector import I64, KINDS, U8, Kind, Val
-from npusim.kernels.elementwise import scalars
-from npusim.kernels.elementwise.chains import CHAINS, dtype_of
-from npusim.kernels.elementwise.copying import Stream, copy_block
-from npusim.kernels.elementwise.scalars import OPERATIONS, STORAGE, narrow, widen
+from npusim.kernels.codegen.vector import I64, KINDS, Val
+from npusim.kernels.elementwise.chains import CHAINS
+from npusim.kernels.elementwise.copying import Strided, copy_block
+from npusim.kernels.elementwise.terms import PRIMITIVES, STORAGE, Term
 
 FRAME_HEADER_WORDS = 2
 SIZES = (1, 2, 4, 8)
 
-_COMPARISONS = ("eq", "lt", "le")
-_BINARY = {"add", "sub", "mul", "div", "rem", "pow", "max", "min", "and", "or", "xor", *_COMPARISONS}
-_LONG = {"rem", "pow", "sin", "cos"}  # Too long, or too wide, to gain from unrolling.
-_RARE = {*_LONG, "log", "floor", "ceil", "round", "square", "cube"}  # Halves are cast to f32 for these.
-_BYTES = ("i8", "u8")
-_ON_BYTES = {"add", "sub", "mul", "max", "min", "neg", "abs", *_COMPARISONS}  # These need no wider type.
+_BAND = 48  # rows that share the loaded parameters, and whose lines stay in the first-level cache meanwhile
 
 
-class Places(NamedTuple):
-    result: Val
-    first: Val
-    second: Val
-    third: Val
-    fourth: Val
-    fifth: Val
-    sixth: Val
-    seventh: Val
-    eighth: Val
+def _open(e: Emitter, frame: Val, places: Val, count: int) -> tuple[Val, Val, list[Strided]]:
+    """The rows and columns of the block, and the result followed by the operands."""
+    words = e.pointer(frame, I64)
+    entries = (words + (FRAME_HEADER_WORDS + e.pointer(places, I64)[i] * 3) for i in range(count))
+    return words[0], words[1], [Strided(entry[0], entry[1], entry[2]) for entry in entries]
 
 
-def _stream(frame: Ptr, place: Val) -> Stream:
-    words = frame + (FRAME_HEADER_WORDS + place * 3)
-    return Stream(words[0], words[1], words[2])
-
-
-def _map(
-    e: Emitter,
-    frame: Val,
-    places: Places,
-    kinds: Sequence[Kind],
-    compute: Callable[..., Val],
-    unroll: int = 4,
-) -> None:
-    """Stores `compute` of the operands' vectors. `kinds` lists the result's, then theirs."""
-    words, width = e.pointer(frame, I64), unroll * e.lanes
-    rows, columns = words[0], words[1]
-    result, *operands = (_stream(words, place) for place in places[: len(kinds)])
-    # Part of a vector is slow to store, so a ragged end is a whole vector that overlaps the one before.
-    overlaps = (columns > e.lanes) & (columns & e.lanes - 1).ne(0)
-
-    def computed(sources: list[Val], start: Val, lanes: int, count: Val | None = None) -> Val:
-        starts = (e.pointer(at + start * x.step, kind) for at, x, kind in zip(sources, operands, kinds[1:]))
-        return compute(*(pointer.load(lanes, count) for pointer in starts))
-
+def _along_rows(e: Emitter, term: Term, rows: Val, columns: Val, result: Strided, *operands: Strided) -> None:
+    """Loads every operand for every vector."""
+    width, kinds = term.unroll * e.lanes, [STORAGE[x.dtype] for x in term.operands]
     for row in e.range(rows):
         sources = []
-        for stream, kind in zip(operands, kinds[1:]):
-            address = e.var(stream.row(e, row, kind).address)
-            with e.when(stream.step.eq(0)):  # Read a vector of copies over and over.
+        for block, kind in zip(operands, kinds):
+            address = e.var(block.row(e, row, kind).address)
+            with e.when(block.step.eq(0)):  # Read a vector of copies over and over.
                 copies = e.stack(kind, width)
-                with e.when(row.eq(0) | stream.stride.ne(0)):
+                with e.when(row.eq(0) | block.stride.ne(0)):
                     copies.store(e.pointer(address, kind).load().splat(width))
                 address.set(copies.address)
-            sources.append(address.get())
-        target, last = result.row(e, row, kinds[0]), e.var(e.const(0, kinds[0], e.lanes))
-        with e.when(overlaps):  # It comes first, since the result may overwrite an operand.
-            last.set(computed(sources, columns - e.lanes, e.lanes))
-        for start, lanes, count in vectors(e, overlaps.select(columns & -e.lanes, columns), width, e.lanes):
-            (target + start).store(computed(sources, start, lanes, count), count)
-        with e.when(overlaps):
-            (target + (columns - e.lanes)).store(last)
+            sources.append(block._replace(address=address.get()))
+        for start, lanes, count in _cover(e, columns, width):
+            loaded = (x.row(e, 0, kind, start).load(lanes, count) for x, kind in zip(sources, kinds))
+            value = term.evaluate(dict(zip(term.operands, loaded)))
+            (result.row(e, row, value.kind) + start).store(value, count)
 
 
-def has_arithmetic(kind: str, dtype: str) -> bool:
-    if dtype in _BYTES:
-        return kind in _ON_BYTES
-    return kind in OPERATIONS.get(dtype, ()) and not (kind in _RARE and dtype in ("f16", "bf16"))
+def _cover(e: Emitter, columns: Val, width: int) -> Iterator[tuple[Val, int, Val | None]]:
+    """As `vectors`. Part of a vector is slow to store, so a ragged end overlaps the vector before it."""
+    for start, lanes, count in vectors(e, columns, width, e.lanes):
+        if count is not None:
+            start = start.min((columns - lanes).max(0))
+        yield start, lanes, None if count is None else columns - start
 
 
-@variants(has_arithmetic, kind=(*scalars.ON_FLOATS, *scalars.ON_BOOLS), dtype=(*OPERATIONS, *_BYTES))
-def arithmetic(kind: str, dtype: str) -> Kernel:
-    gives = "bool" if kind in _COMPARISONS else dtype
+def _with_parameters(
+    e: Emitter, term: Term, rows: Val, columns: Val, result: Strided, *operands: Strided
+) -> None:
+    """Loads the parameters once for each run of vectors that shares them: along a row, or down a column.
+
+    LLVM then moves all that depends on them alone out of the run's loop.
+    """
+    lanes, blocks = e.lanes, dict(zip(term.operands, operands))
+    parameters = {x: block for x, block in blocks.items() if x.is_parameter}
+    same_down, same_along = (
+        reduce(operator.or_, strides).eq(0) for strides in zip(*(x[1:] for x in parameters.values()))
+    )
+    sideways = same_along & (~same_down | (columns >= rows.min(_BAND) * lanes))
+    band = (same_down & ~sideways).select(_BAND, 1)
+
+    def run(top: Val, column: Val, length: Val) -> None:
+        def vector(block: Strided, dtype: str, n: Index) -> Ptr:
+            onward = sideways.select(block.step * lanes, block.stride)
+            return e.pointer(block.row(e, top, I64, column).address + onward * n, STORAGE[dtype])
+
+        values = {x: _parameter(vector(block, x.dtype, 0), block, columns) for x, block in parameters.items()}
+        for whole in e.either(columns >= lanes):
+            count = None if whole else columns
+            for n in e.range(length):
+                for x in (x for x in blocks if x not in parameters):
+                    values[x] = vector(blocks[x], x.dtype, n).load(lanes, count)
+                vector(result, term.dtype, n).store(term.evaluate(values), count)
+
+    done = e.var(0)
+    for top in e.range(0, rows, band):
+        done.set(0)
+        for _ in e.repeat(lambda: done < columns):
+            column = done.min((columns - lanes).max(0))
+            across = sideways.select(((columns - column) // lanes).max(1), 1)
+            done.set(column + across * lanes)
+            run(top, column, across * band.min(rows - top))
+
+
+def _parameter(start: Ptr, block: Strided, columns: Val) -> Val:
+    e = start.emitter
+    value = e.var(start.load().splat(e.lanes))
+    with e.when(block.step.ne(0)):
+        value.set(start.load(e.lanes, columns))
+    return value.get()
+
+
+def has_parameters(term: Term) -> bool:
+    """The other operands of such an instruction may not repeat along a row."""
+    return any(x.is_parameter for x in term.operands)
+
+
+@variants(term=lambda: (*PRIMITIVES.values(), *CHAINS))
+def instruction(term: Term) -> Kernel:
+    """Its result shares no memory with its operands."""
 
     @emitted
-    def instruction(e: Emitter, frame: Val, scratch: Val, places: Places) -> None:
-        def compute(*operands: Val) -> Val:
-            if dtype in _BYTES:
-                return narrow(scalars.ON_INTEGERS[kind](e, *operands), gives)
-            return narrow(OPERATIONS[dtype][kind](e, *(widen(x, dtype) for x in operands)), gives)
+    def run(e: Emitter, frame: Val, scratch: Val, places: Val) -> None:
+        rows, columns, blocks = _open(e, frame, places, 1 + len(term.operands))
+        (_with_parameters if has_parameters(term) else _along_rows)(e, term, rows, columns, *blocks)
 
-        kinds = [STORAGE[gives]] + [STORAGE[dtype]] * (2 if kind in _BINARY else 1)
-        _map(e, frame, places, kinds, compute, unroll=1 if kind in _LONG else 4)
-
-    return instruction
-
-
-@variants(text=tuple(CHAINS))
-def chain(text: str) -> Kernel:
-    term, letters = CHAINS[text], CHAINS[text].letters()
-
-    @emitted
-    def instruction(e: Emitter, frame: Val, scratch: Val, places: Places) -> None:
-        kinds = [STORAGE[dtype] for dtype in (term.dtype, *map(dtype_of, letters))]
-        _map(e, frame, places, kinds, lambda *operands: term.evaluate(e, dict(zip(letters, operands))))
-
-    return instruction
-
-
-def has_cast(source: str, to: str) -> bool:
-    """Other casts go by way of f32 or i32."""
-    return source != to and (not {"f32", "i32"}.isdisjoint((source, to)) or (source, to) == ("i64", "bool"))
-
-
-@variants(has_cast, source=tuple(STORAGE), to=tuple(STORAGE))
-def cast(source: str, to: str) -> Kernel:
-    @emitted
-    def instruction(e: Emitter, frame: Val, scratch: Val, places: Places) -> None:
-        _map(e, frame, places, [STORAGE[to], STORAGE[source]], lambda x: narrow(widen(x, source), to))
-
-    return instruction
-
-
-@variants(size=SIZES)
-def select(size: int) -> Kernel:
-    @emitted
-    def instruction(e: Emitter, frame: Val, scratch: Val, places: Places) -> None:
-        kind = KINDS[f"u{8 * size}"]
-        _map(e, frame, places, [kind, U8, kind, kind], lambda mask, x, y: mask.ne(0).select(x, y))
-
-    return instruction
+    return run
 
 
 @variants(size=SIZES)
 def copy(size: int) -> Kernel:
-    kind = KINDS[f"u{8 * size}"]
-
     @emitted
-    def instruction(e: Emitter, frame: Val, scratch: Val, places: Places) -> None:
-        words = e.pointer(frame, I64)
-        copy_block(e, _stream(words, places.result), _stream(words, places.first), words[0], words[1], kind)
+    def run(e: Emitter, frame: Val, scratch: Val, places: Val) -> None:
+        rows, columns, (target, source) = _open(e, frame, places, 2)
+        copy_block(e, target, source, rows, columns, KINDS[f"u{8 * size}"])
 
-    return instruction
+    return run

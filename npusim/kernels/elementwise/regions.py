@@ -10,9 +10,7 @@ from npusim.kernels.codegen.emitter import Emitter, Index, Ptr
 from npusim.kernels.codegen.jit import emit_call, emitted
 from npusim.kernels.codegen.nest import Share, bands
 from npusim.kernels.codegen.vector import I64, U8, Val
-from npusim.kernels.elementwise.instructions import FRAME_HEADER_WORDS, Places
-
-INSTRUCTION_WORDS = 1 + len(Places._fields)  # A kernel's address comes first.
+from npusim.kernels.elementwise.instructions import FRAME_HEADER_WORDS
 
 
 class RegionArguments(NamedTuple):
@@ -25,7 +23,7 @@ class RegionArguments(NamedTuple):
     register_count: Val
     registers: Val  # For each: its offset from the frame, and the size of its elements.
     instruction_count: Val
-    instructions: Val
+    instructions: Val  # For each: its kernel's address, and that of its places.
     block_size: Val  # In elements.
     block_columns: Val  # The most that a block may have.
     frame_offset: Val  # How far below the scratch the frame starts.
@@ -81,7 +79,7 @@ def run_region(e: Emitter, request: Val, scratch: Val, region: RegionArguments) 
                 for done in e.range(0, columns, width):
                     frame[1] = (columns - done).min(width)
                     for index in e.range(region.instruction_count):
-                        instruction = e.pointer(region.instructions, I64) + index * INSTRUCTION_WORDS
+                        instruction = e.pointer(region.instructions, I64) + index * 2
                         call(e, instruction[0], (instruction + 1).address, frame.address, scratch)
                     for place in e.range(region.tensor_count + 1):
                         stream = frame + FRAME_HEADER_WORDS + place * 3

@@ -4,7 +4,7 @@ from npusim.kernels.codegen.emitter import Emitter, Index, Ptr
 from npusim.kernels.codegen.jit import Kernel, emitted, variants
 from npusim.kernels.codegen.nest import Nest, Share, covering, first_that_holds
 from npusim.kernels.codegen.vector import F32, I32, KINDS, Val
-from npusim.kernels.elementwise.scalars import maximum
+from npusim.kernels.elementwise.operations import maximum
 from npusim.kernels.rows.reductions import folded
 
 

@@ -11,7 +11,7 @@ from npusim.kernels.codegen.jit import Kernel, emitted, variants
 from npusim.kernels.codegen.nest import Nest, Share, covering, first_that_holds
 from npusim.kernels.codegen.vector import F32, I32, I64, KINDS, MASK, U8, U32, U64, Kind, Val
 from npusim.kernels.driver import DETAIL, FAULT
-from npusim.kernels.elementwise.scalars import OPERATIONS
+from npusim.kernels.rows.reductions import COMBINE
 
 _MOST_WINDOWS = 3  # With more, loading each lane by itself is as quick.
 
@@ -161,7 +161,7 @@ def blend_rows(
 
 
 @variants(
-    lambda mode, dtype: dtype != "f32" if mode == "set" else dtype in OPERATIONS,
+    lambda mode, dtype: dtype != "f32" if mode == "set" else dtype not in ("i8", "i16"),
     mode=("set", "add", "mul", "max", "min"),
     dtype=("i8", "i16", "i32", "i64", "f32"),
 )
@@ -181,7 +181,7 @@ def scatter(mode: str, dtype: str) -> Kernel:
 
         def put(target: Ptr, source: Ptr, lanes: int) -> None:
             new = source.load(lanes)
-            target.store(new if mode == "set" else OPERATIONS[dtype][mode](e, target.load(lanes), new))
+            target.store(new if mode == "set" else COMBINE[mode](target.load(lanes), new))
 
         for row in e.range(count):
             target = e.pointer(out, kind) + e.pointer(indices, I64)[row] * columns.total

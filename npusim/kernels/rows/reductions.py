@@ -7,7 +7,7 @@ from npusim.kernels.codegen.emitter import Emitter
 from npusim.kernels.codegen.jit import Kernel, emitted, variants
 from npusim.kernels.codegen.nest import Nest, Share, vectors
 from npusim.kernels.codegen.vector import F16, F32, I32, KINDS, Kind, Val
-from npusim.kernels.elementwise import scalars
+from npusim.kernels.elementwise import operations
 
 LANES = 16
 _BAND_BYTES, _LEAST_BAND = 8192, 4
@@ -15,9 +15,11 @@ Combine = Callable[[Val, Val], Val]
 
 COMBINE: dict[str, Combine] = {
     "sum": operator.add,
+    "add": operator.add,
     "prod": operator.mul,
-    "max": scalars.maximum,
-    "min": scalars.minimum,
+    "mul": operator.mul,
+    "max": operations.maximum,
+    "min": operations.minimum,
 }
 EXTREMES = ("max", "min")  # Within a lane, these may be grouped in any way without changing a bit.
 BYTES = ("i8", "u8")  # These are read as they are, and accumulate in i32.

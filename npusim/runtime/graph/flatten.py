@@ -1,132 +1,109 @@
 """From any graph to one of ops that have a lowering, with its constant parts set aside."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from itertools import count
+from weakref import WeakValueDictionary
 
-from npusim.ir import Data, Graph, Op, Recipe, Value, decomposition, definition
-from npusim.ops.views import slice_box
-from npusim.runtime.graph.shortcuts import has_extent, shortcut, takes_unsigned, unsigned_form
-from npusim.runtime.lowering import norms
-from npusim.runtime.planning.plan import LOWERINGS
-from npusim.runtime.planning.weights import Computed
+from npusim.ir import Box, Builder, Data, Graph, Held, Op, Recipe, TensorType, Value, decomposition
+from npusim.ir.graph import SMALL
+from npusim.ir.rewrite import Match, op, rewrite, rule
+from npusim.ir.traits import is_composite
+from npusim.ops.folding import folded, viewed
+from npusim.runtime.lowering.registry import HOST_RULES, LOWERINGS
+from npusim.runtime.planning.views import has_extent
+
+Evaluate = Callable[[Graph], Data]
 
 # Their results would be far larger than their operands, so they are never stored as constants.
 _EXPANDING = ("broadcast", "dequantize")
 
 
-def flatten(graph: Graph, evaluate: Callable[[Graph], Data] | None) -> Graph:
-    """Inlines composites, and computes each thing once.
-
-    With `evaluate`, a result that depends on constants alone becomes a constant, which it works out on demand.
-    """
-    flattener = _Flattener(evaluate)
-    results = list(map(flattener.settled, flattener.inline(graph, list(graph.inputs.values()))))
-    return Graph(
-        graph.inputs, _needed(flattener.ops, results), dict(zip(graph.outputs, results)), graph.states
-    )
+def flatten(graph: Graph, evaluate: Evaluate | None) -> Graph:
+    """With `evaluate`, a result that depends on constants alone becomes a constant, which it works out on demand."""
+    rules = (*HOST_RULES, inline, small_power)
+    return rewrite(graph, (evaluate_once, *rules) if evaluate else rules, evaluate, share=True)
 
 
-class _Flattener:
-    def __init__(self, evaluate: Callable[[Graph], Data] | None) -> None:
-        self.ops: list[Op] = []
-        self._evaluate = evaluate
-        self._seen: dict[Hashable, tuple[Value, ...]] = {}
-        self._constant_ops: dict[Op | None, int] = {}  # With their places in order.
-        self._constants: dict[Value, Value] = {}
-        self._twins: dict[Value, Value] = {}  # The unsigned forms of signed codes.
-
-    def inline(self, graph: Graph, operands: Sequence[Value], outer: Op | None = None) -> list[Value]:
-        values = dict(zip(graph.inputs.values(), operands))
-        for op in graph.ops:
-            inner = tuple(values.get(operand, operand) for operand in op.operands)
-            values.update(zip(op.results, self._add(op, inner, outer or op)))
-        return [values.get(output, output) for output in graph.outputs.values()]
-
-    def _add(self, op: Op, operands: tuple[Value, ...], outer: Op) -> Sequence[Value]:
-        if op.kind not in LOWERINGS and definition(op.kind).composite:
-            form = norms.host_form(op) if op.kind in norms.KINDS else None
-            return self.inline(form or decomposition(op), operands, outer)
-        if len(operands) == 1 and operands[0].recipe and (recipe := _viewed(op, operands[0].recipe)):
-            return [Value(op.result.type, op.result.name, recipe=recipe)]
-        attrs = op.attrs
-        if op.kind in ("matmul", "conv") and takes_unsigned(op, *operands[:2]):
-            operands, attrs = self._unsigned(op, operands, outer), {**attrs, "bias": 128}
-        key = (op.kind, operands, *attrs.items())
-        if key not in self._seen:
-            new = Op(op.kind, operands, (), attrs, outer.name, outer.sources)
-            new.results = self._seen[key] = tuple(Value(old.type, old.name, new) for old in op.results)
-            if self._evaluate and self._is_constant(new, padding := _padding(new)):
-                for filler in padding:
-                    self._constant_ops.setdefault(filler, len(self._constant_ops))
-                self._constant_ops[new] = len(self._constant_ops)
-            else:
-                if quicker := shortcut(new):
-                    new.kind, new.operands, new.attrs = quicker
-                new.operands = tuple(map(self.settled, new.operands))
-                self.ops.append(new)
-        return self._seen[key]
-
-    def _unsigned(self, product: Op, operands: tuple[Value, ...], outer: Op) -> tuple[Value, ...]:
-        """With the activations and any fill unsigned. As ops, that joins the region that makes them."""
-        changed = list(operands)
-        for place in (0, 2)[: len(operands) - 1 - product.attrs["resume"]]:
-            if (codes := operands[place]) not in self._twins:
-                form, source = unsigned_form(codes)
-                (self._twins[codes],) = self.inline(form, [source], outer)
-            changed[place] = self._twins[codes]
-        return tuple(changed)
-
-    def _is_constant(self, op: Op, padding: list[Op]) -> bool:
-        return (
-            all(x.recipe or x.producer in self._constant_ops or x.producer in padding for x in op.operands)
-            and op.kind not in (*_EXPANDING, "extent")
-            and not any(has_extent(value) for value in (*op.operands, *op.results))
-        )
-
-    def settled(self, value: Value) -> Value:
-        """The value, or a constant in its place if it depends on constants alone."""
-        if value.producer not in self._constant_ops:
-            return value
-        if value not in self._constants:
-            self._constants[value] = Value(value.type, value.name, recipe=self._recipe(value))
-        return self._constants[value]
-
-    def _recipe(self, value: Value) -> Recipe:
-        found, pending = set(), [value]
-        while pending:
-            op = pending.pop().producer
-            if op and op in self._constant_ops and op not in found:
-                found.add(op)
-                pending += op.operands
-        assert self._evaluate
-        graph = Graph({}, tuple(sorted(found, key=self._constant_ops.__getitem__)), {"value": value})
-        return Computed(value.type, partial(self._evaluate, graph))
+def _lacks_lowering(x: Op) -> bool:
+    return is_composite(x) and not (x.kind in LOWERINGS and LOWERINGS[x.kind].accepts(x))
 
 
-def _padding(op: Op) -> list[Op]:
-    """The broadcasts of constants that a concatenation takes, if they are at most half of it."""
-    makers = [x.producer for x in op.operands if x.producer and op.kind == "concat"]
-    fillers = [maker for maker in makers if maker.kind == "broadcast" and maker.operands[0].recipe]
+@rule(op(None).where(_lacks_lowering))
+def inline(b: Builder, m: Match) -> Sequence[Value]:
+    return b.inline(decomposition(m.root), m.root.operands)
+
+
+@rule(op("pow", "x", "y").given(lambda m: m.number("y") == 2 and m["x"].type == m.root.result.type))
+def small_power(b: Builder, m: Match) -> Value:
+    return b.mul(m["x"], m["x"])
+
+
+def _is_constant(x: Op) -> bool:
+    """A concatenation may also take repeated constants, as padding that is at most half of it."""
+    others = [operand for operand in x.operands if not operand.recipe]
+    if others and (x.kind != "concat" or 2 * sum(other.type.size for other in others) > x.result.type.size):
+        return False
     return (
-        fillers if 2 * sum(filler.result.type.size for filler in fillers) <= op.results[0].type.size else []
+        all(y.producer and y.producer.kind == "broadcast" and y.producer.operands[0].recipe for y in others)
+        and x.kind not in (*_EXPANDING, "extent")
+        and not any(map(has_extent, (*x.operands, *x.results)))
+        and not _lacks_lowering(x)
     )
 
 
-def _viewed(op: Op, recipe: Recipe) -> Recipe | None:
-    """A view of a constant, as a constant."""
-    if has_extent(op.operands[0]) or has_extent(op.results[0]):
-        return None
-    if op.kind == "reshape":
-        return recipe.reshape(op.result.shape)
-    if op.kind == "transpose":
-        return recipe.transpose(op.attrs["perm"])
-    return recipe.crop(slice_box(op)) if op.kind == "slice" else None
+@rule(op(None).where(_is_constant))
+def evaluate_once(b: Builder, m: Match) -> Sequence[Value]:
+    """What folding does not take, or would take long over, is left for the kernels."""
+    root = m.root
+    recipes = [x.recipe for x in root.operands]
+    if len(root.results) == 1 and not any(isinstance(recipe, Deferred) for recipe in recipes):
+        recipe = viewed(root, recipes[0]) if recipes and recipes[0] else None
+        if recipe := recipe or (folded(root) if root.result.type.size <= SMALL else None):
+            return [b.constant(recipe, root.result.name)]
+    key = (root.kind, *root.attrs.items(), *(x.recipe or x for x in root.operands))
+    return [
+        b.constant(_deferred.setdefault((index, key), Deferred(root, index, m.context)), result.name)
+        for index, result in enumerate(root.results)
+    ]
 
 
-def _needed(ops: list[Op], outputs: list[Value]) -> tuple[Op, ...]:
-    needed, kept = set(outputs), []
-    for op in reversed(ops):
-        if not needed.isdisjoint(op.results):
-            needed.update(op.operands)
-            kept.append(op)
-    return tuple(reversed(kept))
+class Deferred(Recipe):
+    """A constant that our kernels work out from others. It is held only while it is being laid out."""
+
+    _serials = count()
+
+    def __init__(self, op: Op, index: int, evaluate: Evaluate) -> None:
+        self._op, self._index, self._evaluate, self._serial = op, index, evaluate, next(self._serials)
+        self._held: Held | None = None
+
+    @property
+    def type(self) -> TensorType:
+        return self._op.results[self._index].type
+
+    def make(self, box: Box) -> Data:
+        self._held = held = self._held or Held(self._evaluate(self._graph()))
+        return held.make(box)
+
+    def release(self) -> None:
+        self._held = None
+
+    def _graph(self) -> Graph:
+        """One graph of all the deferred ops behind this one, so that what lies between them is never kept."""
+        found, pending = {self}, [self]
+        while pending:
+            new = {x.recipe for x in pending.pop()._op.operands if isinstance(x.recipe, Deferred)} - found
+            found |= new
+            pending += new
+        b, made = Builder(), dict[Recipe | None, Value]()
+
+        def rebuilt(x: Value) -> Value:
+            return b.broadcast(*x.producer.operands, shape=x.shape) if x.producer else made.get(x.recipe, x)
+
+        for each in sorted(found, key=lambda recipe: recipe._serial):
+            old = each._op
+            new = b.emit(old.kind, list(map(rebuilt, old.operands)), old.attrs, name=old.name)
+            made[each] = new.results[each._index]
+        return b.build({"value": made[self]})
+
+
+_deferred: WeakValueDictionary[Hashable, Deferred] = WeakValueDictionary()  # Equal ops share one.

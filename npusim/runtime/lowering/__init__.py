@@ -1,1 +1,5 @@
-"""Turns each op into kernel calls."""
+"""Turns each op into kernel calls. Importing this fills the registry."""
+
+from npusim.runtime.lowering import attention, conv, matmul, movement, norms, quantised, reductions, views
+
+__all__ = ["attention", "conv", "matmul", "movement", "norms", "quantised", "reductions", "views"]

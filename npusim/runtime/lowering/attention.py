@@ -8,8 +8,9 @@ from npusim.ops.matmul import activation_format
 from npusim.ops.rules import split_start
 from npusim.runtime.lowering.panels import with_dense_rows
 from npusim.runtime.lowering.quantised import as_floats
+from npusim.runtime.lowering.registry import lowers
 from npusim.runtime.planning.arguments import Word, ceil_div, maximum, minimum
-from npusim.runtime.planning.plan import Plan, lowers
+from npusim.runtime.planning.plan import Plan
 from npusim.runtime.planning.steps import nest_of
 from npusim.runtime.planning.views import Axis, View, merged
 

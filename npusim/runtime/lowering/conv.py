@@ -13,17 +13,18 @@ from npusim.ir import F32, I16, I32, Array, DType, Op, Shape, TensorType, Value
 from npusim.kernels.matrix.panels import round_up
 from npusim.kernels.windows.depthwise import depthwise
 from npusim.ops.rules import split_start
-from npusim.runtime.lowering.integers import IntegerProduct, copy_biased
+from npusim.runtime.lowering.integers import IntegerProduct
 from npusim.runtime.lowering.panels import Constant, Matrices, Variable, pack
 from npusim.runtime.lowering.planes import Patch, slide_over_planes
 from npusim.runtime.lowering.products import Multiplier, Rows, float_multiplier, lookup, multiply
-from npusim.runtime.planning.plan import Plan, lowers
+from npusim.runtime.lowering.registry import lowers
+from npusim.runtime.planning.plan import Plan
 from npusim.runtime.planning.views import Axis, View, dense_strides, host_bytes, merged, offsets
 
 _SLACK = 256  # Bytes after the padded input, since kernels read channels in whole vectors.
 
 
-@lowers("conv")
+@lowers("conv", has_epilogue=True)
 def conv(plan: Plan, op: Op) -> None:
     x, w = op.operands[:2]
     groups, (filters, channels, *_) = op.attrs["groups"], w.type.capacity
@@ -67,7 +68,7 @@ def _integers(plan: Plan, op: Op) -> tuple[View, Multiplier]:
     product = IntegerProduct.of(x.dtype, _filters(plan, w, op.attrs["groups"], w.dtype))
     pixels = _padded(plan, op, product.dtype, product.bias)
     places = offsets((*w.shape[2:], -(-w.shape[1] // 4)), (*_tap_strides(op, pixels), 4))
-    return pixels, product.multiplier(plan, op, len(places), places)
+    return pixels, product.multiplier(plan, len(places), places)
 
 
 def _depthwise(plan: Plan, op: Op) -> tuple[View, Multiplier]:
@@ -102,7 +103,7 @@ def _padded(plan: Plan, op: Op, dtype: DType, bias: int = 0, repeats: int = 1) -
     """The input with its padding, `bias` added, and each channel there `repeats` times in a row."""
     x, pads, count = plan.view(op.operands[0]), op.attrs["pads"], op.result.rank - 2
     group = op.operands[1].shape[1]
-    if not any(pads) and x.dtype is dtype and x.strides[1] == 1 and group % 4 == 0:
+    if not any(pads) and (x.dtype, x.zero) == (dtype, bias) and x.strides[1] == 1 and group % 4 == 0:
         return x
     space = tuple(size + before + after for size, before, after in zip(x.shape[2:], pads, pads[count:]))
     shape, sizes = (x.shape[0], x.shape[1] * repeats, *space), (x.sizes[0], x.shape[1] * repeats, *space)
@@ -111,19 +112,18 @@ def _padded(plan: Plan, op: Op, dtype: DType, bias: int = 0, repeats: int = 1) -
     pitch = shape[1] + (16 if host_bytes(shape[1:2], dtype) % 512 == 0 else 0)  # to spread over the cache
     room = (shape[0], pitch, *space)
     strides = dense_strides(room, None if planar else (0, *range(2, count + 2), 1))
-    inside = padded = View(plan.buffer(host_bytes(room, dtype) + _SLACK), dtype, shape, strides, sizes)
+    inside = padded = View(plan.buffer(host_bytes(room, dtype) + _SLACK), dtype, shape, strides, sizes, bias)
 
     fill, _ = split_start(op.operands[2:], op.attrs["resume"])
-    # Where `flatten` has made the pixels unsigned, its bias stands for zero.
-    border = plan.view(fill) if fill else plan.scalar(op.attrs.get("bias", 0), x.dtype)
+    border = plan.view(fill) if fill else plan.scalar(bias, dtype)._replace(zero=bias)
     for axis, (before, after) in enumerate(zip(pads, pads[count:]), 2):
         for start, size in ((0, before), (before + x.shape[axis], after)):
             strip = inside.cropped(axis, start, size)
-            copy_biased(plan, border.broadcast(strip.shape, strip.sizes), strip, bias)
+            plan.copy(border.broadcast(strip.shape, strip.sizes), strip)
         inside = inside.cropped(axis, before, x.shape[axis])
     for copy in range(repeats):
         target = inside.part(1, copy, x)
-        copy_biased(plan, x, target._replace(strides=(strides[0], strides[1] * repeats, *strides[2:])), bias)
+        plan.copy(x, target._replace(strides=(strides[0], strides[1] * repeats, *strides[2:])))
     return padded
 
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npusim.ir import I8, I16, I32, U8, Array, DType, Op
+from npusim.ir import I8, I16, I32, U8, Array, Builder, DType, Op, Value
+from npusim.ir.rewrite import Match, either, op
 from npusim.kernels.isa import current_isa
 from npusim.kernels.matrix import segmenting, segments
 from npusim.kernels.matrix.dots import Dot
@@ -13,13 +14,15 @@ from npusim.kernels.matrix.matmul_integer import heights, integer_matmul
 from npusim.kernels.matrix.panels import panel_count
 from npusim.runtime.lowering.panels import Constant, Matrices, Panels, pack, packed, starts
 from npusim.runtime.lowering.products import Multiplier, lookup
+from npusim.runtime.lowering.reductions import sum_of_bytes
+from npusim.runtime.lowering.registry import host_op, host_rule, lowers
 from npusim.runtime.pages import streamed_memory
 from npusim.runtime.planning.arguments import Word
-from npusim.runtime.planning.plan import Plan, memory_order
-from npusim.runtime.planning.region import Region
-from npusim.runtime.planning.views import View
+from npusim.runtime.planning.plan import Plan
+from npusim.runtime.planning.views import has_extent
 
 _SMALL = 32  # With a larger mean magnitude, segments are so short that products of words are quicker.
+_WIDE = 16  # columns: so many fill the lanes on any host
 
 
 class IntegerProduct(NamedTuple):
@@ -40,9 +43,9 @@ class IntegerProduct(NamedTuple):
         dtype = U8 if in_segments else DType(dot.partner.name)
         return IntegerProduct(dot, dtype, dtype.range[0] - activations.range[0], weights, in_segments)
 
-    def multiplier(self, plan: Plan, op: Op, lines: Word, places: Array) -> Multiplier:
+    def multiplier(self, plan: Plan, lines: Word, places: Array) -> Multiplier:
         """`places` says where in a row each line's four values of k lie, in elements."""
-        places, bias = places.astype(np.int32), self.bias + op.attrs.get("bias", 0)
+        places, bias = places.astype(np.int32), self.bias
         row_bytes = 4 * len(places) * self.dtype.numpy.itemsize
         if self.in_segments:
             assert isinstance(self.weights, Constant)
@@ -79,13 +82,53 @@ def _make_segments(weights: Constant, places: Array) -> Array:
     return segmenting.gathered(panels, streamed_memory)
 
 
-def copy_biased(plan: Plan, source: View, target: View, bias: int) -> None:
-    """`plan.copy`, adding a number to integers on the way."""
-    region = Region()
-    values = region.load(source)
-    if bias:
-        addend = View(plan.literal(np.array(bias, np.int32)), I32, (), (), ())
-        terms = [region.cast(values, I32), region.load(addend.broadcast(source.shape, source.sizes))]
-        values = region.apply("add", terms, I32)
-    region.store(values, target)
-    region.run(plan, memory_order(target))
+@host_op
+def lowered_by_128(b: Builder, x: Value) -> Value:
+    """Unsigned codes as signed ones. Only products read it, and they take the unsigned codes where they lie."""
+    return b.cast(b.sub(b.cast(x, to=I32), 128), to=I8)
+
+
+@lowers(lowered_by_128, may_alias=True)
+def keep_unsigned(plan: Plan, op: Op) -> None:
+    plan.bind(op.result, plan.view(op.operands[0])._replace(zero=128))
+
+
+_SHIFTED = op(
+    "cast", op("sub", op("cast", "codes", to=I32, shared=True), 128, shared=True), to=I8, shared=True
+)
+_WAS_UNSIGNED = _SHIFTED.named("x").given(lambda m: m["codes"].type == m["x"].type.with_element(U8))
+_LEFT = either(_WAS_UNSIGNED, "x")
+_PRODUCTS = ("matmul", "conv")
+
+
+def _wants_unsigned(m: Match) -> bool:
+    """Whether this is a wide product of signed bytes with constant ones, on a host that mixes signs."""
+    product, x, w = m.root, m["x"], m.root.operands[1]
+    if (x.type.element, w.type.element) != (I8, I8) or not w.recipe or has_extent(w):
+        return False
+    if not current_isa().mixed_signs or (x.producer and x.producer.kind == lowered_by_128):
+        return False
+    if product.kind == "matmul":
+        return product.result.shape[-1] >= _WIDE
+    return w.shape[0] >= _WIDE * product.attrs["groups"] and w.shape[1] > 1
+
+
+@host_rule(either(*(op(_PRODUCTS, _LEFT, *"wfs"[:count]) for count in (1, 2, 3))), _wants_unsigned)
+def unsigned_activations(b: Builder, m: Match) -> Value:
+    """As ops, the change of sign joins the region that makes the codes, or undoes an earlier one."""
+    codes = m.get("codes") or b.cast(b.add(b.cast(m["x"], to=I32), 128), to=U8)
+    return b.op(m.root.kind, b.op(lowered_by_128, codes), *m.root.operands[1:], **m.root.attrs)
+
+
+_PRODUCT = op("matmul", _WAS_UNSIGNED, "w", transpose_b=False).named("product")
+_SUMS = (
+    op(sum_of_bytes, "w", shared=True)
+    .named("sums")
+    .given(lambda m: m.op("sums").attrs["axis"] == m["w"].rank - 2)
+)
+
+
+@host_rule(op("sub", _PRODUCT, op("mul", -128, _SUMS)), lambda m: m.root.result.type == m["product"].type)
+def unsigned_product(b: Builder, m: Match) -> Value:
+    """Unsigned activations were shifted to signed ones, and the weights' sums make up for just that."""
+    return b.matmul(m["codes"], m["w"], **m.op("product").attrs)

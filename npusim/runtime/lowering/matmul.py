@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from npusim.ir import F32, I16, I32, U8, DType, Op
+from npusim.ir import F32, I8, I16, I32, U8, DType, Op
 from npusim.kernels.codegen.jit import Kernel
 from npusim.kernels.isa import current_isa
 from npusim.kernels.matrix import matmul_integer, matmul_staged
 from npusim.kernels.matrix.matvec import matvec
 from npusim.kernels.matrix.panels import panel_width
-from npusim.runtime.lowering.integers import IntegerProduct, copy_biased
+from npusim.runtime.lowering.integers import IntegerProduct
 from npusim.runtime.lowering.panels import (
     Matrices,
     Panels,
@@ -22,8 +22,10 @@ from npusim.runtime.lowering.panels import (
 )
 from npusim.runtime.lowering.products import Multiplier, Rows, float_multiplier, multiply
 from npusim.runtime.lowering.quantised import packed_rows, weight_layout
+from npusim.runtime.lowering.registry import lowers
 from npusim.runtime.planning.arguments import ceil_div
-from npusim.runtime.planning.plan import Plan, computed_in, lowers
+from npusim.runtime.planning.plan import Plan
+from npusim.runtime.planning.region import computed_in
 from npusim.runtime.planning.views import Axis, View, axes_of, dense_strides, host_bytes, merged
 
 _FEW_ROWS = 24  # Packing a matrix costs as much as multiplying several rows by it.
@@ -31,7 +33,7 @@ _VECTORS = {F32: 2, I32: 4}  # So few rows are multiplied one at a time.
 _LEAST_DOT = 32  # Integer vectors put k in the lanes, so it must fill them.
 
 
-@lowers("matmul")
+@lowers("matmul", has_epilogue=True)
 def matmul(plan: Plan, op: Op) -> None:
     (a, b), order = op.operands[:2], list(range(op.result.rank))
     if b.type.quantised:
@@ -76,20 +78,20 @@ def _plain(plan: Plan, op: Op, left: View, right: Matrices) -> tuple[View, Multi
             return _rows(plan, left, F32), _unpacked(plan, matmul_staged.unpacked_matmul, right, scratch)
     if wide is F32:
         return _rows(plan, left, F32), float_multiplier(plan, op, right, left.sizes[-1], np.arange(depth))
-    product = IntegerProduct.of(left.dtype, right)
+    product = IntegerProduct.of(I8 if left.zero else left.dtype, right)
     # Kernels read four values at a time, so a ragged row needs some memory after it.
     left = _rows(plan, left, product.dtype, product.bias, ragged=depth % 4 != 0)
-    return left, product.multiplier(plan, op, ceil_div(left.sizes[-1], 4), np.arange(0, depth, 4))
+    return left, product.multiplier(plan, ceil_div(left.sizes[-1], 4), np.arange(0, depth, 4))
 
 
 def _rows(plan: Plan, view: View, dtype: DType, bias: int = 0, ragged: bool = False) -> View:
     """The left operand as a kernel reads it. Products of one operand share the copy."""
-    if view.dtype is dtype and view.has_dense_rows and not ragged:
+    if (view.dtype, view.zero) == (dtype, bias) and view.has_dense_rows and not ragged:
         return view
     if (key := ("rows", plan.overwrites, view, dtype, bias)) not in plan.memo:
         address = plan.buffer(host_bytes(view.shape, dtype) + 8)
-        plan.memo[key] = View(address, dtype, view.shape, dense_strides(view.shape), view.sizes)
-        copy_biased(plan, view, plan.memo[key], bias)
+        plan.memo[key] = View(address, dtype, view.shape, dense_strides(view.shape), view.sizes, bias)
+        plan.copy(view, plan.memo[key])
     rows: View = plan.memo[key]
     return rows
 

@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from npusim.ir import I64, Op, Shape, Value
+from npusim.ir import F32, I64, Builder, Op, Shape, Value
+from npusim.ir.rewrite import Match, op
 from npusim.kernels.codegen.jit import Kernel
 from npusim.kernels.rows import indexing
 from npusim.runtime.lowering.quantised import gather_quantised
+from npusim.runtime.lowering.registry import host_op, host_rule, lowers
 from npusim.runtime.planning.arguments import Word
-from npusim.runtime.planning.plan import Plan, computed_in, lowers, memory_order
+from npusim.runtime.planning.plan import Plan, memory_order
+from npusim.runtime.planning.region import computed_in
 from npusim.runtime.planning.steps import CHUNK_ELEMENTS, Share, nest, nest_of, share
-from npusim.runtime.planning.views import Axis, View, axes_of, merged
+from npusim.runtime.planning.views import Axis, View, axes_of, has_extent, merged
 
 _SCATTER_COLUMNS = 1024
 _MANY_ROWS = 8  # So many repay a look at how near together their indices lie.
@@ -80,9 +83,42 @@ def _over_columns(plan: Plan, kernel: Kernel, x: View, out: View, **arguments: A
     plan.call(kernel, rows.chunks, columns=(loops, rows, x.sizes[-1], out.sizes[-1]), **arguments)
 
 
-@lowers("host_blend")
-def blend(plan: Plan, op: Op) -> None:
-    """The operands are the table, then the indices and the weights of each of two taps."""
+@host_op
+def blend(
+    b: Builder, x: Value, at1: Value, weights1: Value, at2: Value, weights2: Value, *, axis: int
+) -> Value:
+    """Linear resizing along one axis: two gathers of one table, each weighed along that axis, and their sum."""
+    return b.add(b.mul(b.gather(x, at1, axis=axis), weights1), b.mul(b.gather(x, at2, axis=axis), weights2))
+
+
+def _is_blend(m: Match) -> bool:
+    x, result, axis = m["x"], m.root.result, m.op("taken1").attrs["axis"]
+    if (
+        x.type.element is not F32
+        or not x.type.size
+        or result.rank != x.rank
+        or any(map(has_extent, (x, result)))
+    ):
+        return False
+    along = (result.shape[axis], *[1] * (x.rank - 1 - axis))
+    return all(
+        (m.op(f"taken{n}").attrs["axis"], m[f"taken{n}"].type, m[f"weights{n}"].shape)
+        == (axis, result.type, along)
+        for n in "12"
+    )
+
+
+_TAPS = [op("mul", op("gather", "x", f"at{n}").named(f"taken{n}"), f"weights{n}") for n in "12"]
+
+
+@host_rule(op("add", *_TAPS), _is_blend)
+def blend_at_once(b: Builder, m: Match) -> Value:
+    operands = (m[name] for name in ("x", "at1", "weights1", "at2", "weights2"))
+    return b.op(blend, *operands, axis=m.op("taken1").attrs["axis"])
+
+
+@lowers(blend)
+def lower_blend(plan: Plan, op: Op) -> None:
     order, axis = _layout(plan.view(op.operands[0])), op.attrs["axis"]
     x, out = (
         plan.arranged(plan.view(op.operands[0]).transpose(order)),

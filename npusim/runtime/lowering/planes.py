@@ -119,6 +119,12 @@ def slide_over_planes(
         rows=down,
         columns=across,
         source=(channels, x.strides[1] * x.itemsize, depth, height, width),
-        stage=(rows, pitch // width.step, size, fill, plan.table([instructions.copy(4).address, 0, 1])),
+        stage=(
+            rows,
+            pitch // width.step,
+            size,
+            fill,
+            plan.table([instructions.copy(4).address, plan.table([0, 1])]),
+        ),
         filters=(filters, len(places), lookup(plan, places.astype(np.int32)), initial, out.strides[1]),
     )

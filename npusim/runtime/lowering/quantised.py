@@ -7,7 +7,8 @@ from npusim.kernels.codegen.jit import Kernel
 from npusim.kernels.matrix import quantise
 from npusim.kernels.matrix.panels import CodeLayout, code_layout, round_up
 from npusim.runtime.lowering.panels import matrices_of, pack, with_dense_rows
-from npusim.runtime.planning.plan import Plan, lowers
+from npusim.runtime.lowering.registry import lowers
+from npusim.runtime.planning.plan import Plan
 from npusim.runtime.planning.steps import nest, share
 from npusim.runtime.planning.views import View, dense_strides, host_bytes
 

@@ -6,16 +6,18 @@ from math import prod
 
 import numpy as np
 
-from npusim.ir import F16, F32, I64, DType, Extent, Op, Shape, TensorType, Value
+from npusim.ir import F16, F32, I8, I32, I64, U8, Builder, DType, Extent, Op, Shape, TensorType, Value
+from npusim.ir.rewrite import Match, op
 from npusim.kernels.rows import extremes, reductions, sorting
 from npusim.kernels.windows import pooling
 from npusim.ops.reductions import identity
 from npusim.runtime.lowering.planes import Patch, slide_over_planes, slides
+from npusim.runtime.lowering.registry import host_op, host_rule, lowers
 from npusim.runtime.planning.arguments import Word, ceil_div, maximum, minimum
-from npusim.runtime.planning.plan import Plan, computed_in, lowers
-from npusim.runtime.planning.region import Region
+from npusim.runtime.planning.plan import Plan
+from npusim.runtime.planning.region import Region, computed_in
 from npusim.runtime.planning.steps import CHUNK_ELEMENTS, Share, nest, nest_of, share
-from npusim.runtime.planning.views import Axis, View, axes_of, merged
+from npusim.runtime.planning.views import Axis, View, axes_of, has_extent, merged
 
 _MANY_ROWS = 64
 _MOST_PIECES = 16
@@ -28,18 +30,35 @@ def _identities(plan: Plan, kind: str, dtype: DType, count: int) -> Word:
     return plan.literal(np.full(count, identity(kind, dtype), computed_in(dtype).numpy))
 
 
-@lowers("reduce")
+def _is_whole(reduction: Op) -> bool:
+    return not (reduction.attrs.get("raw") or reduction.attrs.get("resume"))
+
+
+@host_op
+def sum_of_bytes(b: Builder, x: Value, *, axis: int) -> Value:
+    """The zero points of integer products need these. The bytes are widened as they are read."""
+    return b.reduce(b.cast(x, to=I32), kind="sum", axis=axis)
+
+
+_WIDE_SUM = op("reduce", op("cast", "x", to=I32, shared=True), kind="sum").where(_is_whole)
+
+
+@host_rule(_WIDE_SUM, lambda m: m["x"].dtype in (I8, U8))
+def widen_while_summing(b: Builder, m: Match) -> Value:
+    return b.op(sum_of_bytes, m["x"], axis=m.root.attrs["axis"])
+
+
+@lowers("reduce", sum_of_bytes)
 def reduce(plan: Plan, op: Op) -> None:
-    source, kind, axis = op.operands[0], op.attrs["kind"], op.attrs["axis"]
+    source, kind, axis = op.operands[0], op.attrs.get("kind", "sum"), op.attrs["axis"]
     wide = computed_in(source.dtype)
     form = source.dtype.value if source.dtype.value in reductions.BYTES else wide.value
     form = "f16" if wide is F32 and op.attrs["acc"] is F16 else form
-    is_whole = not (op.attrs["raw"] or op.attrs["resume"])
-    if axis == source.rank - 1 and has_short_rows(source.shape) and is_whole and form != "f16":
-        _across_short_rows(plan, op)
+    if axis == source.rank - 1 and has_short_rows(source.shape) and _is_whole(op) and form != "f16":
+        _across_short_rows(plan, op, kind)
         return
     x = plan.rows(source, source.dtype if form in reductions.BYTES else wide)
-    start = plan.dense(op.operands[1], wide) if op.attrs["resume"] else None
+    start = plan.dense(op.operands[1], wide) if op.attrs.get("resume") else None
     with plan.wide_output(op.result) as out:
         if axis < source.rank - 1:
             _down_columns(plan, kind, form, source.dtype, x, start, out, axis, running=False)
@@ -47,7 +66,7 @@ def reduce(plan: Plan, op: Op) -> None:
         if kind in reductions.EXTREMES and (pieces := _pieces(x)):
             x = _extremes_of_pieces(plan, kind, form, source.dtype, x, pieces)
             form = wide.value if form in reductions.BYTES else form
-        _along_rows(plan, kind, form, source.dtype, x, start, out, op.attrs["raw"])
+        _along_rows(plan, kind, form, source.dtype, x, start, out, op.attrs.get("raw", False))
 
 
 def _along_rows(
@@ -93,9 +112,9 @@ def by_columns(plan: Plan, x: View) -> View:
     return plan.arranged(x.transpose((last, *range(last)))).transpose((*range(1, last + 1), 0))
 
 
-def _across_short_rows(plan: Plan, op: Op) -> None:
+def _across_short_rows(plan: Plan, op: Op, kind: str) -> None:
     """Folds the columns as `reduce_rows` folds its lanes, but elementwise, so that rows fill the vectors."""
-    x, out, kind = by_columns(plan, plan.view(op.operands[0])), plan.output(op.result), op.attrs["kind"]
+    x, out = by_columns(plan, plan.view(op.operands[0])), plan.output(op.result)
     region, wide, combine = Region(), computed_in(x.dtype), {"sum": "add", "prod": "mul"}.get(kind, kind)
     lanes = [region.cast(region.load(x.part(-1, i, out)), wide) for i in range(x.shape[-1])]
     while len(lanes) > 1:
@@ -108,7 +127,12 @@ def _across_short_rows(plan: Plan, op: Op) -> None:
     region.run(plan, range(len(out.shape)))
 
 
-@lowers("host_first_extreme")
+def _finds_first(op: Op) -> bool:
+    x = op.operands[0]
+    return not (op.attrs["last"] or has_extent(x)) and x.shape[op.attrs["axis"]] <= I32.range[1]
+
+
+@lowers("arg_reduce", accepts=_finds_first)
 def first_extreme(plan: Plan, op: Op) -> None:
     given, axis = plan.view(op.operands[0]), op.attrs["axis"]
     others = [other for other in range(len(given.shape)) if other != axis]
@@ -117,7 +141,8 @@ def first_extreme(plan: Plan, op: Op) -> None:
     order = [*others, axis] if length > 2 * reductions.LANES else [axis, *others]
     order = sorted(order) if inner > 4 else order
     x = plan.arranged(given.transpose(order), computed_in(given.dtype))
-    out, axis = plan.output(op.result).transpose(order), order.index(axis)
+    result, axis = plan.output(op.result).transpose(order), order.index(axis)
+    out = result if result.dtype is I32 else plan.temporary(result, I32)
     axes = merged(axes_of([x.without(axis), out.without(axis)]))
     columns = (
         axes.pop() if axes and axis < len(order) - 1 and axes[-1].strides[0] == x.itemsize else Axis(1, 1, ())
@@ -135,11 +160,28 @@ def first_extreme(plan: Plan, op: Op) -> None:
         stride=x.strides[axis],
         flip=-1 if op.attrs["kind"] == "min" else 0,
     )
+    if out is not result:
+        plan.copy(out, result)
 
 
-@lowers("cumsum")
+@host_op
+def exclusive_cumsum(b: Builder, x: Value, *, axis: int, zeros: int) -> Value:
+    """The running sums of so many zeros and then `x`."""
+    head = b.broadcast(b.scalar(0, x.dtype), shape=(*x.shape[:axis], zeros, *x.shape[axis + 1 :]))
+    return b.cumsum(b.concat(head, x, axis=axis), axis=axis)
+
+
+_AFTER_ZEROS = op("concat", op("broadcast", 0, shared=True).named("zeros"), "x", shared=True).named("joined")
+
+
+@host_rule(op("cumsum", _AFTER_ZEROS), lambda m: m.op("joined").attrs["axis"] == m.root.attrs["axis"])
+def skip_leading_zeros(b: Builder, m: Match) -> Value:
+    axis = m.root.attrs["axis"]
+    return b.op(exclusive_cumsum, m["x"], axis=axis, zeros=m["zeros"].shape[axis])
+
+
+@lowers("cumsum", exclusive_cumsum)
 def cumsum(plan: Plan, op: Op) -> None:
-    """The operand may lack leading zeros, which `shortcuts` has taken off."""
     wide, axis = computed_in(op.result.dtype), op.attrs["axis"]
     x = plan.rows(op.operands[0], wide)
     with _running_output(plan, op) as out:

@@ -3,11 +3,12 @@
 import numpy as np
 
 from npusim.ir import Op, Source, Value
-from npusim.runtime.planning.plan import Plan, lowers
+from npusim.runtime.lowering.registry import lowers
+from npusim.runtime.planning.plan import Plan
 from npusim.runtime.planning.views import View
 
 
-@lowers("reshape")
+@lowers("reshape", may_alias=True)
 def reshape(plan: Plan, op: Op) -> None:
     source, type = op.operands[0], op.result.type
     if view := plan.view(source).reshape(type.capacity, plan.sizes(type.shape)):
@@ -16,12 +17,12 @@ def reshape(plan: Plan, op: Op) -> None:
         plan.copy(plan.view(source), plan.at(plan.output(op.result).address, source.type))
 
 
-@lowers("transpose")
+@lowers("transpose", may_alias=True)
 def transpose(plan: Plan, op: Op) -> None:
     plan.bind(op.result, plan.view(op.operands[0]).transpose(op.attrs["perm"]))
 
 
-@lowers("slice")
+@lowers("slice", may_alias=True)
 def slice_(plan: Plan, op: Op) -> None:
     x = plan.view(op.operands[0])
     offset = sum(start * stride for start, stride in zip(op.attrs["starts"], x.strides)) * x.itemsize
@@ -30,7 +31,7 @@ def slice_(plan: Plan, op: Op) -> None:
     plan.bind(op.result, View(x.address + offset, x.dtype, type.capacity, strides, plan.sizes(type.shape)))
 
 
-@lowers("broadcast")
+@lowers("broadcast", may_alias=True)
 def broadcast(plan: Plan, op: Op) -> None:
     type = op.result.type
     plan.bind(op.result, plan.view(op.operands[0]).broadcast(type.capacity, plan.sizes(type.shape)))

@@ -3,38 +3,24 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from npusim.ir import F32, I16, I32, I64, Array, DType, Extent, Graph, Op, Recipe, Shape, TensorType, Value
-from npusim.ir.rewrite import number
+from npusim.kernels.elementwise.chains import rebiased
 from npusim.quant import Quantised
 from npusim.runtime.planning.arguments import Slot, Word
-from npusim.runtime.planning.nodes import Node
-from npusim.runtime.planning.region import Region
+from npusim.runtime.planning.region import Node, Region, computed_in
+from npusim.runtime.planning.selection import select
 from npusim.runtime.planning.steps import Steps
 from npusim.runtime.planning.views import View, dense_strides, host_bytes
 from npusim.runtime.planning.weights import Weight, shared_weight
-
-Lowering = TypeVar("Lowering", bound=Callable[["Plan", Op], None])
-LOWERINGS: dict[str, Callable[["Plan", Op], None]] = {}
 
 _LITERAL_BYTES = 64  # A constant of up to this size is kept among the arguments.
 # Parts are made in place only within these limits, which keep planning linear.
 _MOST_NESTED, _MOST_PARTS = 4, 8
 _WORDS = {2: I16, 4: I32, 8: I64}
-_POWERS = {2.0: "square", 3.0: "cube"}
-
-
-def lowers(*kinds: str) -> Callable[[Lowering], Lowering]:
-    """Declares the function that adds the steps for an op of these kinds."""
-
-    def declare(lowering: Lowering) -> Lowering:
-        LOWERINGS.update(dict.fromkeys(kinds, lowering))
-        return lowering
-
-    return declare
 
 
 class Epilogue(NamedTuple):
@@ -160,9 +146,14 @@ class Plan(Steps):
 
     def copy(self, source: View, target: View) -> None:
         """Copies the valid entries, and casts them if the dtypes differ."""
-        source, target = _in_wider_elements(source, target)
+        if target.zero == source.zero:
+            source, target = _in_wider_elements(source, target)
         region = Region()
-        region.store(region.load(source), target)
+        values = region.load(source)
+        if target.zero != source.zero:
+            bias = self.scalar(target.zero - source.zero, I32).broadcast(source.shape, source.sizes)
+            values = region.compute(rebiased(source.dtype, target.dtype), [values, region.load(bias)])
+        region.store(values, target)
         region.run(self, memory_order(target))
 
     # Elementwise ops
@@ -177,7 +168,7 @@ class Plan(Steps):
         fixed = whole is None or any(value in self.homes or joined[value] for value in kept)
         order = range(len(shape)) if whole is None or fixed else memory_order(whole)
         region = Region()
-        nodes = self._trace(region, ops, {})
+        nodes = self._trace(region, ops, {}, kept)
         for value in kept:
             self.bind(value, joined[value] or self.output(value, order))
             region.store(nodes[value], self.view(value))
@@ -193,9 +184,10 @@ class Plan(Steps):
         raw = F32 if value.type.is_float else I32
         followers, self.followers = self.followers, []
         region = Region()
-        nodes = self._trace(region, followers, {value: region.cast(Node(raw), value.dtype)})
-        for kept in self._needed_later(followers, value):
-            region.store(nodes[kept], self.output(kept, order))
+        kept = self._needed_later(followers, value)
+        nodes = self._trace(region, followers, {value: region.cast(Node(raw), value.dtype)}, kept)
+        for each in kept:
+            region.store(nodes[each], self.output(each, order))
         table, matrices = region.epilogue(self, order, split), region.matrices(order, split)
         if followers or value.dtype is not raw:
             return Epilogue(table, None, matrices)
@@ -207,18 +199,19 @@ class Plan(Steps):
         values = (*others, *(op.result for op in ops))
         return [value for value in values if value in self._outputs or not inside.issuperset(users[value])]
 
-    def _trace(self, region: Region, ops: Sequence[Op], nodes: dict[Value, Node]) -> dict[Value, Node]:
-        for op in ops:
-            kind, operands, type = op.kind, op.operands, op.result.type
-            if kind == "pow" and type.is_float and (special := _POWERS.get(_number(operands[1]))):
-                kind, operands = special, operands[:1]
-            elif kind == "pow" and number(operands[1]) == 2:
-                kind, operands = "mul", operands[:1] * 2
+    def _trace(
+        self, region: Region, ops: Sequence[Op], nodes: dict[Value, Node], kept: list[Value]
+    ) -> dict[Value, Node]:
+        for op, chain, operands in select(ops, self.graph, kept):
+            type = op.result.type
             for operand in operands:
                 if operand not in nodes:
                     view = self.view(operand).broadcast(type.capacity, self.sizes(type.shape))
-                    nodes[operand] = region.load(view, _number(operand))
-            nodes[op.result] = region.apply(kind, [nodes[operand] for operand in operands], type.dtype)
+                    nodes[operand] = region.load(view)
+            given = [nodes[operand] for operand in operands]
+            nodes[op.result] = (
+                region.compute(chain, given) if chain else region.apply(op.kind, given, type.dtype, op.attrs)
+            )
         return nodes
 
     # Concatenation in place
@@ -240,10 +233,6 @@ class Plan(Steps):
         start = sum(part.shape[axis] for part in operands[: operands.index(value)])
         self.joined.add(value)
         return whole.part(axis, start, self.at(0, value.type))
-
-
-def computed_in(dtype: DType) -> DType:
-    return F32 if dtype.is_float else I64 if dtype is I64 else I32
 
 
 def memory_order(view: View) -> list[int]:
@@ -272,12 +261,6 @@ def _in_wider_elements(source: View, target: View) -> tuple[View, View]:
         for view in (source, target)
     )
     return source, target
-
-
-def _number(value: Value) -> float:
-    """The value of a float constant with one element, and otherwise NaN."""
-    found = number(value) if value.type.is_float else None
-    return float("nan") if found is None else float(found)
 
 
 def _stored_array(recipe: Recipe, part: int) -> Array:

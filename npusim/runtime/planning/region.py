@@ -1,13 +1,15 @@
 """Builds the program that the region kernel runs."""
 
-from collections.abc import Sequence
-from math import nan
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from npusim.ir import BOOL, F32, I32, DType
+from npusim.errors import NpusimError
+from npusim.ir import F32, I32, I64, DType
 from npusim.kernels.codegen.jit import Kernel
 from npusim.kernels.elementwise import instructions, regions
+from npusim.kernels.elementwise.terms import PRIMITIVES, Term
 from npusim.runtime.planning.arguments import Table, Word, product
-from npusim.runtime.planning.nodes import Node, chained
 from npusim.runtime.planning.steps import CHUNK_ELEMENTS, Share, Steps
 from npusim.runtime.planning.views import Axis, View, axes_of, merged
 
@@ -17,6 +19,34 @@ _FEW_COLUMNS = 8  # Below this, strided loops along another axis beat partial ve
 _FEW_ELEMENTS = 48  # A block of fewer takes longer to set up than to run.
 
 
+def computed_in(dtype: DType) -> DType:
+    return F32 if dtype.is_float else I64 if dtype is I64 else I32
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """A value in a region: in memory if it has a view, and computed if it has operands.
+
+    With neither, it is the block that a kernel hands to its epilogue.
+    """
+
+    dtype: DType
+    view: View | None = None
+    operands: Sequence["Node"] = ()
+    term: Term | None = None  # Without one, it copies its operand.
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.numpy.itemsize
+
+    @property
+    def kernel(self) -> Kernel:
+        return instructions.instruction(self.term) if self.term else instructions.copy(self.itemsize)
+
+    def copied(self) -> "Node":
+        return Node(self.dtype, None, (self,))
+
+
 class Region:
     """Elementwise work on views of one shape, in the order in which it is added."""
 
@@ -24,39 +54,36 @@ class Region:
         self._tensors: dict[Node, View] = {}
         self._program: list[Node] = []
 
-    def load(self, view: View, number: float = nan) -> Node:
-        node = Node(view.dtype, view, number=number)
+    def load(self, view: View) -> Node:
+        node = Node(view.dtype, view)
         self._tensors[node] = view
         return node
 
     def store(self, node: Node, view: View) -> None:
         node = self.cast(node, view.dtype)
-        if node.view or not node.kernel:
+        if node.view or not node.operands:
             self._program.append(node := node.copied())
         node.view = self._tensors[node] = view
 
     def cast(self, node: Node, to: DType) -> Node:
         if node.dtype is to:
             return node
-        if instructions.has_cast(node.dtype.value, to.value):
-            return self._compute("cast", to, instructions.cast(node.dtype.value, to.value), [node])
+        if term := PRIMITIVES.get(("cast", node.dtype, to)):
+            return self.compute(term, [node])
         return self.cast(self.cast(node, F32 if to.is_float or node.dtype.is_float else I32), to)
 
-    def apply(self, kind: str, operands: Sequence[Node], gives: DType) -> Node:
-        """Any elementwise primitive."""
-        dtype = operands[0].dtype
+    def apply(self, kind: str, operands: Sequence[Node], gives: DType, attrs: Mapping[str, Any] = {}) -> Node:
+        """Any elementwise primitive. Operands are widened if it has no kernel for their dtypes."""
         if kind == "cast":
             return self.cast(operands[0], gives)
-        if kind == "select":
-            return self._compute(kind, gives, instructions.select(gives.numpy.itemsize), operands)
-        if instructions.has_arithmetic(kind, dtype.value):
-            return self._compute(kind, gives, instructions.arithmetic(kind, dtype.value), operands)
-        wide = F32 if dtype.is_float else I32
-        result = self.apply(kind, [self.cast(x, wide) for x in operands], BOOL if gives is BOOL else wide)
-        return self.cast(result, gives)
+        given = [x.dtype for x in operands]
+        for dtypes in (given, [computed_in(given[0]), *given[1:]], list(map(computed_in, given))):
+            if term := PRIMITIVES.get((kind, *dtypes, *attrs.values())):
+                return self.cast(self.compute(term, list(map(self.cast, operands, dtypes))), gives)
+        raise NpusimError(f"the op '{kind}' has no kernel for {', '.join(given)}")
 
-    def _compute(self, kind: str, dtype: DType, kernel: Kernel, operands: Sequence[Node]) -> Node:
-        self._program.append(Node(dtype, None, kernel, operands, kind))
+    def compute(self, term: Term, operands: Sequence[Node]) -> Node:
+        self._program.append(Node(DType(term.dtype), None, operands, term))
         return self._program[-1]
 
     def run(self, steps: Steps, order: Sequence[int]) -> None:
@@ -86,7 +113,7 @@ class Region:
         axes = [axis._replace(size=axis.capacity) for axis in self._axes(order)]
         *unmerged, columns = merged(axes[split:]) or [self._unit_axis()]
         assert not unmerged or not all(axis.capacity for axis in axes)
-        return self._encode(steps, merged(axes[:split]), columns, _BLOCK, _BLOCK)
+        return self._encode(steps, merged(axes[:split]), columns, self._block(), _BLOCK)
 
     def matrices(self, order: Sequence[int], split: int) -> list[tuple[Word, int, int]]:
         """The tensors with an element for each row and column of an epilogue, as `kernels.blocks.Matrix`."""
@@ -98,8 +125,8 @@ class Region:
         return [(view.address, down, across) for view, down, across in strides if down and across]
 
     def _block(self) -> int:
-        """The elements in a block. A lone copy needs no registers, so its blocks may be longer."""
-        lone = len(self._program) == 1 and self._program[0].kind == "copy"
+        """The elements in a block. A lone instruction keeps nothing for later, so its blocks may be longer."""
+        lone = len(self._program) == 1
         widest = max(node.itemsize for node in (*self._tensors, *self._program))
         return CHUNK_ELEMENTS if lone else _BLOCK * max(1, 4 // widest)
 
@@ -129,7 +156,7 @@ class Region:
             for word in (view.address, columns.strides[index], *(axis.strides[index] for axis in rows))
         ]
         encoder = _Encoder(list(self._tensors), columns.strides)
-        code = encoder.encode(chained(self._program))
+        code = encoder.encode(self._program)
         frame = 8 * instructions.FRAME_HEADER_WORDS + 24 * (1 + len(self._tensors) + len(encoder.registers))
         frame += -frame % 64
         registers = []
@@ -141,7 +168,7 @@ class Region:
             *(len(rows), Table(axis.size for axis in rows)),
             *(len(self._tensors), Table(tensors)),
             *(len(encoder.registers), Table(registers)),
-            *(len(code) // regions.INSTRUCTION_WORDS, Table(code)),
+            *(len(code) // 2, Table(code)),
             *(block, width, frame),
         )
         return Table([regions.run_region.address, *regions.run_region.words({"region": region})])
@@ -152,44 +179,46 @@ class _Encoder:
 
     def __init__(self, tensors: list[Node], steps: Sequence[int]) -> None:
         self._places = {node: place for place, node in enumerate(tensors, 1)}
-        self._strided = {node for node, step in zip(tensors, steps) if step not in (0, node.itemsize)}
+        self._steps = dict(zip(tensors, steps))
         self._first_register = 1 + len(tensors)
         self.registers: list[int] = []  # The size of each one's elements.
 
-    def encode(self, program: list[Node]) -> list[int]:
+    def encode(self, program: list[Node]) -> list[Word]:
         program = self._staged(program)
         last_reader = {operand: node for node in program for operand in node.operands}
         free: dict[int, list[int]] = {size: [] for size in instructions.SIZES}
-        code = []
+        code: list[Word] = []
         for node in program:
-            operands = [self._places.get(operand, 0) for operand in node.operands]
-            for operand, place in dict(zip(node.operands, operands)).items():
-                if place >= self._first_register and last_reader[operand] is node:
-                    free[operand.itemsize].append(place)
             if node not in self._places:
                 if not free[node.itemsize]:
                     free[node.itemsize].append(self._first_register + len(self.registers))
                     self.registers.append(node.itemsize)
                 self._places[node] = free[node.itemsize].pop()
-            assert node.kernel
-            code += [node.kernel.address, self._places[node], *operands]
-            code += [0] * (-len(code) % regions.INSTRUCTION_WORDS)
+            operands = [self._places.get(operand, 0) for operand in node.operands]
+            for operand, place in dict(zip(node.operands, operands)).items():
+                if place >= self._first_register and last_reader[operand] is node:
+                    free[operand.itemsize].append(place)
+            code += [node.kernel.address, Table([self._places[node], *operands])]
         return code
 
+    def _is_direct(self, node: Node, may_repeat: bool = True) -> bool:
+        step = self._steps.get(node, node.itemsize)
+        return step == node.itemsize or (may_repeat and not step)
+
     def _staged(self, program: list[Node]) -> list[Node]:
-        if not self._strided:
-            return program
         result: list[Node] = []
         staged: dict[Node, Node] = {}
         for node in program:
-            for operand in node.operands:
-                if operand in self._strided and operand not in staged and node.kind != "copy":
-                    staged[operand] = operand.copied()
-                    result.append(staged[operand])
-            node.operands = [staged.get(operand, operand) for operand in node.operands]
-            if node in self._strided and node.kind != "copy":
-                staged[node] = Node(node.dtype, None, node.kernel, node.operands)
-                result.append(staged[node])
-                node.kernel, node.operands = instructions.copy(node.itemsize), [staged[node]]
+            if term := node.term:
+                for slot, operand in zip(term.operands, node.operands):
+                    may_repeat = slot.is_parameter or not instructions.has_parameters(term)
+                    if operand not in staged and not self._is_direct(operand, may_repeat):
+                        staged[operand] = operand.copied()
+                        result.append(staged[operand])
+                node.operands = [staged.get(operand, operand) for operand in node.operands]
+                if not self._is_direct(node):
+                    staged[node] = Node(node.dtype, None, node.operands, term)
+                    result.append(staged[node])
+                    node.term, node.operands = None, [staged[node]]
             result.append(node)
         return result

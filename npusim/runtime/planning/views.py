@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npusim.ir import Array, DType, Shape
+from npusim.ir import Array, DType, Extent, Shape, Value
 from npusim.runtime.planning.arguments import Word
 
 
@@ -16,6 +16,7 @@ class View(NamedTuple):
     shape: Shape  # Capacities, as plain integers.
     strides: Shape  # In elements.
     sizes: tuple[Word, ...]  # How many entries of each axis are valid.
+    zero: int = 0  # What has been added to each integer, for a product that wants the other signedness.
 
     @property
     def itemsize(self) -> int:
@@ -45,12 +46,12 @@ class View(NamedTuple):
     def broadcast(self, shape: Shape, sizes: tuple[Word, ...]) -> "View":
         kept = (stride if size != 1 else 0 for size, stride in zip(self.shape, self.strides))
         strides = (*[0] * (len(shape) - len(self.shape)), *kept)
-        return View(self.address, self.dtype, shape, strides, sizes)
+        return self._replace(shape=shape, strides=strides, sizes=sizes)
 
     def part(self, axis: int, start: Word, like: "View") -> "View":
         """The entries from `start` along an axis, in the shape of another view."""
         address = self.address + start * (self.strides[axis] * self.itemsize)
-        return View(address, self.dtype, like.shape, self.strides, like.sizes)
+        return self._replace(address=address, shape=like.shape, sizes=like.sizes)
 
     def cropped(self, axis: int, start: int, size: int) -> "View":
         shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
@@ -116,6 +117,10 @@ def offsets(shape: Iterable[int], strides: Iterable[int]) -> Array:
     for size, stride in zip(shape, strides, strict=True):
         result = np.add.outer(result, np.arange(size) * stride).ravel()
     return result
+
+
+def has_extent(value: Value) -> bool:
+    return any(isinstance(size, Extent) for size in value.shape)
 
 
 def host_bytes(shape: Shape, dtype: DType) -> int:

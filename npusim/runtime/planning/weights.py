@@ -6,32 +6,12 @@ from threading import Lock
 from typing import TypeAlias
 from weakref import WeakValueDictionary
 
-from npusim.ir import Array, Box, Data, Recipe, TensorType
-from npusim.ir.recipes import Held
+from npusim.ir import Array, Recipe
 
 Progress: TypeAlias = Callable[[int, int], None]
 """Is told the bytes of weights made so far, and their total."""
 
 _PARALLEL_BYTES = 1 << 22  # Below this, starting threads costs more than it saves.
-
-
-class Computed(Recipe):
-    """A constant that our kernels work out from others. It is held only while it is being laid out."""
-
-    def __init__(self, type: TensorType, compute: Callable[[], Data]) -> None:
-        self._type, self._compute = type, compute
-        self._held: Held | None = None
-
-    @property
-    def type(self) -> TensorType:
-        return self._type
-
-    def make(self, box: Box) -> Data:
-        self._held = held = self._held or Held(self._compute())
-        return held.make(box)
-
-    def forget(self) -> None:
-        self._held = None
 
 
 class Weight:
@@ -45,8 +25,7 @@ class Weight:
             if self._array is None:
                 self._array = self._make()
                 del self._make  # It may refer to a whole plan.
-                if isinstance(self.recipe, Computed):
-                    self.recipe.forget()
+                self.recipe.release()
         return int(self._array.ctypes.data)
 
 

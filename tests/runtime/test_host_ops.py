@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import npusim
 from benchmarks.ops import make_model
-from npusim.ir import F16, I32, Builder
+from npusim.ir import Builder
+from npusim.ops import evaluate
 from npusim.runtime import Executable
 
 SHAPES = st.lists(st.sampled_from([1, 3, 5, 17, 40]), min_size=1, max_size=3) | st.just([2, 5000])
@@ -34,23 +35,6 @@ def test_the_first_extreme_among_ties_and_nans(shape, dtype, greatest, data):
     assert "first_extreme" in kernels or min(shape) == 1
 
 
-@pytest.mark.parametrize(("places", "none"), [([0, 1, 2], 3), ([2, 1, 0], 3), ([0, 1, 2], 1)])
-def test_a_search_that_only_looks_like_one_for_the_first_extreme(agrees, places, none):
-    b = Builder()
-    x = b.input("x", (50, 3), I32)
-    found = b.eq(x, b.reduce(x, kind="max", axis=1))
-    agrees(b.build({"y": b.reduce(b.select(found, b.constant(np.int32(places)), none), kind="min", axis=1)}))
-
-
-def test_a_search_for_an_extreme_that_was_rounded_may_find_nothing():
-    b = Builder()
-    x = b.input("x", (2, 3))
-    found = b.op("or", b.eq(x, b.reduce(x, kind="max", axis=1, acc=F16)), b.op("not", b.eq(x, x)))
-    graph = b.build({"y": b.reduce(b.select(found, b.iota(size=3), 3), kind="min", axis=1)})
-    values = np.float32([[0, 0.1, 0], [0, 0.5, 0]])  # No half is 0.1.
-    assert Executable(graph).run({"x": values})["y"].tolist() == [[3], [1]]
-
-
 @given(SHAPES, st.sampled_from(["float16", "int32", "int64"]), st.booleans(), st.booleans(), st.data())
 def test_exclusive_and_reversed_running_sums(shape, dtype, exclusive, reverse, data):
     x, axis = np.random.default_rng(0).integers(-3, 4, shape), data.draw(st.integers(0, len(shape) - 1))
@@ -69,15 +53,13 @@ def test_unsigned_activations_and_weights_that_are_inputs(rows, zero):
     assert ("reduce_columns(sum, i8)" in kernels) == (zero != 0)
 
 
-@given(SHAPES, st.sampled_from([1, 7, 8, 50]), st.integers(0, 40), st.booleans(), st.data())
-def test_a_blend_of_two_gathers_has_the_bits_of_its_steps(shape, count, spread, transposed, data):
-    b, rng, axis = Builder(), np.random.default_rng(0), data.draw(st.integers(0, len(shape) - 1))
-    values, x = rng.standard_normal(shape, np.float32), b.input("x", shape[::-1] if transposed else shape)
+@given(SHAPES, st.sampled_from([2, 7, 8, 50]), st.sampled_from(["linear", "cubic"]), st.booleans(), st.data())
+def test_a_resize_has_the_bits_of_its_steps(shape, count, mode, transposed, data):
+    b, axis = Builder(), data.draw(st.integers(0, len(shape) - 1))
+    x = b.input("x", shape[::-1] if transposed else shape)
+    inputs = {"x": np.random.default_rng(0).standard_normal(x.shape, np.float32)}
     x = b.transpose(x, perm=range(x.rank)[::-1]) if transposed else x
-    places = (np.arange(count) + rng.integers(0, spread + 1, (2, count))) % shape[axis]
-    weights = rng.standard_normal((2, count, *[1] * (len(shape) - 1 - axis)), np.float32)
-    taps = [b.mul(b.gather(x, b.constant(i), axis=axis), b.constant(w)) for i, w in zip(places, weights)]
-    executable, inputs = Executable(b.build({"y": b.add(*taps)})), {"x": values.T if transposed else values}
-    first, second = (values.take(i, axis) * w for i, w in zip(places, weights))
-    assert executable.run(inputs)["y"].tobytes() == (first + second).tobytes()
+    graph = b.build({"y": b.resize(x, axes=[axis], sizes=[count + (count == shape[axis])], mode=mode)})
+    executable, steps = Executable(graph), evaluate(graph, inputs, rounded=True)["y"]
+    assert executable.run(inputs)["y"].tobytes() == steps.astype(np.float32).tobytes()
     assert any("blend" in step[1] for step in executable.profile(inputs, runs=1))
