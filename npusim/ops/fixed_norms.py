@@ -6,10 +6,10 @@ import numpy as np
 
 from npusim.ir import I8, I16, I32, Axes, Axis, Builder, Value, require
 from npusim.ops.declare import composite
-from npusim.ops.fixed_point import KNOTS, TABLE_FRACTION, Rounding, guard_bits
+from npusim.ops.fixed_point import KNOTS, Rounding, guard_bits
 from npusim.ops.idioms import reduced
 from npusim.ops.rules import require_fixed
-from npusim.quant.fixed_point import multiplier_and_shift
+from npusim.quant.fixed_point import TABLE_FRACTION, multiplier_and_shift
 
 MAX_ROW = 1 << 15  # so that a sum of 16-bit codes fits i32
 

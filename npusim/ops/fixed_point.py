@@ -10,12 +10,10 @@ from npusim.ops.bounds import pointwise as bounds
 from npusim.ops.declare import EXACT, SIMPLE, composite
 from npusim.ops.elementwise import elementwise, integer_type
 from npusim.ops.rules import broadcast_shapes
-from npusim.quant.fixed_point import MAX_SHIFT
+from npusim.quant.fixed_point import MAX_SHIFT, TABLE_FRACTION
 
 Rounding = Literal["single", "double", "float"]
 
-TABLE_FRACTION = 7
-"""The bits of a 16-bit code that lie between two entries of its table."""
 KNOTS = np.arange(-0x8000, 0x8001, 1 << TABLE_FRACTION)
 """The 16-bit codes at which a table has its entries."""
 

@@ -8,6 +8,8 @@ from numpy.typing import ArrayLike, NDArray
 Array = NDArray[Any]
 
 MAX_SHIFT = 62
+TABLE_FRACTION = 7
+"""The bits of a 16-bit code that lie between two entries of its table."""
 
 
 def multiplier_and_shift(real: ArrayLike, bits: int = 32) -> tuple[Array, Array]:

@@ -8,7 +8,7 @@ from npusim.errors import NpusimError
 from npusim.ir import BF16, BOOL, F16, F32, Builder, DType, Extent, definition, definitions
 from npusim.runtime import Executable
 
-KINDS = [k for k, d in definitions().items() if d.family == "elementwise" and k not in ("cast", "select")]
+KINDS = [k for k, d in definitions().items() if d.family == "elementwise" and d.arity < 3 and not d.defaults]
 INEXACT = {"pow", "exp", "log", "erf", "tanh", "sin", "cos"}
 SPECIAL = [
     0.0,

@@ -7,11 +7,11 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
-from npusim.kernels.elementwise import operations  # noqa: F401
+from npusim.kernels.elementwise import fixed_point, operations  # noqa: F401
 from npusim.kernels.elementwise.terms import Term, apply, operand
 
 a, b, c, d, e, A, B, C, D, E, Z = (operand(name, "f32") for name in "abcdeABCDEZ")
-i, j, J, K = (operand(name, "i32") for name in "ijJK")
+i, j, J, L, H, P = (operand(name, "i32") for name in "ijJLHP")
 exp, neg, maximum, minimum = (partial(apply, kind) for kind in ("exp", "neg", "max", "min"))
 
 
@@ -37,7 +37,7 @@ def _linear_codes(dtype: str) -> Iterator[Term]:
     )
     for steps in (
         ((i - J).to("f32") * A + B) / C,
-        (i - J + K).to("f32") * A,
+        (i + J).to("f32") * A,
         (x + y) / E,
         (x + c) / D,
         a / B,
@@ -45,6 +45,15 @@ def _linear_codes(dtype: str) -> Iterator[Term]:
     ):
         yield (apply("round", steps) + Z).to(dtype)
     yield from (x + c, x)
+
+
+def _fixed_point(rounding: str) -> Iterator[Term]:
+    def scaled(x: Term, tag: str = "") -> Term:
+        return apply("apply_scale", x, operand(f"M{tag}", "i32"), operand(f"S{tag}", "i8"), rounding=rounding)
+
+    for dtype in ("i8", "u8"):
+        yield from ((minimum(maximum(scaled(x), L), H) + P).to(dtype) for x in (i + J, i + j, i))
+    yield from (scaled(i + J), scaled(operand("x", "i8").to("i32") + J), scaled(i))
 
 
 def _sums() -> Iterator[Term]:
@@ -64,6 +73,7 @@ CHAINS = (
     ((apply("round", a / B) + C).to("i8").to("i32") + J).to("u8"),
     *_linear_codes("u8"),
     *_linear_codes("i8"),
+    *(chain for rounding in fixed_point.ROUNDINGS for chain in _fixed_point(rounding)),
     *_sums(),
     *_floats(),
     *(rebiased(source, to) for source, to in (("i8", "u8"), ("u8", "i8"), ("u8", "i16"))),

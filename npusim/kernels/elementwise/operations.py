@@ -10,6 +10,7 @@ from npusim.kernels.elementwise.terms import FLOATS, STORAGE, define
 
 _INTEGERS = ("i32", "i64")
 _NUMBERS = (*FLOATS, *_INTEGERS, "i8", "u8")
+_BITS = ("bool", *_INTEGERS)
 
 
 def maximum(x: Val, y: Val) -> Val:
@@ -87,10 +88,10 @@ define("pow", _power_of_integers, _INTEGERS, unroll=1)
 define("sin", elementary.sin, ["f32"], unroll=1)
 define("cos", elementary.cos, ["f32"], unroll=1)
 
-define("and", operator.and_, ["bool"])
-define("or", operator.or_, ["bool"])
-define("xor", operator.xor, ["bool"])
-define("not", operator.invert, ["bool"])
+define("and", operator.and_, _BITS)
+define("or", operator.or_, _BITS)
+define("xor", operator.xor, _BITS)
+define("not", operator.invert, _BITS)
 define("select", Val.select, [("bool", dtype, dtype) for dtype in STORAGE])
 
 # Other casts go by way of f32 or i32.

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from npusim.kernels.codegen.emitter import Ptr
 from npusim.kernels.codegen.vector import I32, Kind, Val
 
 
@@ -30,6 +31,13 @@ class Isa:
         for left, right in zip(_fields(x), _fields(y)):
             total += left * right
         return total
+
+    def gather(self, table: Ptr, indices: Val) -> Val:
+        """The entries of a table of 256 that `indices` name."""
+        found = indices.code.const(0, table.kind, indices.lanes)
+        for lane in range(indices.lanes):
+            found = found.with_lane(lane, table[indices.lane(lane)])
+        return found
 
     def lookup(self, table: Val, indices: Val) -> Val:
         """The lanes of a register of floats that `indices` name, modulo the number of lanes."""

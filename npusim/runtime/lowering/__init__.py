@@ -1,5 +1,25 @@
 """Turns each op into kernel calls. Importing this fills the registry."""
 
-from npusim.runtime.lowering import attention, conv, matmul, movement, norms, quantised, reductions, views
+from npusim.runtime.lowering import (
+    attention,
+    conv,
+    fixed_point,
+    matmul,
+    movement,
+    norms,
+    quantised,
+    reductions,
+    views,
+)
 
-__all__ = ["attention", "conv", "matmul", "movement", "norms", "quantised", "reductions", "views"]
+__all__ = [
+    "attention",
+    "conv",
+    "fixed_point",
+    "matmul",
+    "movement",
+    "norms",
+    "quantised",
+    "reductions",
+    "views",
+]

@@ -98,7 +98,7 @@ _SHIFTED = op(
 )
 _WAS_UNSIGNED = _SHIFTED.named("x").given(lambda m: m["codes"].type == m["x"].type.with_element(U8))
 _LEFT = either(_WAS_UNSIGNED, "x")
-_PRODUCTS = ("matmul", "conv")
+PRODUCTS = ("matmul", "conv")
 
 
 def _wants_unsigned(m: Match) -> bool:
@@ -113,7 +113,7 @@ def _wants_unsigned(m: Match) -> bool:
     return w.shape[0] >= _WIDE * product.attrs["groups"] and w.shape[1] > 1
 
 
-@host_rule(either(*(op(_PRODUCTS, _LEFT, *"wfs"[:count]) for count in (1, 2, 3))), _wants_unsigned)
+@host_rule(either(*(op(PRODUCTS, _LEFT, *"wfs"[:count]) for count in (1, 2, 3))), _wants_unsigned)
 def unsigned_activations(b: Builder, m: Match) -> Value:
     """As ops, the change of sign joins the region that makes the codes, or undoes an earlier one."""
     codes = m.get("codes") or b.cast(b.add(b.cast(m["x"], to=I32), 128), to=U8)

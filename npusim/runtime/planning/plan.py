@@ -204,13 +204,17 @@ class Plan(Steps):
     ) -> dict[Value, Node]:
         for op, chain, operands in select(ops, self.graph, kept):
             type = op.result.type
+            frame = type.capacity, self.sizes(type.shape)
             for operand in operands:
                 if operand not in nodes:
-                    view = self.view(operand).broadcast(type.capacity, self.sizes(type.shape))
-                    nodes[operand] = region.load(view)
-            given = [nodes[operand] for operand in operands]
+                    nodes[operand] = region.load(self.view(operand).broadcast(*frame))
+            given, attrs = [nodes[operand] for operand in operands], dict(op.attrs)
+            if entries := attrs.pop("entries", None):  # The kernel takes the address of a table.
+                held = I16 if given[0].dtype is I16 else type.dtype
+                address = self.table([self.literal(np.array(entries, held.numpy))])
+                given.append(region.load(self.at(address, TensorType((), I64)).broadcast(*frame)))
             nodes[op.result] = (
-                region.compute(chain, given) if chain else region.apply(op.kind, given, type.dtype, op.attrs)
+                region.compute(chain, given) if chain else region.apply(op.kind, given, type.dtype, attrs)
             )
         return nodes
 
