@@ -89,7 +89,7 @@ class Prober:
             yield probe, cuts
 
     def _root(self, probe: str, value: Value, rng: np.random.Generator) -> Data:
-        usual = self._inputs.get(value, np.zeros(()))
+        usual = self._inputs.get(value, np.zeros(() if value.type.size else value.shape))
         if value in self._masks:
             assert isinstance(usual, np.ndarray)
             return padded(np.ones_like(usual))
