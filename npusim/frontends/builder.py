@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from npusim.frontends.problems import NeedsConstants, listed
 from npusim.ir import Array, DType, Graph, Held, Op, Recipe, Value, decomposition
 from npusim.ir.traits import is_composite, is_product, is_view
+from npusim.ir.walk import cone
 from npusim.ops import evaluate
 from npusim.ops.folding import FoldingBuilder
 from npusim.ops.layout import check_table, table
@@ -78,31 +79,18 @@ class ImportBuilder(FoldingBuilder):
         if value.recipe is not None:
             return value.recipe.array()
         if value not in self._known:
-            ops = self._computing(value, role)
-            earlier = {str(id(x)): x for op in ops for x in op.operands if x in self._known}
-            given = {name: self._known[x] for name, x in earlier.items()}
-            result = evaluate(Graph(earlier, ops, {"value": value}), given, rounded=True)["value"]
+            part = cone([value], self._known)
+            self._require_known(part, role)
+            given = {name: self._known[x] for name, x in part.inputs.items()}
+            (result,) = evaluate(part, given, rounded=True).values()
             self._known[value] = np.asarray(result).astype(value.dtype.numpy)
         return self._known[value]
 
-    def _computing(self, value: Value, role: str) -> tuple[Op, ...]:
-        """The ops that lead from what is known to a value, in order."""
-        ops: dict[Op, None] = {}
-        inputs: set[str] = set()
-        pending = [(value, False)]
-        while pending:
-            x, ready = pending.pop()
-            if x.producer is None:
-                inputs.update(() if x.recipe else (x.name,))
-            elif ready:
-                ops[x.producer] = None
-            elif x.producer not in ops and x not in self._known:
-                pending += [(x, True), *((operand, False) for operand in x.producer.operands)]
-        if inputs:
+    def _require_known(self, part: Graph, role: str) -> None:
+        if inputs := {x.name for x in part.inputs.values() if x not in self._known}:
             raise NeedsConstants(
                 f"its {role} must be known at import, but depends on the values of {listed(sorted(inputs))}; "
                 "fix those with --constant NAME=VALUE",
                 inputs,
             )
-        self.reserve(sum(x.type.size for op in ops for x in (*op.operands, *op.results)))
-        return tuple(ops)
+        self.reserve(sum(x.type.size for op in part.ops for x in (*op.operands, *op.results)))

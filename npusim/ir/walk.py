@@ -1,6 +1,6 @@
-"""The one walk over a graph. With values as its data it inlines or copies, and with arrays it evaluates."""
+"""Walks over a graph. With values as its data the forward one inlines or copies, and with arrays it evaluates."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from npusim.ir.graph import Graph, Op, Value
@@ -40,3 +40,27 @@ def interpret(
 def inline(graph: Graph, operands: Iterable[Value], add: Step[Value]) -> tuple[Value, ...]:
     """Applies a graph to `operands`. `add` builds each op anew, and constants stay as they are."""
     return interpret(graph, operands, add, lambda constant: constant)
+
+
+def cone(outputs: Iterable[Value], stop: Container[Value] = (), through: Value | None = None) -> Graph:
+    """What values need, back to those in `stop` but past `through`. The order follows from structure alone."""
+    outputs = list(outputs)
+    inputs: dict[Value, None] = {}
+    ops: dict[Op, None] = {}
+    stack = [(value, False) for value in reversed(outputs)]
+    while stack:
+        value, ready = stack.pop()
+        op = value.producer
+        if op is None or (value in stop and value is not through):
+            if value.recipe is None:
+                inputs[value] = None
+        elif ready:
+            ops[op] = None
+        elif op not in ops:
+            stack += [(value, True), *((x, False) for x in reversed(op.operands))]
+    made = {result for op in ops for result in op.results}  # a sibling of a wanted result is not an input
+    return Graph(
+        {f"in{index}": value for index, value in enumerate(x for x in inputs if x not in made)},
+        tuple(ops),
+        {f"out{index}": value for index, value in enumerate(outputs)},
+    )

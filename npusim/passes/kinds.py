@@ -1,28 +1,20 @@
 """Questions about ops and dtypes that several passes ask."""
 
-from npusim.ir import BOOL, F32, DType, Op, Shape, decomposition, definition
+from collections.abc import Callable
+
+from npusim.ir import BOOL, F32, DType, Op, OpDef, Shape, definition, definitions
 from npusim.ir.registry import Expansion
 from npusim.target import Target
 
-NORMS = ("layer_norm", "rms_norm")
-VIEWS = ("reshape", "transpose", "slice", "broadcast")
 
-
-def is_composite(op: Op) -> bool:
-    return definition(op.kind).composite
+def kinds_where(trait: Callable[[OpDef], object]) -> list[str]:
+    """The built-in kinds with a trait, by which the rewrite engine can index a rule."""
+    return [kind for kind, op_def in definitions().items() if trait(op_def)]
 
 
 def expands(op: Op, when: Expansion, target: Target) -> bool:
     """Whether an op is a composite that gives way on this occasion. A target keeps one by listing its name."""
     return definition(op.kind).expands == when and op.kind not in target.ops.composites
-
-
-def is_elementwise(op: Op) -> bool:
-    """Whether an op works element by element, as a primitive or through its whole decomposition."""
-    op_def = definition(op.kind)
-    if op_def.composite and op.kind != "fused" and len(op.results) == 1:
-        return all(map(is_elementwise, decomposition(op).ops))
-    return op_def.family == "elementwise"
 
 
 def last_two_swapped(rank: int) -> Shape:

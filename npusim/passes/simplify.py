@@ -1,14 +1,12 @@
 """Exact clean-up: constants fold, views and casts merge, and ops that do nothing go."""
 
-from npusim.ir import F32, Builder, Op, Value, decomposition, definitions
+from npusim.ir import F32, Builder, Op, Value, decomposition
 from npusim.ir.rewrite import Match, either, number, op, rule
 from npusim.ops.folding import folded
 from npusim.ops.idioms import reshaped
 from npusim.ops.rules import broadcast_shapes
 from npusim.passes.base import rule_pass
-from npusim.passes.kinds import VIEWS, expands, holds_all_of, last_two_swapped
-
-_ELEMENTWISE = [kind for kind, op_def in definitions().items() if op_def.family == "elementwise"]
+from npusim.passes.kinds import expands, holds_all_of, kinds_where, last_two_swapped
 
 
 def _changes_nothing(op: Op) -> bool:
@@ -21,7 +19,7 @@ def _changes_nothing(op: Op) -> bool:
     return len(op.operands) == 1
 
 
-@rule(op((*VIEWS, "cast", "concat")).where(_changes_nothing))
+@rule(op((*kinds_where(lambda x: x.family == "view"), "cast", "concat")).where(_changes_nothing))
 def drop_identity(b: Builder, m: Match) -> Value:
     """A view, cast or concat that gives back its operand."""
     return m.root.operands[0]
@@ -115,7 +113,7 @@ def _broadcasts_anyway(op: Op) -> bool:
     return operands != list(op.operands) and broadcast_shapes(*(x.shape for x in operands)) == op.result.shape
 
 
-@rule(op(_ELEMENTWISE).where(_broadcasts_anyway))
+@rule(op(kinds_where(lambda x: x.family == "elementwise")).where(_broadcasts_anyway))
 def drop_broadcast(b: Builder, m: Match) -> Value:
     """An elementwise op broadcasts by itself."""
     return b.emit(m.root.kind, _unbroadcast(m.root), m.root.attrs).result

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from npusim.errors import NpusimError
 from npusim.ir import (
     BOOL,
     F16,
@@ -23,9 +24,11 @@ from npusim.ir import (
     Value,
     decomposition,
     definition,
+    definitions,
 )
+from npusim.ir.traits import is_elementwise
 from npusim.ops.matmul import activation_format
-from npusim.testing.drawing import Accepts, Drawing, floating, formats, integer, numeric
+from npusim.testing.drawing import Accepts, Drawing, floating, formats, numeric
 
 Move = Callable[[Drawing], Value]
 MOVES: dict[str, Move] = {}
@@ -64,17 +67,21 @@ def _elementwise(kind: str, accepts: Accepts, d: Drawing) -> Value:
     return d.b.op(kind, *(operands[::-1] if kind != "pow" and d.flip() else operands))
 
 
-_ELEMENTWISE: dict[Accepts, str] = {
-    numeric: "add sub mul div rem pow max min neg abs lt le relu",
-    floating: "floor ceil round sqrt exp log erf tanh sin cos sigmoid silu",
-    lambda dtype: dtype is BOOL or integer(dtype): "and or xor not",
-    integer: "clz",
-    _any: "eq",
-}
+def _takes(kind: str, dtype: DType) -> bool:
+    """Whether an op's type rule accepts operands of one dtype, with no attribute."""
+    b = Builder()
+    try:
+        return is_elementwise(b.emit(kind, [b.input("x", (2,), dtype)] * definition(kind).arity, {}))
+    except NpusimError:
+        return False
+
+
+# A plain elementwise primitive or activation is drawn without a move of its own.
 MOVES |= {
-    kind: partial(_elementwise, kind, accepts)
-    for accepts, kinds in _ELEMENTWISE.items()
-    for kind in kinds.split()
+    kind: partial(_elementwise, kind, dtypes.__contains__)
+    for kind, op_def in definitions().items()
+    if op_def.arity == 1 or (op_def.arity == 2 and not op_def.composite)
+    if (dtypes := {dtype for dtype in DType if _takes(kind, dtype)})
 }
 
 

@@ -7,8 +7,10 @@ import numpy as np
 
 from npusim.errors import NpusimError
 from npusim.ir import Data, Graph, Op
+from npusim.ir.traits import only_presents
+from npusim.ir.walk import cone
 from npusim.ops.bounds import real
-from npusim.verify.graphs import Flat, cone, rounded_step, run
+from npusim.verify.graphs import Flat, rounded_step, run
 from npusim.verify.links import compatible
 from npusim.verify.measure import relative_error
 from npusim.verify.probes import REAL
@@ -17,12 +19,14 @@ from npusim.verify.rewrites import Findings, Mismatch
 from npusim.verify.trace import bound_to
 from npusim.verify.verdict import Fault
 
-_HELPERS = ("cast", "reshape", "transpose", "broadcast")
+
+def _drops_elements(view: Op) -> bool:
+    return view.result.type.size < view.operands[0].type.size
 
 
 def _main(region: RegionPair, lowered: Flat) -> Op | None:
-    """The last op that does more than dress up a result."""
-    ops = [op for op in region.ours.ops if op.kind not in _HELPERS] or region.ours.ops
+    """The last op that does more than give a whole result another shape or dtype."""
+    ops = [op for op in region.ours.ops if not only_presents(op) or _drops_elements(op)] or region.ours.ops
     op = ops[-1] if ops else region.value.producer
     return op and lowered.owners[op]
 

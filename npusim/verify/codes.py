@@ -6,10 +6,10 @@ from math import prod
 
 import numpy as np
 
-from npusim.ir import F32, Array, DType, Graph, Op, Recipe, Value, definition
+from npusim.ir import F32, Array, DType, Graph, Op, Recipe, Value
+from npusim.ir.traits import is_composite, is_matrix, is_view, primitives
 from npusim.ops.bounds import real
 from npusim.ops.idioms import reshaped
-from npusim.verify.graphs import primitives
 from npusim.verify.tolerance import TolerantBuilder
 from npusim.verify.weights import WeightTracer
 
@@ -30,21 +30,16 @@ def bias_steps(graph: Graph) -> dict[Recipe, float]:
     steps = {}
     for op in graph.ops:
         product, bias = op.operands if op.kind == "add" else (None, None)
-        if (
-            product
-            and bias
-            and bias.recipe
-            and product.producer
-            and product.producer.kind in ("conv", "matmul")
-        ):
-            steps[bias.recipe] = prod(map(_largest_scale, product.producer.operands[:2]))
+        made = product and product.producer
+        if made and bias and bias.recipe and is_matrix(made) and not is_composite(made):
+            steps[bias.recipe] = prod(map(_largest_scale, made.operands[:2]))
     return {recipe: step for recipe, step in steps.items() if step}
 
 
 def _largest_scale(value: Value) -> float:
     """That of the codes from which a value comes, or 0 if it comes from none."""
     op = value.producer
-    if op and definition(op.kind).family == "view":
+    if op and is_view(op):
         return _largest_scale(op.operands[0])
     scale = op.operands[1].recipe if op and op.kind == "dequantize_linear" else None
     return float(np.abs(real(scale.array())).max()) if scale else 0.0
@@ -55,7 +50,7 @@ class Unrounder:
 
     def __init__(self, b: TolerantBuilder, source: Graph, weights: WeightTracer) -> None:
         self._b, self._weights = b, weights
-        kinds = {op.kind for op in primitives(source)}
+        kinds = {op.kind for op in primitives(source.ops)}
         self._source_rounds, self._source_clips = "round" in kinds, not kinds.isdisjoint(("max", "min"))
         # What a spelled-out quantiser has rounded and not yet cast, with the zero point added so far.
         self._rounded: dict[Value, Array | None] = {}

@@ -1,11 +1,23 @@
 """Cutting pieces out of graphs, and running them without holding every tensor."""
 
 from collections import ChainMap
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
-from npusim.ir import Builder, Data, Graph, Op, Value, bind_extents, decomposition, definition
+from npusim.ir import (
+    Builder,
+    Data,
+    Graph,
+    Op,
+    Value,
+    bind_extents,
+    decomposition,
+    inline,
+    interpret,
+    walk,
+)
+from npusim.ir.walk import cone
 from npusim.ops.reference import constant_data, evaluate_op
 
 _WINDOW_BYTES = 64 << 20  # of values that no op still to come reads, kept in case they are asked for
@@ -29,28 +41,23 @@ class Flat:
         b, owners = Builder(), {}
         b.inputs = dict(whole.inputs)
 
-        def add(ops: Iterable[Op], values: dict[Value, Value], owner: Op | None) -> None:
-            for op in ops:
-                operands = [values.get(x, x) for x in op.operands]
-                if op.kind == "fused":
-                    body = decomposition(op)
-                    inner = dict(zip(body.inputs.values(), operands))
-                    add(body.ops, inner, owner or op)
-                    results = tuple(inner.get(x, x) for x in body.outputs.values())
-                else:
-                    # A body may serve many ops, so what is in it is copied even if nothing changes.
-                    new = b.emit(op.kind, operands, op.attrs, name=op.name, sources=op.sources)
-                    owners[new], results = owner or op, new.results
-                for old, result in zip(op.results, results):
-                    if result not in operands and result.producer:
-                        result.name = old.name
-                    values[old] = result
-
         values: dict[Value, Value] = {}
-        add(whole.ops, values, None)
-        return Flat(
-            whole, b.build({name: values.get(x, x) for name, x in whole.outputs.items()}), values, owners
-        )
+
+        def add(op: Op, operands: list[Value], owner: Op | None = None) -> Sequence[Value]:
+            if op.kind == "fused":
+                results = inline(decomposition(op), operands, partial(add, owner=owner or op))
+            else:
+                # A body may serve many ops, so what is in it is copied even if nothing changes.
+                new = b.emit(op.kind, operands, op.attrs, name=op.name, sources=op.sources)
+                owners[new], results = owner or op, new.results
+            for old, result in zip(op.results, results):
+                if result not in operands and result.producer:
+                    result.name = old.name
+            values.update(zip(op.results, results) if owner is None else ())
+            return results
+
+        outputs = inline(whole, whole.inputs.values(), add)
+        return Flat(whole, b.build(dict(zip(whole.outputs, outputs))), values, owners)
 
     @cached_property
     def positions(self) -> Mapping[Value, int]:
@@ -66,30 +73,6 @@ def sources_within(op: Op, owner: Op) -> tuple[str, ...]:
     return op.sources if op.sources and set(op.sources) <= set(owner.sources) else owner.sources
 
 
-def cone(outputs: Iterable[Value], stop: Container[Value] = (), through: Value | None = None) -> Graph:
-    """What values need, back to those in `stop` but past `through`. The order follows from structure alone."""
-    outputs = list(outputs)
-    inputs: dict[Value, None] = {}
-    ops: dict[Op, None] = {}
-    stack = [(value, False) for value in reversed(outputs)]
-    while stack:
-        value, ready = stack.pop()
-        op = value.producer
-        if op is None or (value in stop and value is not through):
-            if value.recipe is None:
-                inputs[value] = None
-        elif ready:
-            ops[op] = None
-        elif op not in ops:
-            stack += [(value, True), *((x, False) for x in reversed(op.operands))]
-    made = {result for op in ops for result in op.results}  # a sibling of a wanted result is not an input
-    return Graph(
-        {f"in{index}": value for index, value in enumerate(x for x in inputs if x not in made)},
-        tuple(ops),
-        {f"out{index}": value for index, value in enumerate(outputs)},
-    )
-
-
 def varying(graph: Graph) -> set[Value]:
     """The values that depend on an input."""
     found = set(graph.inputs.values())
@@ -97,11 +80,6 @@ def varying(graph: Graph) -> set[Value]:
         if not found.isdisjoint(op.operands):
             found.update(op.results)
     return found
-
-
-def primitives(graph: Graph) -> Iterator[Op]:
-    for op in graph.ops:
-        yield from primitives(decomposition(op)) if definition(op.kind).composite else (op,)
 
 
 def rounded_step(op: Op, operands: Sequence[Data]) -> Sequence[Data]:
@@ -114,25 +92,12 @@ def stream(
     step: Evaluator = evaluate_op,
     constant: Callable[[Value], Data] = constant_data,
 ) -> Iterator[tuple[Value, Data]]:
-    """Each input and each result in turn, and any constant output. A tensor is dropped after its last use."""
-    held = {value: inputs[value] for value in graph.inputs.values()}
-    yield from list(held.items())
-    for op in graph.ops:
-        results = step(op, [held[x] if x in held else constant(x) for x in op.operands])
-        for operand in op.operands:
-            if graph.users[operand][-1] is op:
-                held.pop(operand, None)
-        for value, data in zip(op.results, results):
-            if graph.users.get(value):
-                held[value] = data
-            yield value, data
-    yield from ((value, constant(value)) for value in graph.outputs.values() if value.recipe)
+    """Each value's data in turn, by default from the reference."""
+    return walk.stream(graph, inputs, step, constant)
 
 
 def run(graph: Graph, inputs: Held, step: Evaluator = evaluate_op) -> list[Data]:
-    outputs = set(graph.outputs.values())
-    kept = {value: data for value, data in stream(graph, inputs, step) if value in outputs}
-    return [kept[value] for value in graph.outputs.values()]
+    return list(interpret(graph, map(inputs.__getitem__, graph.inputs.values()), step, constant_data))
 
 
 class Reference:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from npusim.ir import BF16, F16, F32, DType, Graph, Op, Recipe, Value
+from npusim.ir.traits import is_matrix
 from npusim.ops.bounds import roundoff
 from npusim.quant import Format
 from npusim.verify.codes import Unrounder, has_codes
@@ -71,7 +72,7 @@ class _Idealiser:
         if attrs.get("to") in (F32, F16, BF16):
             if op.kind in ("cast", "dequantize"):
                 return [b.convert(operands[0], F32)]
-            attrs["to"] = None if op.kind in ("matmul", "conv") else F32
+            attrs["to"] = None if is_matrix(op) else F32
         cached = any(user.kind == "update" for user in self.graph.users.get(op.results[0], ()))
         if op.kind == "quantize" and self._drops_quantize and not cached:
             return operands

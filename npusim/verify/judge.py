@@ -9,10 +9,12 @@ import numpy as np
 
 from npusim.errors import NpusimError
 from npusim.ir import F32, Array, Data, Graph, Op, Value
+from npusim.ir.traits import primitives
+from npusim.ir.walk import cone
 from npusim.ops.bounds import ALGEBRA, Bound, enclose, real, roundoff
 from npusim.ops.reference import constant_data, round_to
 from npusim.runtime import Executable
-from npusim.verify.graphs import cone, primitives, rounded_step, run, stream
+from npusim.verify.graphs import rounded_step, run, stream
 from npusim.verify.ideal import Ideal, changes_quantisers, ideal_lowering, ideal_source
 from npusim.verify.kernels import execute
 from npusim.verify.measure import relative_error, scale_of
@@ -239,7 +241,7 @@ class Judge:
             )
         held = self._typed(cuts)
         overflows = spills_in(region.lowered, held) and not spills_in(region.source, held)
-        if self._foreign and not overflows and not any(map(_is_half_sum, primitives(region.lowered))):
+        if self._foreign and not overflows and not any(map(_is_half_sum, primitives(region.lowered.ops))):
             return None  # another format need not say in which type an activation is worked out
         (allowed,) = enclose(region.source, held)
         allowed_gap = (

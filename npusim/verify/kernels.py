@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from npusim.ir import Builder, Data, Graph, Op, Value, definition
+from npusim.ir import Builder, Data, Graph, Op, Value
+from npusim.ir.traits import only_moves
 from npusim.ops.bounds import Bound, enclose, real
 from npusim.ops.reference import constant_data, widen
 from npusim.quant import Quantised
@@ -90,8 +91,7 @@ class Kernels:
     def _check(self, op: Op, executable: Executable, given: dict[str, Data]) -> Miss | None:
         graph = executable.graph
         constants = {x: constant_data(x) for x in graph.constants}
-        moves = definition(op.kind).family in ("view", "movement")
-        for probe in [REAL] if moves else [REAL, *PATTERNS]:
+        for probe in [REAL] if only_moves(op) else [REAL, *PATTERNS]:
             rng = generator(probe)
             inputs = {
                 name: given[name] if probe == REAL else drawn(probe, x, given[name], rng)

@@ -10,7 +10,8 @@ from itertools import permutations
 
 import numpy as np
 
-from npusim.ir import BF16, F16, F32, Array, Graph, Op, Shape, Value
+from npusim.ir import BF16, F16, F32, Array, Graph, Op, Shape, Value, definition
+from npusim.ir.traits import is_matrix, is_product, only_presents
 from npusim.ops.bounds import real
 from npusim.verify.graphs import Held, stream, varying
 from npusim.verify.ideal import ideal_lowering
@@ -21,8 +22,6 @@ from npusim.verify.weights import WeightTracer, plain
 # Distances between sketches. Unrelated tensors are at about 0.7.
 _SAME, _DIFFERENT, _UNRELATED = 2.0**-16, 2.0**-8, 0.25
 _NEARBY = 16  # source values on either side, in each of two orders, that a value is compared with
-_DRESSING = ("reshape", "transpose", "cast")
-_MATRIX_KINDS = ("matmul", "conv", "matmul_integer", "conv_integer", "gather")
 
 
 @dataclass(frozen=True)
@@ -48,6 +47,13 @@ def sketches(graph: Graph, inputs: Held) -> dict[Value, Array]:
     return {value: sketch(real(data)) for value, data in stream(graph, inputs)}
 
 
+def _takes_weights(op: Op) -> bool:
+    """Whether an op is a lookup, or a product that its decomposition defines."""
+    op_def = definition(op.kind)
+    product = is_product(op) if op_def.inlinable else op_def.family == "matrix"
+    return len(op.results) == 1 and (product or op_def.access == "reads part")
+
+
 def _widened(graph: Graph) -> set[Value]:
     """What the source computes in f32 from half-precision values: there, it asks for the precision."""
     varies, found = varying(graph), set[Value]()
@@ -57,7 +63,7 @@ def _widened(graph: Graph) -> set[Value]:
             stored = floats and floats[0].producer and floats[0].producer.kind == "gather"
             wide = bool(floats) and floats[0].dtype in (F16, BF16) and not stored
         else:
-            wide = bool(floats) and found.issuperset(floats) and op.kind not in _MATRIX_KINDS
+            wide = bool(floats) and found.issuperset(floats) and not _takes_weights(op)
         found.update(x for x in op.results if wide and x.type.element is F32)
     return found
 
@@ -66,7 +72,7 @@ def _before_factor(graph: Graph) -> set[Value]:
     """Products, and their sums with constants, that are yet to be scaled by one, as batch norm does."""
     varies, found = varying(graph), set[Value]()
     for op in graph.ops:
-        chain = [op.results[0]] if op.kind in ("matmul", "conv") and op.operands[1] not in varies else []
+        chain = [op.results[0]] if is_matrix(op) and op.operands[1] not in varies else []
         while chain and len(users := graph.users.get(chain[-1], ())) == 1:
             user = next(iter(users))
             if user.kind not in ("add", "sub", "mul", "div") or len(varies.intersection(user.operands)) > 1:
@@ -197,12 +203,12 @@ class Linker:
         """Matrix ops that use the same weights. These hold even after a fault has spoilt every value."""
         theirs = defaultdict(list)
         for op in self._source.ops:
-            for w in op.operands[:2] if op.kind in _MATRIX_KINDS else ():
+            for w in op.operands[:2] if _takes_weights(op) else ():
                 if w.recipe:
                     theirs[op.kind, *leaves(w.recipe)].append(op)
         links: Links = {}
         for op in self._lowered.ops:
-            for w in op.operands[:2] if op.kind in _MATRIX_KINDS else ():
+            for w in op.operands[:2] if _takes_weights(op) else ():
                 restored = self._weights.restored(w) if w.recipe else None
                 if restored and len(found := theirs[op.kind, *leaves(restored)]) == 1:
                     pairs = ((op.operands[0], found[0].operands[0]), (op.result, found[0].result))
@@ -305,7 +311,8 @@ class _Likeness:
         op = value.producer
         return (
             op is not None
-            and op.kind in _DRESSING
+            and only_presents(op)
+            and value.type.size == op.operands[0].type.size
             and self.least(op.operands[0]) <= 2 * self.least(value) + _DIFFERENT
         )
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from npusim.ir import F16, Data, Graph, Op, decomposition, definition
+from npusim.ir import F16, Data, Graph, Op, decomposition
+from npusim.ir.traits import is_composite, only_moves, primitives
 from npusim.ops.bounds import real
 from npusim.ops.reference import evaluate_op, round_to
-from npusim.verify.graphs import primitives, rounded_step, run
+from npusim.verify.graphs import rounded_step, run
 
 _GREATEST = F16.range[1]
 
@@ -27,11 +28,11 @@ def _is_f16(op: Op) -> bool:
 
 def spills_of(op: Op, operands: Sequence[Data]) -> list[Spill]:
     """Where finite operands give a value too large for fp16: in the op, or in those fused into it."""
-    if definition(op.kind).composite:
+    if is_composite(op):
         body = decomposition(op)
-        found = spills_in(body, operands) if any(map(_is_f16, primitives(body))) else []
+        found = spills_in(body, operands) if any(map(_is_f16, primitives(body.ops))) else []
         return found if op.kind == "fused" else [replace(spill, op=op) for spill in found]
-    if not _is_f16(op) or definition(op.kind).family in ("view", "movement"):
+    if not _is_f16(op) or only_moves(op):
         return []
     values = np.atleast_1d(real(evaluate_op(op, operands)[0]))
     if not (np.abs(values) > _GREATEST).any():

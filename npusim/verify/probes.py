@@ -6,9 +6,11 @@ import numpy as np
 
 from npusim.errors import NpusimError
 from npusim.ir import F32, I32, Array, Data, Graph, Op, Shape, Value
+from npusim.ir.traits import is_product, is_view
+from npusim.ir.walk import cone
 from npusim.ops.reference import round_to
 from npusim.ops.samples import is_mask
-from npusim.verify.graphs import Flat, Held, cone, run
+from npusim.verify.graphs import Flat, Held, run
 
 REAL = "model inputs"
 Pattern = Callable[[np.random.Generator, Shape], Array]
@@ -106,15 +108,15 @@ def _free_values(graph: Graph, masks: set[Value]) -> set[Value]:
 
 
 def _frees(op: Op, free: set[Value], graph: Graph) -> bool:
-    if op.kind in ("matmul", "conv", "matmul_integer", "conv_integer", "attention"):
+    if is_product(op) and len(op.results) == 1 < len(op.operands):
         return not op.attrs.get("raw") and op.operands[0] is not op.operands[1]
     if op.kind == "gather":
         table, indices = op.operands
         return table.recipe is not None and table.rank > 1 and indices.recipe is None
     # With a second reader, the other operand may depend on this one, as in x - mean(x).
     own = [x for x in op.operands if x in free and len(graph.users[x]) == 1]
-    if op.kind in ("reshape", "transpose"):
-        return bool(own)
+    if is_view(op):
+        return bool(own) and op.result.type.size == op.operands[0].type.size
     if op.kind in ("cast", "dequantize_linear"):
         return op.operands[0] in own and op.operands[0].dtype in (F32, I32) and op.result.type.is_float
     if op.kind in ("add", "sub"):

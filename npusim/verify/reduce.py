@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from typing import Any
 
 from npusim.errors import NpusimError
-from npusim.ir import Builder, Data, Graph, Op
+from npusim.ir import Builder, Data, Graph, Op, Value, interpret
+from npusim.ir.walk import cone
 from npusim.passes import PassRun
-from npusim.verify.graphs import Flat, cone, varying
+from npusim.verify.graphs import Flat, varying
 from npusim.verify.inputs import model_inputs
 from npusim.verify.kernels import narrowed
 from npusim.verify.regions import RegionPair
@@ -58,18 +60,17 @@ def _standalone(piece: Graph, old: int = -1, new: int = -1) -> Graph:
     def resized(sizes: Any) -> Any:
         return tuple(map(resized, sizes)) if isinstance(sizes, tuple) else new if sizes == old else sizes
 
-    b = Builder()
-    values = {
-        x: b.input(f"x{index}", resized(x.shape), x.type.element)
-        for index, x in enumerate(piece.inputs.values())
-    }
-    for x in piece.constants:
+    def cropped(x: Value) -> Value:
         assert x.recipe is not None
-        values[x] = b.constant(x.recipe.crop(tuple(map(range, resized(x.shape)))), x.name)
-    for op in piece.ops:
+        return b.constant(x.recipe.crop(tuple(map(range, resized(x.shape)))), x.name)
+
+    def add(op: Op, operands: list[Value]) -> tuple[Value, ...]:
         attrs = {name: resized(op.attrs[name]) for name in _SIZED_ATTRIBUTES if name in op.attrs}
-        values.update(zip(op.results, b.copy(op, [values[x] for x in op.operands], **attrs).results))
-    return b.build({f"y{index}": values[x] for index, x in enumerate(piece.outputs.values())})
+        return b.copy(op, operands, **attrs).results
+
+    b = Builder()
+    inputs = [b.input(f"x{i}", resized(x.shape), x.type.element) for i, x in enumerate(piece.inputs.values())]
+    return b.build({f"y{i}": x for i, x in enumerate(interpret(piece, inputs, add, cache(cropped)))})
 
 
 def _piece(ops: set[Op], graph: Graph) -> Graph:

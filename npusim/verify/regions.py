@@ -7,13 +7,13 @@ from functools import cached_property
 
 import numpy as np
 
-from npusim.ir import BF16, F16, Builder, Graph, Op, Value, definition
+from npusim.ir import BF16, F16, Builder, Graph, Op, Value
+from npusim.ir.traits import is_exact, primitives
+from npusim.ir.walk import cone
 from npusim.ops.idioms import reshaped
-from npusim.verify.graphs import cone, primitives
 from npusim.verify.links import Link, Links
 
 ACCUMULATOR = "accumulator"
-_NEVER_ROUND = {"max", "min", "neg", "abs", "select", "floor", "ceil", "round", "sort"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,9 +89,8 @@ def _like(b: Builder, cut: Value, wanted: Value, link: Link) -> Value:
 
 def _half_roundings(graph: Graph) -> Counter[str]:
     counts: Counter[str] = Counter()
-    for op in primitives(graph):
+    for op in primitives(graph.ops):
         element = op.results[0].type.element
-        moves = op.kind in _NEVER_ROUND or definition(op.kind).family in ("view", "movement")
-        counts[str(element)] += element in (F16, BF16) and not moves
+        counts[str(element)] += element in (F16, BF16) and not is_exact(op)
         counts[ACCUMULATOR] += op.attrs.get("acc") is F16
     return counts

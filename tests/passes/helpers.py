@@ -4,9 +4,9 @@ import numpy as np
 
 import npusim
 from npusim.ir import Builder, DType, Source, TensorType, verify_graph
+from npusim.ir.traits import is_view
 from npusim.ops import evaluate
 from npusim.ops.samples import sample_inputs
-from npusim.passes.kinds import VIEWS
 
 
 def graph_of(build, **shapes):
@@ -41,7 +41,7 @@ def compiled(graph, *target, **options):
 
 def labels(program):
     """The ops that compute."""
-    return [op.label for op in program.graph.ops if op.kind not in VIEWS]
+    return [op.label for op in program.graph.ops if not is_view(op)]
 
 
 def misses(program, rule):

@@ -8,9 +8,9 @@ as the residual of a pre-norm block has, and is then a second result.
 from dataclasses import dataclass
 from math import prod
 
-from npusim.ir import Graph, Op
+from npusim.ir import Graph, Op, definition
+from npusim.ir.traits import is_elementwise
 from npusim.passes.base import Context
-from npusim.passes.kinds import NORMS, is_elementwise
 
 ELEMENTWISE, ADD_NORM = "elementwise", "add_norm"
 # The fusion of each kind of op with the elementwise ops after it.
@@ -59,7 +59,7 @@ class _Grouping:
                 self._chain(op)
         # Last, because an add that follows a product is better off as its epilogue.
         for op in graph.ops:
-            if op.kind in NORMS and op in self.groups:
+            if definition(op.kind).norm and op in self.groups:
                 self._take_add(op)
 
     def _followers(self, op: Op) -> list[Group]:

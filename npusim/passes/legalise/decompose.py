@@ -2,8 +2,8 @@
 
 from npusim.ir import Builder, Value, decomposition
 from npusim.ir.rewrite import Match, op, rule
+from npusim.ir.traits import is_composite
 from npusim.passes.base import rule_pass
-from npusim.passes.kinds import is_composite
 from npusim.passes.simplify import TIDYING
 
 

@@ -4,11 +4,10 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from npusim.errors import NpusimError
-from npusim.ir import BF16, F16, F32, Builder, DType, Graph, Op, Value
+from npusim.ir import BF16, F16, F32, Builder, DType, Graph, Op, Value, definition
 from npusim.ir.rewrite import Match, op, rule
 from npusim.passes.base import Context, Pass
 from npusim.passes.fusion.regions import open_regions, within_regions
-from npusim.passes.kinds import NORMS
 from npusim.passes.precision.amp_lists import COLOURS, Colour, load_colours
 from npusim.passes.precision.retype import cast_from, chosen_dtypes, fixed_operands, retyped
 from npusim.passes.precision.tied import keep_tied
@@ -65,9 +64,8 @@ class _Policy:
 
 
 def _fixed(op: Op) -> Collection[int]:
-    """A norm's parameters and an attention mask join f32 arithmetic, so nothing is gained by narrowing them."""
-    spared = range(1, 3) if op.kind in NORMS else (3,) if op.kind == "attention" else ()
-    return {*fixed_operands(op), *spared}
+    op_def = definition(op.kind)
+    return {*fixed_operands(op), *op_def.places(len(op.operands), *op_def.wide)}
 
 
 def _has_floats(op: Op) -> bool:

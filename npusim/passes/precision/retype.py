@@ -2,21 +2,14 @@
 
 from collections.abc import Collection, Mapping
 
-from npusim.ir import F16, I32, Builder, DType, Op, Value
-
-# In these a tiny constant is a guard against zero, as in `x / max(norm, 1e-12)`, and raising it to the least f16
-# errs by no more than that. A product would multiply the error.
-_GUARDING = ("add", "sub", "max", "min", "select", "eq", "lt", "le")
+from npusim.ir import F16, I32, Builder, DType, Op, Value, definition
+from npusim.ir.traits import is_elementwise, is_exact
 
 
 def fixed_operands(op: Op) -> Collection[int]:
     """The operands that keep their dtype: accumulators, the scales of integer codes, and caches."""
-    count = len(op.operands)
-    if op.kind in ("update", "dequantize_linear"):
-        return range(count)
-    if op.kind in ("quantize_linear", "rescale"):
-        return range(1, count)
-    fixed = [count - 1] if op.attrs.get("resume") else []
+    count, op_def = len(op.operands), definition(op.kind)
+    fixed = op_def.places(count, *op_def.fixed) + [count - 1] * op.attrs.get("resume", False)
     if op.kind == "attention":
         fixed += [i for i in (1, 2) if (made := op.operands[i].producer) and made.kind == "update"]
     return fixed
@@ -34,7 +27,11 @@ def cast_from(value: Value) -> Value | None:
 
 def _converted(b: Builder, x: Value, to: DType, reader: Op) -> Value:
     if x.recipe is not None:
-        guards = to is F16 and reader.kind in _GUARDING
+        # A tiny constant may guard against zero, as in `x / max(norm, 1e-12)`. Raising it to the least f16 errs by
+        # no more than that, unless a product multiplies the error.
+        guards = to is F16 and (
+            reader.kind in ("add", "sub") or (is_elementwise(reader) and is_exact(reader))
+        )
         return b.constant(x.recipe.cast(to, keep_nonzero=guards), x.name)  # unlike the op, it saturates
     return b.convert(cast_from(x) or x, to)
 

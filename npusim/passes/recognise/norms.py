@@ -4,7 +4,7 @@ from math import inf
 
 from npusim.ir import F32, Builder, Extent, Op, Value
 from npusim.ir.rewrite import Match, Operand, Pattern, either, op, rule, scalar, stands_for
-from npusim.passes.kinds import NORMS
+from npusim.passes.kinds import kinds_where
 from npusim.passes.recognise.pieces import like_x, over, square
 
 
@@ -101,7 +101,10 @@ def _fits_the_axes(m: Match) -> str | None:
     return like_x(m) or (f"{list(shape)} varies along an axis that is not normalised" if beyond else None)
 
 
-@rule(op("mul", op(NORMS, "x").named("norm"), "parameter").given(_is_parameter), _fits_the_axes)
+@rule(
+    op("mul", op(kinds_where(lambda x: x.norm), "x").named("norm"), "parameter").given(_is_parameter),
+    _fits_the_axes,
+)
 def norm_gamma(b: Builder, m: Match) -> Value:
     """A norm absorbs its scale."""
     norm = m.op("norm")
@@ -146,9 +149,6 @@ def log_softmax(b: Builder, m: Match) -> Value:
     return _along_the_sum(b, "log_softmax", m)
 
 
-_WIDENING = (*NORMS, "mean", "softmax", "log_softmax", "gelu", "silu", "sigmoid", "leaky_relu")
-
-
 def _half_input(composite: Op) -> Value | None:
     cast = composite.operands[0].producer
     if cast and cast.kind == "cast" and cast.result.dtype is F32 and composite.attrs.get("acc", F32) is F32:
@@ -156,7 +156,8 @@ def _half_input(composite: Op) -> Value | None:
     return None
 
 
-_WIDENED = op("cast", op(_WIDENING).named("wide")).deriving("x", lambda m: _half_input(m.op("wide")))
+_WIDE = op(kinds_where(lambda x: x.widens)).named("wide")
+_WIDENED = op("cast", _WIDE).deriving("x", lambda m: _half_input(m.op("wide")))
 
 
 @rule(_WIDENED.given(lambda m: m["x"].type == m.root.result.type))

@@ -4,9 +4,9 @@ import numpy as np
 
 from npusim.ir import Box, Builder, Op, Value
 from npusim.ir.rewrite import Match, op, rule
+from npusim.ir.traits import is_elementwise, is_view
 from npusim.ops.idioms import sliced
 from npusim.ops.views import slice_box
-from npusim.passes.kinds import is_elementwise
 
 _MAX_TABLE_OPS = 16
 
@@ -67,7 +67,7 @@ def _keeps_columns(op: Op) -> bool:
     if op.kind == "gather":
         return op.attrs["axis"] != last and not op.operands[0].type.quantised
     uniform = all(other.shape[-1:] in ((), (1,)) for other in op.operands[1:])
-    return op.kind in ("reshape", "broadcast") or (uniform and is_elementwise(op))
+    return is_view(op) or (uniform and is_elementwise(op))
 
 
 def _doubling(table: Value) -> tuple[Value, list[Op]] | None:
