@@ -24,7 +24,7 @@ _RESULTS = {None: types.void, "word": types.int64, "pointer": types.CPointer(typ
 _WORD = ir.IntType(64)
 
 
-class _HostCodegen(codegen.JITCPUCodegen):
+class _HostCodegen(codegen.JITCPUCodegen):  # type: ignore[misc]
     """Compiles for the CPU that the kernels were written for, whatever Numba's own settings say."""
 
     def _get_host_cpu_name(self) -> str:

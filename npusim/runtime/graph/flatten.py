@@ -101,8 +101,8 @@ class Deferred(Recipe):
 
         for each in sorted(found, key=lambda recipe: recipe._serial):
             old = each._op
-            new = b.emit(old.kind, list(map(rebuilt, old.operands)), old.attrs, name=old.name)
-            made[each] = new.results[each._index]
+            again = b.emit(old.kind, list(map(rebuilt, old.operands)), old.attrs, name=old.name)
+            made[each] = again.results[each._index]
         return b.build({"value": made[self]})
 
 

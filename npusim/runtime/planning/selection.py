@@ -50,7 +50,7 @@ def _pattern(term: Term) -> Pattern:
     if not term.terms:
         typed = either(name).given(lambda m: m[name].dtype == term.dtype)
         return typed.given(lambda m: _repeats(m, name)) if term.is_parameter else typed
-    found = op(term.kind, *map(_pattern, term.terms), **term.attrs).named(name)
+    found = op(term.kind, *map(_pattern, term.terms), shared=False, **term.attrs).named(name)
     if term.kind in ("max", "min") and DType(term.dtype).is_float:  # Of two zeros, these give the second.
         return found.given(lambda m: m.op(name).operands[0] is m[term.terms[0].text])
     return found
