@@ -11,7 +11,7 @@ from npusim.errors import NpusimError
 from npusim.ir.graph import Graph, Op, Value
 from npusim.ir.names import Names
 from npusim.ir.recipes import Held, Recipe
-from npusim.ir.registry import OpDef, definition
+from npusim.ir.registry import OpDef, as_meant, definition
 from npusim.ir.types import F32, Data, DType, TensorType
 from npusim.ir.walk import inline
 from npusim.limits import MAX_NODES
@@ -79,7 +79,7 @@ class Builder:
         name = self._names.claim(name or (self._origin[0] if self._origin else kind))
         if sources is None:
             sources = self._origin[1] if self._origin else (name,)
-        op_def, types = definition(kind), tuple(operand.type for operand in operands)
+        op_def, types = definition(as_meant(kind)), tuple(operand.type for operand in operands)
         try:
             attrs = op_def.complete(attrs, types[0].rank if types else 0)
             result_types = _infer(op_def, types, tuple(attrs.items()))

@@ -164,9 +164,25 @@ def register(op: OpDef) -> None:
     if scope is None or op.rule.__module__.startswith("npusim."):
         _DEFINITIONS[op.kind] = op
         return
-    if op.kind in _DEFINITIONS:
+    if op.kind in _DEFINITIONS and not _DEFINITIONS[op.kind].inlinable:
         raise NpusimError(f"'{op.kind}' is a built-in op; give yours another name")
     scope[op.kind] = definition(unlisted(op))
+
+
+def shadows(kind: str) -> bool:
+    """Whether this is the kind of a plugin's op that has the name of a built-in one."""
+    return isinstance(kind, _ScopedKind) and kind in _DEFINITIONS
+
+
+def as_meant(kind: str) -> str:
+    """A plugin's op where the plugin's own code names it. In npusim's code the name is the built-in op's."""
+    scope = _SCOPE.get()
+    if not scope or kind not in scope or isinstance(kind, _ScopedKind):
+        return kind
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_qualname in ("as_meant", "Builder.emit", "Builder.op", "op"):
+        frame = frame.f_back
+    return kind if not frame or frame.f_globals["__name__"].startswith("npusim.") else scope[kind].kind
 
 
 def unlisted(op: OpDef) -> str:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from npusim import NpusimError
-from npusim.ir import definitions
+from npusim.ir import definition, definitions
 from npusim.ir.text import from_text, load_text, save
 from npusim.passes import Options, Plugin, graph_pass, lower
 from npusim.target import load_target
@@ -17,11 +17,38 @@ GRAPH = graph_of(lambda b, x: b.mul(b.tanh(b.log(b.add(1, b.exp(x)))), x), x=(4,
 
 def test_a_plugins_op_runs_and_is_timed_but_reaches_no_other_compile():
     program = compiled(GRAPH, plugin=MISH)
-    assert "mish" not in definitions()
+    assert definition(program.graph.ops[0].kind) is not definitions()["mish"]
     assert labels(compiled(GRAPH)) == ["exp+add+log+tanh+mul"]
     x = np.float32([-2, 0, 1, 3])
     np.testing.assert_allclose(run(program, x=x), x * np.tanh(np.logaddexp(0, x)), rtol=1e-6)
     assert [op.op for op in program.estimate().ops] == ["mish"]
+
+
+SHADOWING = """
+from npusim.passes import composite, op, rule
+
+@composite
+def softplus(b, x):
+    return b.neg(x)
+
+@composite
+def resize(b, x):
+    return b.add(x, x)
+
+@rule(op("abs", "x"))
+def own(b, m):
+    return b.resize(b.softplus(m["x"]))
+"""
+
+
+def test_a_plugins_op_may_have_the_name_of_a_built_in_composite_without_changing_it(tmp_path):
+    (plugin := tmp_path / "mine.py").write_text(SHADOWING)
+    x = np.float32([-2, 0, 1, 3, 4, 5, 6])
+    graph = graph_of(lambda b, x: b.add(b.mish(b.softplus(x)), b.abs(x)), x=x.shape)
+    smooth = np.logaddexp(0, x)
+    for options in ({}, {"set": {"ops.composites": []}}):
+        got = run(compiled(graph, plugin=plugin, **options), x=x)
+        np.testing.assert_allclose(got, smooth * np.tanh(np.logaddexp(0, smooth)) - 2 * x, rtol=1e-5)
 
 
 def test_a_plugins_rule_can_be_disabled_and_its_op_decomposed():
@@ -80,7 +107,7 @@ HEADER = "from npusim.passes import *\nfrom npusim import Builder\n"
         ),
         ("@graph_pass\ndef fuse(graph, context): return graph", "two passes named 'fuse'"),
         ("@graph_pass(after='fuze')\ndef p(graph, context): return graph", "did you mean 'fuse'"),
-        ("@composite\ndef relu(b, x): return x", "mine.py:3: .*relu"),
+        ("@composite\ndef exp(b, x): return x", "mine.py:3: .*exp"),
     ],
 )
 def test_a_broken_plugin_is_told_where(tmp_path, text, message):
@@ -125,7 +152,8 @@ def test_lower_writes_a_model_that_loads_again_and_a_refusal_leaves_it_alone(cli
 
 def test_text_with_a_plugins_op_needs_that_plugin(cli, tmp_path):
     model = tmp_path / "model.mlir"
-    save(compiled(GRAPH, plugin=MISH).graph, model)
-    assert "npusim.tanh" in cli("lower", model, "--plugin", MISH, "--passes", "decompose").out
+    (plugin := tmp_path / "mine.py").write_text(MISH.read_text().replace("mish", "mine"))
+    save(compiled(GRAPH, plugin=plugin).graph, model)
+    assert "npusim.tanh" in cli("lower", model, "--plugin", plugin, "--passes", "decompose").out
     refusal = cli("lower", model)
-    assert (refusal.code, "unknown op 'mish'" in refusal.err) == (2, True)
+    assert (refusal.code, "unknown op 'mine'" in refusal.err) == (2, True)

@@ -10,7 +10,7 @@ from typing import Any
 import ml_dtypes
 
 from npusim.ir.graph import Op, Value
-from npusim.ir.registry import definition
+from npusim.ir.registry import as_meant, definition, shadows
 from npusim.ir.types import DType
 
 
@@ -97,7 +97,7 @@ def op(
     one unit in its last place. With no operands given, any fit. Commutative ops match in both orders.
     The result of a `shared` op may have other readers, for whom it stays in the graph.
     """
-    wanted = None if kinds is None else frozenset([kinds] if isinstance(kinds, str) else kinds)
+    wanted = None if kinds is None else frozenset(map(as_meant, [kinds] if isinstance(kinds, str) else kinds))
     return _Op(wanted, tuple(map(_pattern, operands)), shared, attrs)
 
 
@@ -130,6 +130,8 @@ class _Op(Pattern):
     def matches(self, value: Value, found: Match) -> Iterator[Match]:
         op = value.producer
         if op is None or (self.kinds is not None and op.kind not in self.kinds):
+            return
+        if self.kinds and shadows(op.kind) and not any(map(shadows, self.kinds)):
             return
         if self.operands and len(self.operands) != len(op.operands):
             return

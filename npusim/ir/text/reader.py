@@ -13,6 +13,7 @@ from npusim.ir.attributes import require
 from npusim.ir.builder import Builder
 from npusim.ir.graph import Graph, Value
 from npusim.ir.recipes import Held
+from npusim.ir.registry import definitions
 from npusim.ir.text.printer import spell_type
 from npusim.ir.text.spelling import VERSION
 from npusim.ir.text.syntax import Parser, Statement, Symbol, groupwise_format
@@ -135,6 +136,7 @@ class _Reader:
         attrs = {name: _attribute(attr) for name, attr in statement.attrs.items()} | bodies
         host = attrs.pop("host", False) is True
         name = statement.name or statement.results[0]
+        kind = known.kind if (known := definitions().get(kind)) else kind  # a plugin's op comes first
         op = b.emit(kind, operands, attrs, name=name, sources=statement.sources, host=host)
         if [result.type for result in op.results] != statement.result_types:
             expected = ", ".join(spell_type(result.type) for result in op.results)
