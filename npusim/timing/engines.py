@@ -84,18 +84,16 @@ def _matmul(op: Op, shape_of: ShapeOf, target: Target) -> tuple[Count, Count]:
     count, n, k = prod(weights[:-2]), result[-1], weights[-1 if op.attrs["transpose_b"] else -2]
     m, held = prod(result[:-1]) / count, op.operands[1].type
     group = held.format.group if held.quantised else None
-    cycles = {
-        "matrix": array_cycles(target.matrix, target.operand_type(op), m, n, k, count, group),
-        "vector": 0,
-    }
-    converted = target.operand_type(op) in target.vector.convert_cycles
+    operand = target.operand_type(op)
+    cycles = {"matrix": array_cycles(target.matrix, operand, m, n, k, count, group), "vector": 0}
+    converted = operand in target.vector.convert_cycles
     if converted and target.matrix.transposed_cycles and _against_layout(op, target.matrix.columns):
-        steps = count * m * n * k * target.cores / target.macs_per_cycle(target.operand_type(op))
+        steps = count * m * n * k * target.cores / target.macs_per_cycle(operand)
         cycles["matrix"] += steps * target.matrix.transposed_cycles
     if held.quantised:
         rules, sums = target.weights, up(k / group) if group else k / held.shape[-1]
         cycles[rules.scale_engine] += m * n * sums / rules.scales_per_cycle
-        if held.format.bits == 4:
+        if held.format.bits < 8:
             cycles[rules.unpack_engine] += n * k / rules.unpack_per_cycle
     return cycles["matrix"], cycles["vector"]
 

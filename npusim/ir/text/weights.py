@@ -112,9 +112,8 @@ class WeightsFile:
                 rows, box = box[0], (range(len(box[0])), *box[1:])
             with self._watched.unchanged(held_open=True):
                 arrays = [self._read(key, rows) for key in layout]
-            if type.quantised:
-                return Quantised(type.format, type.shape[-1], *arrays)[as_slices(box)]
-            return np.asarray(arrays[0][as_slices(box)], type.dtype.numpy)
+            data = type.from_parts(arrays)[as_slices(box)]
+            return data if type.quantised else np.asarray(data, type.dtype.numpy)
 
         return Source(type, fetch)
 

@@ -121,9 +121,7 @@ class _Group:
         for part in range(0, count, 4):
             left = [(row + ROW_HEADER).cast(dot.activation) + (k + part * dot.depth) for row in self.rows]
             lines = range(part, min(part + 4, count))
-            dot.accumulate(
-                self.sums, left, [[record.line(first + i) for record in self.records] for i in lines]
-            )
+            dot.accumulate(self.sums, left, [[x.line(first + i) for x in self.records] for i in lines])
         for record in prefetched:
             record.prefetch_lines(first, count)
 
