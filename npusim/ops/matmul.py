@@ -78,6 +78,11 @@ def _dequantize(op: Op, x: Quantised) -> Array:
     return x.dequantise()
 
 
+def sums_codes(a: TensorType, b: TensorType) -> bool:
+    """Whether a product sums each group's codes exactly, as integers. Any other dequantises its operands."""
+    return a.quantised and b.quantised and a.format.encoding.affine and b.format.encoding.affine
+
+
 def product_types(a: TensorType, b: TensorType, acc: DType, to: DType | None) -> tuple[DType, DType]:
     """The dtypes of the raw accumulator and of the result, for a product of these operands."""
     require(acc in (F32, F16), "acc must be f32 or f16")
@@ -96,7 +101,7 @@ def product_types(a: TensorType, b: TensorType, acc: DType, to: DType | None) ->
         require(
             a.format == activation_format(group), "activations must be as quantize makes them, in b's groups"
         )
-        return (F32 if group else I32), to or F32
+        return (I32 if sums_codes(a, b) and not group else F32), to or F32
     require(a.is_float, "expected float, i8, u8, i16 or quantised operands")
     widens = a.element is F32 and b.is_float  # exact, so weights can stay as narrow as they are stored
     require(b.quantised or b.element is a.element or widens, "expected operands of one dtype; add a cast")
@@ -149,7 +154,7 @@ def _matmul_sum(op: Op) -> tuple[int, int] | None:
 
 def _matmul_bound(op: Op, operands: Sequence[Enclosure], arithmetic: Arithmetic) -> Bound:
     steps: Any
-    if (a := op.operands[0].type).quantised:
+    if sums_codes(a := op.operands[0].type, op.operands[1].type):
         steps = 2 * a.format.groups(a.shape[-1])  # codes sum exactly
     else:  # Adding a zero is exact, so a sparse row has a tight bound.
         rows = as_bound(operands[0])
@@ -175,7 +180,12 @@ def _matmul(op: Op, a: Data, b: Data, start: Array | None = None) -> Any:
     times i4, i8 or i16 gives i64, the wide accumulator. `b` may be a half type beside an f32 `a`. It may also be
     quantised, and then `a` may be too. The result has the dtype `to`, by default that of `a`, or f32 if `a`
     is quantised."""
-    if isinstance(a, Quantised) and isinstance(b, Quantised) and b.format.group is None:
+    if (
+        isinstance(a, Quantised)
+        and isinstance(b, Quantised)
+        and b.format.group is None
+        and sums_codes(*(x.type for x in op.operands[:2]))
+    ):
         return _per_channel(op, a, b, start)
     left, right = (x.dequantise() if isinstance(x, Quantised) else x for x in (a, b))
     product = exact_product(left, right.swapaxes(-1, -2) if op.attrs["transpose_b"] else right)

@@ -55,7 +55,7 @@ def _sample_quantised(type: TensorType, rng: np.random.Generator) -> Quantised:
         zeros = rng.integers(low, high + 1, groups)
     elif format.zero == "offset":
         zeros = rng.standard_normal(groups)
-    scales = rng.uniform(2, 6, groups) / (high - low)
+    scales = rng.uniform(2, 6, groups) / np.ptp(format.level_range)
     return Quantised.from_codes(format, rng.integers(low, high + 1, shape), scales, zeros)
 
 

@@ -25,6 +25,7 @@ class Format:
     """Codes that share a scale in groups along a tensor's last axis.
 
     A value is `code * scale`, `(code - point) * scale` or `code * scale + offset`, as `zero` says.
+    The codes of a table or a float are unsigned, stand for their levels, and have no zero.
     `group` is None when a whole row is one group. The last group of a row may be shorter.
     """
 
@@ -40,6 +41,10 @@ class Format:
         for field, choices in (("scale", _SCALE_DTYPES), ("zero", ZEROS)):
             if (given := getattr(self, field)) not in choices:
                 raise NpusimError(f"{field} is one of {', '.join(choices)}, not {given}")
+        if not self.encoding.affine:
+            if self.zero != "none":
+                raise NpusimError(f"{self.encoding.name} has no zero point or offset")
+            object.__setattr__(self, "signed", False)
 
     def __str__(self) -> str:
         group = f":g{self.group}" if self.group else ""
@@ -58,6 +63,10 @@ class Format:
         """The least and the greatest code."""
         low = -(1 << self.bits - 1) if self.signed else 0
         return low, low + (1 << self.bits) - 1
+
+    @property
+    def level_range(self) -> tuple[float, float]:
+        return self.code_range if self.encoding.affine else self.encoding.range
 
     def group_size(self, length: int) -> int:
         """The number of values in a full group of a row of this length."""

@@ -69,6 +69,11 @@ class Quantised:
     def unpacked_codes(self) -> NDArray[Any]:
         return unpack(self.codes, self.format.encoding.slot, self.format.signed, self.length)
 
+    def levels(self) -> NDArray[Any]:
+        """What each code stands for, before its zero and its scale."""
+        row, codes = self.format.encoding, self.unpacked_codes()
+        return codes if row.affine else row.levels[codes]
+
     def unpacked_zeros(self) -> NDArray[Any] | None:
         """One zero point or offset for each group."""
         if self.zeros is None or self.format.zero == "offset":
@@ -81,7 +86,7 @@ class Quantised:
         return np.repeat(per_group.astype(np.float64), size, axis=-1)[..., : self.length]
 
     def dequantise(self) -> NDArray[np.float64]:
-        codes, scales, zeros = self.unpacked_codes(), self.spread(self.scales), self.unpacked_zeros()
+        codes, scales, zeros = self.levels(), self.spread(self.scales), self.unpacked_zeros()
         if zeros is None:
             return np.asarray(codes * scales)
         zeros = self.spread(zeros)

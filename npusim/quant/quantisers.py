@@ -44,7 +44,7 @@ def _stored(scales: Array, format: Format) -> Array:
 
 def _default(values: Array, format: Format) -> tuple[Array, Array, Array | None]:
     """Codes are chosen with the stored scale, and ties round to even."""
-    low, high = format.code_range
+    low, high = format.level_range
     points = None
     if format.zero == "offset":
         least = values.min(axis=-1, keepdims=True)
@@ -56,11 +56,13 @@ def _default(values: Array, format: Format) -> tuple[Array, Array, Array | None]
         greatest = np.maximum(values.max(axis=-1, keepdims=True), 0)
         scales = _stored((greatest - least) / (high - low), format)
         points = np.clip(np.rint(-least / scales) + low, low, high).astype(np.int16)
-    elif format.bits < 8:
+    elif format.bits < 8 and -low > high:  # The extreme takes the level that has no opposite.
         scales = _stored(_signed_extreme(values) / low, format)
     else:
         scales, low = _stored(np.abs(_signed_extreme(values)) / high, format), -high
     codes = values / scales
+    if not format.encoding.affine:
+        return format.encoding.nearest(codes), scales, None
     np.rint(codes, out=codes)
     if points is not None:
         codes += points

@@ -243,10 +243,14 @@ class Target(Section, frozen=True, kw_only=True):
     def operand_type(self, product: Op) -> Operand:
         """The type that sets a product's rate. Narrower weights are widened to it, and a float that the chip
         lacks, as in a decomposed attention, counts as the one that it has."""
-        x = product.operands[0].type
-        if not x.is_float:
+        x, w = (operand.type for operand in product.operands[:2])
+        if x.is_float:
+            wanted = str(x.dtype)
+        elif not x.quantised:
             return "i16" if x.element.bits > 8 else "i8"
-        return cast(Operand, str(x.dtype if self.types.has(x.dtype) else self.types.float_type or x.dtype))
+        elif (wanted := w.format.encoding.compute) == x.format.encoding.compute:
+            return wanted
+        return cast(Operand, wanted if self.types.has(wanted) else str(self.types.float_type or wanted))
 
     def macs_per_cycle(self, operand: Operand) -> float:
         """The whole chip's peak."""

@@ -1,14 +1,16 @@
 """A graph in the making, and the operands that can be drawn for its next op."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 import numpy as np
 from hypothesis import strategies as st
 
 from npusim.ir import F32, I32, I64, Builder, DType, Shape, TensorType, Value
 from npusim.ops.samples import sample
-from npusim.quant import INT4, INT8, Format
+from npusim.quant import Format
+from npusim.quant.encodings import ENCODINGS
+from npusim.quant.format import ZEROS, ScaleType, ZeroKind
 
 T = TypeVar("T")
 Accepts = Callable[[DType], bool]
@@ -34,16 +36,13 @@ def shapes(min_rank: int = 0, max_rank: int = 4, max_size: int = 37) -> st.Searc
     )
 
 
-def formats() -> st.SearchStrategy[Format]:
+@st.composite
+def formats(draw: st.DrawFn, groups: Sequence[int | None] = (None, 2, 6, 8, 16, 32, 128)) -> Format:
     """Groupwise formats of every kind."""
-    return st.builds(
-        Format,
-        encoding=st.sampled_from([INT4, INT8]),
-        signed=st.booleans(),
-        group=st.sampled_from([None, 2, 6, 8, 16, 32, 128]),
-        scale=st.sampled_from(["f16", "bf16", "f32"]),
-        zero=st.sampled_from(["none", "point", "offset"]),
-    )
+    row = draw(st.sampled_from(list(ENCODINGS.values())))
+    scale: ScaleType = draw(st.sampled_from(get_args(ScaleType)))
+    zero: ZeroKind = draw(st.sampled_from(ZEROS)) if row.affine else "none"
+    return Format(row, draw(st.booleans()), draw(st.sampled_from(groups)), scale, zero)
 
 
 class Drawing:

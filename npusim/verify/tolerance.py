@@ -72,10 +72,14 @@ def _rounded(values: Array, dtype: DType) -> Array:
 
 def _quantised(data: Quantised) -> Array:
     """Half a step, or a whole one at the ends, where a quantiser may clip; and what storing the scale loses."""
-    format, codes = data.format, data.unpacked_codes()
-    (low, high), (unit, spacing) = format.code_range, roundoff(DType(format.scale))
+    format = data.format
+    (low, high), (unit, spacing) = format.level_range, roundoff(DType(format.scale))
+    levels, steps = (
+        data.levels(),
+        1 if format.encoding.affine else format.encoding.steps[data.unpacked_codes()],
+    )
     scales = np.abs(data.scales.astype(np.float32))
     offsets = np.abs(np.asarray(data.zeros, np.float32)) if format.zero == "offset" else 0
     stored = (high - low) * (2 * unit * scales + spacing) + unit * offsets
     scales, stored = data.spread(scales), data.spread(stored)
-    return np.asarray(np.where((codes == low) | (codes == high), scales, scales / 2) + stored)
+    return np.asarray(np.where((levels == low) | (levels == high), scales, scales / 2) * steps + stored)

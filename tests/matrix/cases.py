@@ -5,19 +5,13 @@ from hypothesis import strategies as st
 
 from npusim import ops
 from npusim.ir import Builder, DType, TensorType
-from npusim.quant import INT4, INT8, Format, Quantised
+from npusim.quant import Format, Quantised
 from npusim.runtime import Executable
+from npusim.testing import drawing
 
 EPSILON = 2.0**-24
 seeds = st.integers(0, 2**16).map(np.random.default_rng)
-formats = st.builds(
-    Format,
-    encoding=st.sampled_from([INT4, INT8]),
-    signed=st.booleans(),
-    group=st.sampled_from([None, 2, 6, 16, 32, 64, 128, 300]),
-    scale=st.sampled_from(["f16", "bf16", "f32"]),
-    zero=st.sampled_from(["none", "point", "offset"]),
-)
+formats = drawing.formats([None, 2, 6, 16, 32, 64, 128, 300])
 
 
 def draw(rng, shape, element="f32"):

@@ -7,6 +7,7 @@ import numpy as np
 from npusim.kernels.isa import current_isa
 from npusim.ops.matmul import activation_format
 from npusim.quant import INT4, INT8, Format
+from npusim.quant.encodings import ENCODINGS
 from tests.matrix.cases import draw, run
 
 PRODUCTS = [
@@ -19,6 +20,7 @@ PRODUCTS = [
     (activation_format(32), Format(INT4, group=32)),
     (activation_format(20), Format(INT4, group=20, scale="f32", zero="offset")),
     (activation_format(None), Format(INT8, False, zero="point")),
+    ("f32", Format(ENCODINGS["nf4"], group=64)),
 ]
 
 

@@ -98,6 +98,8 @@ def test_schemes_ignore_case_and_order():
     ("text", "message"),
     [
         ("int7", "one of .*int4"),
+        ("nf4:asym", "no zero point"),
+        ("nf4:ipex", "only int4 and int8"),
         ("int4:g33", "even"),
         ("int4:g0", "even"),
         ("int8:asym:ipex", "no asymmetric"),

@@ -13,7 +13,7 @@ from npusim.ir.registry import definition
 from npusim.ir.text.spelling import DTYPE_NAMES, VERSION, quote, spell_float
 from npusim.ir.text.weights import weights_path, write_weights
 from npusim.ir.types import DType, Extent, TensorType
-from npusim.quant import Format
+from npusim.quant import Format, integer
 
 _INLINE = 16  # constants of up to this many elements stand in the text
 
@@ -43,6 +43,7 @@ def spell_type(type: TensorType) -> str:
 def _format_fields(format: Format) -> dict[str, Any]:
     fields = {
         "codes": DType(f"{'i' if format.signed else 'u'}{format.encoding.slot}"),
+        "encoding": None if format.encoding == integer(format.encoding.slot) else format.encoding.name,
         "group": format.group,
         "scale": DType(format.scale),
         "zero": format.zero,

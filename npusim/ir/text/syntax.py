@@ -12,6 +12,7 @@ from npusim.ir.text.spelling import DTYPE_NAMES, DTYPES, unquote
 from npusim.ir.types import DType, Extent, TensorType
 from npusim.limits import MAX_NESTING, MAX_NODES
 from npusim.quant import Format, integer
+from npusim.quant.encodings import encoding
 
 T = TypeVar("T")
 
@@ -55,16 +56,22 @@ class Statement:
 
 
 def groupwise_format(codes: Any, fields: dict[str, Any]) -> Format:
-    """The format that a type's or an attribute's `group`, `scale` and `zero` describe."""
-    if unknown := fields.keys() - {"group", "scale", "zero"}:
-        raise NpusimError(f"expected group, scale or zero, found {min(unknown)}")
+    """The format that a type's or an attribute's `encoding`, `group`, `scale` and `zero` describe."""
+    if unknown := fields.keys() - {"encoding", "group", "scale", "zero"}:
+        raise NpusimError(f"expected encoding, group, scale or zero, found {min(unknown)}")
     if not isinstance(codes, DType) or not codes.is_integer or not isinstance(fields.get("scale"), DType):
         raise NpusimError("expected codes of i4, ui4, i8 or ui8 and a scale type, as in i4, {scale = f16}")
     group = fields.get("group")
     if group is not None and type(group) is not int:
         raise NpusimError("expected an integer as the group size")
     signed, zero = codes.range[0] < 0, fields.get("zero", "none")
-    return Format(integer(codes.bits), signed, group, fields["scale"].value, zero)
+    row = encoding(str(fields["encoding"])) if "encoding" in fields else integer(codes.bits)
+    format = Format(row, signed, group, fields["scale"].value, zero)
+    if (row.slot, format.signed) != (codes.bits, signed):
+        raise NpusimError(
+            f"expected {row.name} codes to be held as {'i' if format.signed else 'ui'}{row.slot}"
+        )
+    return format
 
 
 class Parser:

@@ -9,11 +9,11 @@ from npusim.kernels.codegen.emitter import Emitter, Index, Ptr
 from npusim.kernels.codegen.jit import Kernel, emitted, variants
 from npusim.kernels.codegen.vector import F32, KINDS, U8, Kind, Val
 from npusim.kernels.matrix.blocks import Block, Product, open_block, spread
+from npusim.kernels.matrix.decoders import decoder_variants
 from npusim.kernels.matrix.dots import Dot
 from npusim.kernels.matrix.matmul_float import HEIGHTS, add_products, depth_blocks, load_line
 from npusim.kernels.matrix.packing import Plain, copy_panel
-from npusim.kernels.matrix.panels import STRIP, Decoder, Groups, each_group, panel_width
-from npusim.quant.format import ZEROS
+from npusim.kernels.matrix.panels import STRIP, Groups, each_group, panel_width
 
 _DEPTH = 256  # of a staged piece, which stays in the first-level cache
 _SLACK = 8  # Decoding works in whole lines, which may stick out at either end of a depth block.
@@ -44,20 +44,20 @@ def unpacked_matmul(weights: str) -> Kernel:
     return multiply
 
 
-@variants(bits=(4, 8), zero=ZEROS, acc=("f32", "f16"))
-def weight_only_matmul(bits: int, zero: str, acc: str) -> Kernel:
+@decoder_variants(acc=("f32", "f16"))
+def weight_only_matmul(bits: int, decoder: str, acc: str) -> Kernel:
     @emitted
     def multiply(e: Emitter, chunk: Val, scratch: Val, product: Product, groups: Groups) -> None:
         dot = Dot(e.isa, bits)
         with open_block(e, chunk, scratch, product, F32) as block:
 
             def stage(column: Val, target: Ptr, first: Val, stop: Val) -> None:
-                _decode(block, groups, dot, zero, column, target, first, stop)
+                _decode(block, groups, dot, decoder, column, target, first, stop)
 
             whole_lines = ((groups.size | groups.depth) % dot.depth).eq(0)
             for in_registers in e.either(block.rows.eq(1) & whole_lines):
                 if in_registers:
-                    _one_row(block, groups, dot, zero, KINDS[acc])
+                    _one_row(block, groups, dot, decoder, KINDS[acc])
                 else:
                     _multiply(block, groups.depth, _DEPTH, stage, F32, KINDS[acc])
 
@@ -84,7 +84,7 @@ def _multiply(
                 tile.store(sums)
 
 
-def _one_row(block: Block, groups: Groups, dot: Dot, zero: str, acc: Kind) -> None:
+def _one_row(block: Block, groups: Groups, dot: Dot, decoder: str, acc: Kind) -> None:
     """Each weight is used once, so it is decoded in registers."""
     e = block.e
     for strip in block.strips():
@@ -94,7 +94,7 @@ def _one_row(block: Block, groups: Groups, dot: Dot, zero: str, acc: Kind) -> No
                 sums = tile.load(block.resumed)
                 for group, first, length in each_group(e, groups.depth, groups.size):
                     records = [start.later(group) for start in starts]
-                    decoders = [Decoder.of(record, zero) for record in records]
+                    decoders = [record.decoder(decoder) for record in records]
                     records[0].prefetch_header()
                     for line in e.range(length // dot.depth):
                         lines = [record.line(line).load(e.lanes) for record in records]
@@ -108,7 +108,7 @@ def _one_row(block: Block, groups: Groups, dot: Dot, zero: str, acc: Kind) -> No
 
 
 def _decode(
-    block: Block, groups: Groups, dot: Dot, zero: str, panel: Val, target: Ptr, first: Val, stop: Val
+    block: Block, groups: Groups, dot: Dot, decoder: str, panel: Val, target: Ptr, first: Val, stop: Val
 ) -> None:
     """Writes the rows `first` to `stop` of the panel at a column, and prefetches those of the next strip."""
     e, width = block.e, panel_width(block.e.isa)
@@ -117,7 +117,7 @@ def _decode(
         low, high = (first - origin).max(0) // dot.depth, (stop - origin).min(groups.size).ceil_div(dot.depth)
         for column in e.range(0, width, e.lanes):
             record = block.records(panel + column, 1, groups, dot.bits)[0].later(group)
-            decode = Decoder.of(record, zero)
+            decode = record.decoder(decoder)
             (record.header + groups.headers).prefetch()
             for line in e.range(low, high):
                 (record.line(line).cast(U8) + groups.lines).prefetch()

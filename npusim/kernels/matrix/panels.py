@@ -20,6 +20,7 @@ from npusim.kernels.codegen.emitter import Emitter, Index, Ptr
 from npusim.kernels.codegen.vector import F32, FLOATS, I32, KINDS, U8, U32, Kind, Val
 from npusim.kernels.isa import current_isa
 from npusim.kernels.isa.portable import Isa
+from npusim.kernels.matrix.decoders import Decoder, decoder_constants, decoder_name
 from npusim.kernels.matrix.dots import Dot
 from npusim.quant import Format
 
@@ -61,6 +62,7 @@ class Groups(NamedTuple):
     lines: Val  # the bytes that a strip has in each stream of codes
     scale: Val  # a position in FLOATS
     bias: Val  # what was added to codes and zero points to make them unsigned
+    constants: Val  # the address of what the decoder needs to know of the encoding
 
 
 class CodeLayout:
@@ -68,7 +70,7 @@ class CodeLayout:
 
     def __init__(self, isa: Isa, format: Format, depth: int) -> None:
         self.format, self.depth, self.dot = format, depth, Dot(isa, bits := format.encoding.slot)
-        self.variant = bits, format.zero  # of the kernels that read it
+        self.variant = bits, decoder_name(format)  # of the kernels that read it
         self.size, self.count = format.group_size(depth), format.groups(depth)
         short, long = RUNS
         self.run = long if round_up(self.size, long) <= 1.125 * round_up(self.size, short) else short
@@ -89,7 +91,15 @@ class CodeLayout:
     def groups(self) -> tuple[int, ...]:
         scale = FLOATS.index(KINDS[self.format.scale])
         sizes = self.header, self.count * self.header, self.lines
-        return self.depth, self.size, self.padded, *sizes, scale, self.bias
+        return (
+            self.depth,
+            self.size,
+            self.padded,
+            *sizes,
+            scale,
+            self.bias,
+            decoder_constants(self.format.encoding).ctypes.data,
+        )
 
     def extent(self, columns: int) -> tuple[int, int]:
         """The bytes from one stream of a matrix to the next, and those of the whole matrix."""
@@ -154,6 +164,13 @@ class Record(NamedTuple):
     def points(self) -> Val:
         return self.points_address().load(self.lanes).to(I32)
 
+    def decoder(self, name: str) -> Decoder:
+        points = self.points() if name == "point" else self.groups.bias
+        offsets = self.offsets() if name == "offset" else None
+        return Decoder(
+            self.bits, name, self.e.pointer(self.groups.constants, F32), self.scales(), points, offsets
+        )
+
     def points_address(self) -> Ptr:
         scale_bytes = self.groups.scale.eq(0).select(4, 2)
         return self.header + (scale_bytes * (STRIP * self.e.lanes) + self.column)
@@ -169,30 +186,6 @@ class Record(NamedTuple):
     def prefetch_header(self) -> None:
         for at in range(0, 2 * STRIP * self.e.lanes, 64):
             (self.header + (_LEAD + at)).prefetch()
-
-
-class Decoder:
-    """Turns the unsigned codes of one group into the float32 values that they stand for."""
-
-    def __init__(self, bits: int, scales: Val, points: Val, offsets: Val | None) -> None:
-        self.bits, self.scales, self.points, self.offsets = bits, scales, points.to(I32), offsets
-
-    @staticmethod
-    def of(record: Record, zero: str) -> "Decoder":
-        points = record.points() if zero == "point" else record.groups.bias
-        return Decoder(record.bits, record.scales(), points, record.offsets() if zero == "offset" else None)
-
-    def __call__(self, codes: Val) -> Val:
-        """Takes the code in the low bits of each lane."""
-        codes, points = codes.to(I32), self.points
-        if self.bits == 4 and codes.lanes == 16:  # One lookup does for masking and converting.
-            table = codes.code.vector(range(16), F32)
-            shared = points.lanes == 1
-            lookup, zero = codes.code.isa.lookup, points.to(F32)
-            steps = lookup(table - zero, codes) if shared else lookup(table, codes) - zero
-        else:
-            steps = ((codes & (1 << self.bits) - 1) - points).to(F32)
-        return steps * self.scales if self.offsets is None else steps.fma(self.scales, self.offsets)
 
 
 def each_group(e: Emitter, depth: Val, size: Val) -> Iterator[tuple[Val, Val, Val]]:

@@ -9,10 +9,10 @@ from npusim.kernels.codegen.emitter import Emitter, Ptr
 from npusim.kernels.codegen.jit import Kernel, emitted, variants
 from npusim.kernels.codegen.nest import Nest, Share
 from npusim.kernels.codegen.vector import F32, FLOATS, I8, I32, I64, KINDS, U8, U32, Val
+from npusim.kernels.matrix.decoders import Decoder, decoder_variants
 from npusim.kernels.matrix.dots import Dot
 from npusim.kernels.matrix.packing import portable_point
-from npusim.kernels.matrix.panels import ROW_HEADER, RUNS, Decoder, Groups, Record, each_group
-from npusim.quant.format import ZEROS
+from npusim.kernels.matrix.panels import ROW_HEADER, RUNS, Groups, Record, each_group
 
 _SINGLE = np.finfo(np.float32)
 _ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in a float's low bits.
@@ -87,8 +87,8 @@ def pack_rows(source: str, bits: int, run: int) -> Kernel:
     return pack
 
 
-@variants(bits=(4, 8), zero=ZEROS)
-def dequantise_rows(bits: int, zero: str) -> Kernel:
+@decoder_variants()
+def dequantise_rows(bits: int, decoder: str) -> Kernel:
     @emitted
     def dequantise(e: Emitter, chunk: Val, scratch: Val, rows: Nest, share: Share, groups: Groups) -> None:
         """From the portable form to float32."""
@@ -97,12 +97,15 @@ def dequantise_rows(bits: int, zero: str) -> Kernel:
                 scale, offset = e.var(e.const(0, F32)), e.var(e.const(0, F32))
                 for kind in e.choose(groups.scale, FLOATS):
                     scale.set(e.pointer(scales, kind)[group].to(F32))
-                    if zero == "offset":
+                    if decoder == "offset":
                         offset.set(e.pointer(zeros, kind)[group].to(F32))
                 point = groups.bias
-                if zero == "point":
+                if decoder == "point":
                     point = portable_point(e.pointer(zeros, U8), group, bits, groups.bias)
-                decode = Decoder(bits, scale, point, offset if zero == "offset" else None)
+                constants = e.pointer(groups.constants, F32)
+                decode = Decoder(
+                    bits, decoder, constants, scale, point, offset if decoder == "offset" else None
+                )
                 for k in e.range(first, first + length, e.lanes):
                     count, source = first + length - k, e.pointer(packed, U8) + k * bits // 8
                     codes = source.load(e.lanes * bits // 8, count=(count * bits).ceil_div(8))
@@ -114,8 +117,8 @@ def dequantise_rows(bits: int, zero: str) -> Kernel:
     return dequantise
 
 
-@variants(bits=(4, 8), zero=ZEROS)
-def gather_rows(bits: int, zero: str) -> Kernel:
+@decoder_variants()
+def gather_rows(bits: int, decoder: str) -> Kernel:
     """Reads rows of a table as products hold it, so that a tied output head needs no second copy."""
 
     @emitted
@@ -136,7 +139,7 @@ def gather_rows(bits: int, zero: str) -> Kernel:
             start = Record.first(e.pointer(table, U8), apart, groups, bits, row, lanes=1)
             for group, first, length in each_group(e, groups.depth, groups.size):
                 record = start.later(group)
-                decode = Decoder.of(record, zero)
+                decode = record.decoder(decoder)
                 for k in e.range(0, length, dot.depth):
                     codes = record.line(k // dot.depth)[0] >> shifts
                     (e.pointer(target, F32) + (first + k)).store(decode(codes), count=length - k)

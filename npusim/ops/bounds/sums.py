@@ -24,7 +24,7 @@ def _term_sizes(x: Enclosure) -> Data:
     if isinstance(x, Bound):
         return _finite_size(x.middle)
     scales, zeros = np.abs(x.spread(x.scales)), x.unpacked_zeros()
-    sizes = np.abs(x.unpacked_codes() * scales)
+    sizes = np.abs(x.levels() * scales)
     if zeros is not None:
         sizes += np.abs(x.spread(zeros)) * (scales if x.format.zero == "point" else 1)
     return _finite_size(sizes)

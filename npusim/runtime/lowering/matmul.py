@@ -10,6 +10,7 @@ from npusim.kernels.isa import current_isa
 from npusim.kernels.matrix import matmul_integer, matmul_staged
 from npusim.kernels.matrix.matvec import matvec
 from npusim.kernels.matrix.panels import panel_width
+from npusim.ops.matmul import sums_codes
 from npusim.runtime.lowering.integers import IntegerProduct
 from npusim.runtime.lowering.panels import (
     Matrices,
@@ -21,7 +22,7 @@ from npusim.runtime.lowering.panels import (
     readable,
 )
 from npusim.runtime.lowering.products import Multiplier, Rows, float_multiplier, multiply
-from npusim.runtime.lowering.quantised import packed_rows, weight_layout
+from npusim.runtime.lowering.quantised import as_floats, packed_rows, weight_layout
 from npusim.runtime.lowering.registry import lowers
 from npusim.runtime.planning.arguments import ceil_div
 from npusim.runtime.planning.plan import Plan
@@ -37,7 +38,7 @@ _LEAST_DOT = 32  # Integer vectors put k in the lanes, so it must fill them.
 def matmul(plan: Plan, op: Op) -> None:
     (a, b), order = op.operands[:2], list(range(op.result.rank))
     if b.type.quantised:
-        left, multiplier = (_quantised if a.type.quantised else _weight_only)(plan, op)
+        left, multiplier = (_quantised if sums_codes(a.type, b.type) else _weight_only)(plan, op)
     else:
         *_, height, width = op.result.shape
         if width <= _VECTORS[computed_in(a.dtype)] < height // 8 and (
@@ -110,7 +111,7 @@ def _unpacked(plan: Plan, kernel: Callable[[str], Kernel], right: Variable, scra
 def _weight_only(plan: Plan, op: Op) -> tuple[View, Multiplier]:
     a, b = op.operands[:2]
     layout = weight_layout(b)
-    return plan.rows(a, F32), Multiplier(
+    return as_floats(plan, a), Multiplier(
         matmul_staged.weight_only_matmul(*layout.variant, op.attrs["acc"].value),
         pack(plan, matrices_of(plan, b, transposed=True)),
         {"groups": layout.groups},

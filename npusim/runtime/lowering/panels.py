@@ -77,7 +77,10 @@ class _Form(NamedTuple):
         if isinstance(self.element, Format):
             strides = (*(part.strides[-2] * part.itemsize for part in _with_zeros(parts)),)
             layout = code_layout(self.element, self.depth)
-            return packing.pack_codes(*layout.variant), {"strides": strides, "groups": layout.groups}
+            return packing.pack_codes(layout.dot.bits, self.element.zero), {
+                "strides": strides,
+                "groups": layout.groups,
+            }
         (matrix,) = parts
         plain = (matrix.sizes[-1], *matrix.strides[-2:])
         if self.element in (I8, U8):

@@ -1,0 +1,73 @@
+"""Codes to floats. A decoder serves a kind of encoding, and learns the particular one when it runs."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache
+from typing import NamedTuple, ParamSpec
+
+import numpy as np
+from numpy.typing import NDArray
+
+from npusim.kernels.codegen.emitter import Ptr
+from npusim.kernels.codegen.jit import Kernel, variants
+from npusim.kernels.codegen.vector import F32, I32, Val
+from npusim.kernels.isa.portable import Isa
+from npusim.quant import Format
+from npusim.quant.encodings import Encoding
+from npusim.quant.format import ZEROS
+
+P = ParamSpec("P")
+
+_TABLE = 16  # levels
+
+# An affine code's decoder is named for its kind of zero. The others read codes in slots of one width.
+_SLOTS = {**dict.fromkeys(ZEROS, (4, 8)), "table": (4,)}
+
+
+def decoder_name(format: Format) -> str:
+    return format.zero if format.encoding.affine else "table"
+
+
+def decoder_variants(**choices: Sequence[Hashable]) -> Callable[[Callable[P, Kernel]], Callable[P, Kernel]]:
+    """`variants` for a kernel whose first choices are the `bits` of a slot and a `decoder`."""
+    return variants(
+        lambda bits, decoder, **_: bits in _SLOTS[decoder], bits=(4, 8), decoder=[*_SLOTS], **choices
+    )
+
+
+@cache
+def decoder_constants(encoding: Encoding) -> NDArray[np.float32]:
+    """They are kept for good, since plans hold their address."""
+    return np.zeros(0, np.float32) if encoding.affine else np.resize(encoding.levels, _TABLE)
+
+
+class Decoder(NamedTuple):
+    """Turns the unsigned codes of one group into the float32 values that they stand for."""
+
+    bits: int
+    name: str
+    constants: Ptr
+    scales: Val
+    points: Val
+    offsets: Val | None
+
+    def __call__(self, codes: Val) -> Val:
+        """Takes the code in the low bits of each lane."""
+        levels = (self._looked_up if self.name == "table" else self._affine)(codes.to(I32))
+        return levels * self.scales if self.offsets is None else levels.fma(self.scales, self.offsets)
+
+    def _affine(self, codes: Val) -> Val:
+        points = self.points.to(I32)
+        if self.bits == 4 and codes.lanes == _TABLE:  # One lookup does for masking and converting.
+            table = codes.code.vector(range(_TABLE), F32)
+            lookup, zero = codes.code.isa.lookup, points.to(F32)
+            return lookup(table - zero, codes) if points.lanes == 1 else lookup(table, codes) - zero
+        return ((codes & (1 << self.bits) - 1) - points).to(F32)
+
+    def _looked_up(self, codes: Val, first: int = 0, count: int = _TABLE) -> Val:
+        """A table that is longer than a register is halved by the code's highest bit."""
+        isa = codes.code.isa
+        if count == codes.lanes:
+            table = (self.constants + first).load(count)
+            return isa.lookup(table, codes) if count == isa.lanes else Isa.lookup(isa, table, codes)
+        low, high = (self._looked_up(codes, start, count // 2) for start in (first, first + count // 2))
+        return (codes & count // 2).ne(0).select(high, low)
