@@ -13,7 +13,7 @@ from npusim.cli.pairs import pairs
 from npusim.files import check_unnamed, reserve, write_text
 
 
-@with_model_options()
+@with_model_options(without=["calibration"])
 def sweep(
     model: Model,
     vary: Annotated[

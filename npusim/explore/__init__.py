@@ -1,8 +1,21 @@
-"""Asking what if: two reports compared, and sweeps over many designs."""
+"""Asking what if: two reports or several formats compared, and sweeps over many designs."""
 
+from npusim.explore.accuracy import NetworkComparison, compare
 from npusim.explore.effects import Effect
 from npusim.explore.matching import Diff, OpMatch, diff, diff_phases
 from npusim.explore.rows import Figures, Row
 from npusim.explore.runner import Sweep, sweep
 
-__all__ = ["Diff", "Effect", "Figures", "OpMatch", "Row", "Sweep", "diff", "diff_phases", "sweep"]
+__all__ = [
+    "Diff",
+    "Effect",
+    "Figures",
+    "NetworkComparison",
+    "OpMatch",
+    "Row",
+    "Sweep",
+    "compare",
+    "diff",
+    "diff_phases",
+    "sweep",
+]

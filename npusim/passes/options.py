@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from npusim.passes.plugins import Plugin
 
 
-RANGE_METHODS = {"minmax": 0.0, "percentile": 1e-4}
-"""The share of a tensor's values that each way of choosing a range leaves out, at either end."""
+RANGE_METHODS = {"mse": (0.0, 1e-4), "minmax": (0.0, 0.0), "percentile": (1e-4, 1e-4)}
+"""The least and the greatest share of a tensor's values that a range may leave out, at either end. Between them
+it has the least squared error. The first method is the default."""
 
 
 class Static(NamedTuple):
@@ -31,7 +32,7 @@ class Static(NamedTuple):
         return self.codes is I16
 
     @property
-    def outliers(self) -> float:
+    def outliers(self) -> tuple[float, float]:
         return RANGE_METHODS[self.method]
 
 
@@ -79,7 +80,7 @@ class Options:
     @property
     def static(self) -> Static | None:
         text = str(self.activations or "int8").strip().lower()
-        found = _STATIC.get(text) or _STATIC.get(f"{text}:minmax")
+        found = _STATIC.get(text) or _STATIC.get(f"{text}:{next(iter(RANGE_METHODS))}")
         if found is None and text != "int8":
             raise NpusimError(
                 f"'{self.activations}' is not a format for activations: write int8, int8:static or int16:static, "

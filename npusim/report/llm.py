@@ -8,7 +8,7 @@ from npusim.llm.quality import Interval
 from npusim.report import units
 from npusim.report.summary import Fact, warnings
 from npusim.report.tables import Cell, Table
-from npusim.report.terminal import plain, print_facts, print_notes, print_report, print_table
+from npusim.report.terminal import plain, print_facts, print_notes, print_report, print_titled
 
 WORST_LAYERS = 3
 
@@ -53,10 +53,7 @@ def speed_facts(estimate: Estimate) -> list[Fact]:
 
 def print_comparison(comparison: Comparison, console: Console) -> None:
     for table in (formats_table(comparison), layers_table(comparison)):
-        if table.rows:
-            console.print(plain(table.title, "bold"))
-            console.print(plain(table.caption, "dim"))
-            print_table(table, console)
+        print_titled(table, console)
     print_notes("Refused", [f"{name}: {reason}" for name, reason in comparison.refused.items()], console)
 
 

@@ -64,6 +64,14 @@ def print_table(table: tables.Table, console: Console) -> None:
     console.print()
 
 
+def print_titled(table: tables.Table, console: Console) -> None:
+    """A table under its title and its caption, if it has rows."""
+    if table.rows:
+        console.print(plain(table.title, "bold"))
+        console.print(plain(table.caption, "dim"))
+        print_table(table, console)
+
+
 def largest(rows: Sequence[_Row], weight: Callable[[_Row], float]) -> tuple[list[_Row], list[_Row]]:
     """The rows that a screen has room for, in their order, and the rest."""
     ranked = sorted(range(len(rows)), key=lambda index: -weight(rows[index]))

@@ -70,7 +70,7 @@ def test_the_observer_sees_every_pass_in_its_place_and_can_run_it_again():
     lower(GRAPH, load_target(), Options(plugins=[MISH, Plugin([idle])]), observe)
     assert (
         " ".join(seen)
-        == "simplify qdq recognise mish_plugin static fixed_point integer quantise amp idle types split legalise fuse"
+        == "simplify qdq recognise mish_plugin static fixed_point quantise integer amp idle types split legalise fuse"
     )
     assert [name for name, (stage, _, _) in seen.items() if stage.lossy] == [
         "static",

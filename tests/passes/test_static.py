@@ -222,3 +222,31 @@ def test_samples_may_be_stacked_or_joined_along_the_batch(shape, tmp_path):
 def test_bad_samples_are_refused(feeds, message):
     with pytest.raises(NpusimError, match=message):
         quantised(network(lambda b, x: b.neg(x), (2, 4)), feeds)
+
+
+def test_the_default_range_gives_up_a_long_tail_for_finer_steps():
+    graph = network(lambda b, x: b.tanh(x), (1, 1 << 16))
+    feeds = [{"x": np.random.default_rng(seed).standard_t(5, (1, 1 << 16))} for seed in range(4)]
+    default, whole = (
+        error(quantised(graph, feeds, f"int8:static{m}"), graph, feeds) for m in ("", ":minmax")
+    )
+    assert default < 0.9 * whole
+
+
+@pytest.mark.parametrize(("activations", "kind"), [(None, "f32"), ("int8", "i8")])
+@pytest.mark.parametrize(("weights", "most"), [("int8", 0.03), ("int4:asym", 0.2)])
+def test_weights_apply_to_convolutions_without_calibration(weights, most, activations, kind):
+    graph = network(lambda b, x: b.relu(b.layer(x, 64)), (1, 32, 6, 6))
+    program = npusim.compile(graph, weights=weights, activations=activations)
+    assert error(program, graph, samples(graph, 2)) < most
+    assert {op.operands[0].dtype for op in primitives(program.graph.ops) if op.kind == "conv"} == {kind}
+    codes = 64 * 32 * 9 * int(weights[3]) // 8
+    assert codes <= program.estimate().weight_bytes < 1.15 * codes
+    assert sum(op.dram_bytes for op in program.estimate().ops) < 64 * 32 * 9 * 4
+    fast, strict = (program.run(samples(graph)[0], strict=strict).outputs["y"] for strict in (False, True))
+    assert np.array_equal(fast, strict)
+
+
+def test_convolutions_say_that_they_take_no_groups():
+    changes = npusim.compile(network(residual), weights="int4:g32").lowered.changes
+    assert any("convolutions keep their weights" in change for change in changes)

@@ -46,9 +46,12 @@ class _Grouped(Pattern):
     def matches(self, value: Value, found: Match) -> Iterator[Match]:
         group = found.context.get(found.root.name)
         if group and group.fusion == self.fusion and found.root.kind != "fused":
-            ops = _in_order(found.root, {op.name for op in group.ops}, {})[:-1]
+            names = {op.name for op in group.ops}
+            ordered: dict[Op, None] = {}
             # The product leads, before the ops that only prepare another operand of its epilogue.
-            ops.sort(key=lambda op: not is_matrix(op))
+            for last in (*filter(is_matrix, _in_order(found.root, names, {})), found.root):
+                _in_order(last, names, ordered)
+            ops = list(ordered)[:-1]
             yield found.taking(*ops, kept=tuple(op.result for op in ops if op.name == group.shared))
 
 

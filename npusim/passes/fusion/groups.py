@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from math import prod
 
 from npusim.ir import Graph, Op, definition
-from npusim.ir.traits import is_elementwise
+from npusim.ir.traits import is_elementwise, is_matrix
 from npusim.passes.base import Context
+from npusim.passes.integer.weights import weight_decoding
 
 ELEMENTWISE, ADD_NORM = "elementwise", "add_norm"
 # The fusion of each kind of op with the elementwise ops after it.
@@ -51,7 +52,7 @@ class _Grouping:
         self.groups: dict[Op, Group] = {}
         self.missed: dict[tuple[str, str], str] = {}
         for op in reversed(graph.ops):
-            if op.host:
+            if op.host or op in self.groups:
                 continue
             if op.kind in EPILOGUES:
                 self._anchor(op)
@@ -90,6 +91,11 @@ class _Grouping:
         group = groups[0] if joins else Group([])
         group.ops.append(op)
         group.fusion, group.anchor, self.groups[op] = fusion, op, group
+        # Stored codes become floats on chip, a tile at a time.
+        steps = weight_decoding(op.operands[1]) if is_matrix(op) else []
+        if all(len(self.users[x.result]) == 1 and x.result not in self.outputs and not x.host for x in steps):
+            group.ops += steps
+            self.groups.update(dict.fromkeys(steps, group))
 
     def _obstacle(self, op: Op, groups: list[Group]) -> str | None:
         if self._escapes(op, groups):

@@ -1,13 +1,14 @@
-"""Quantises the weights of linear layers, and their inputs at run time."""
+"""Quantises the weights of linear layers and convolutions, and their inputs at run time."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from npusim.ir import Builder, Graph, Op, Value
+from npusim.ir import I8, Builder, Graph, Op, Value, definition
 from npusim.ir.rewrite import Match, either, op, rule
 from npusim.ops.matmul import activation_format
 from npusim.passes.base import Context, Pass
 from npusim.passes.fusion.regions import open_regions
+from npusim.passes.integer.weights import BY_CHANNEL, channel_codes, has_weights, is_float_product
 from npusim.passes.layers import schemes_by_layer
 from npusim.passes.precision.tied import keep_tied, tie_embedding
 from npusim.quant import Scheme
@@ -16,7 +17,8 @@ from npusim.quant import Scheme
 @dataclass(frozen=True)
 class _Plan:
     note: Callable[[str, Op], None]
-    schemes: Mapping[str, Scheme | None]  # by the name of the matmul
+    schemes: Mapping[str, Scheme | None]  # by the name of the layer
+    activations: bool
 
 
 def _is_linear(op: Op) -> bool:
@@ -68,20 +70,54 @@ def quantise_activations(b: Builder, m: Match) -> Value:
     return _product(b, m.root, b.quantize(m["x"], format=activation_format(m["w"].type.format.group)), m["w"])
 
 
+def _has_filters(op: Op) -> bool:
+    return op.kind == "conv" and has_weights(op) and len(op.operands) == 2
+
+
+def _by_channel(m: Match) -> str | None:
+    scheme = m.context.schemes[m.root.name]
+    if str(scheme) in BY_CHANNEL:
+        return None
+    m.context.note(
+        f"convolutions keep their weights: they take {', '.join(BY_CHANNEL)}, not {scheme}", m.root
+    )
+    return "filters have one scale for each output"
+
+
+@rule(op("conv").where(_has_filters).given(lambda m: m.context.schemes.get(m.root.name)), _by_channel)
+def quantise_filters(b: Builder, m: Match) -> Value:
+    """A convolution takes codes with a scale for each filter. Its int8 input has one scale for the tensor."""
+    (x, w), attrs, scheme = m.root.operands, m.root.attrs, m.context.schemes[m.root.name]
+    m.context.note(f"{w.dtype} weights are quantised to {scheme}", m.root)
+    codes, scale, *zero = channel_codes(b, m.root, scheme)
+    if not m.context.activations:
+        return b.emit("conv", (x, b.convert(b.dequantize_linear(codes, scale, *zero), w.dtype)), attrs).result
+    m.context.note("activations are quantised to int8 at run time", m.root)
+    pixels, step, point = b.emit("dynamic_quantize_linear", [x], {"to": I8}).results
+    place = {name: attrs[name] for name in definition("conv_integer").defaults}
+    sums = b.emit("conv_integer", (pixels, codes, point, *zero), place, name=m.root.name).result
+    return b.rescale(sums, step, b.reshape(scale, shape=scale.shape[:-1]), to=m.root.result.dtype)
+
+
 def _quantise(graph: Graph, context: Context) -> Graph:
     weights, activations = context.options.weights, context.options.activations
     if context.options.static or not (weights or activations):
         return graph
-    graph = open_regions(graph, context, lambda inner: inner.kind == "matmul")
-    plan = _Plan(context.note, schemes_by_layer(list(filter(_is_linear, graph.ops)), context))
-    rules = [quantise_weights, quantise_activations] if activations else [quantise_weights]
+    graph = open_regions(graph, context, is_float_product)
+    layers = [op for op in graph.ops if _is_linear(op) or _has_filters(op)]
+    plan = _Plan(context.note, schemes_by_layer(layers, context), bool(activations))
+    rules = [quantise_weights, quantise_filters, *[quantise_activations] * plan.activations]
     graph = keep_tied(context.rewrite(graph, rules, plan, share=True), context)
-    if not any(_is_linear(op) and op.operands[1].type.quantised for op in graph.ops):
-        missing = (
-            "no linear layer has constant float weights" if weights else "int8 activations need --weights"
-        )
+    packed = any(_is_linear(op) and op.operands[1].type.quantised for op in graph.ops)
+    if not (packed or context.stats.counts[quantise_filters.name]):
+        missing = "no layer takes this format" if weights else "int8 activations need --weights"
         context.note(f"nothing is quantised: {missing}")
     return graph
 
 
-QUANTISE = Pass("quantise", _quantise, (quantise_weights, quantise_activations, tie_embedding), lossy=True)
+QUANTISE = Pass(
+    "quantise",
+    _quantise,
+    (quantise_weights, quantise_filters, quantise_activations, tie_embedding),
+    lossy=True,
+)

@@ -14,6 +14,8 @@ from npusim.ops.samples import is_mask
 from npusim.passes.integer.fixed_point import chooses, moves_elements
 from npusim.passes.integer.linear import MAX_TERMS, codes_of, sums_elements
 from npusim.passes.integer.tables import works_by_element
+from npusim.passes.integer.weights import is_float_product
+from npusim.passes.options import Static
 
 
 class _Sum(NamedTuple):
@@ -29,11 +31,6 @@ class Group:
     """Tensors that share a scale and a zero point, because ops only move elements between them."""
 
     members: list[Value] = field(default_factory=list)
-
-
-def is_product(op: Op) -> bool:
-    whole = not (op.attrs.get("raw") or op.attrs.get("resume"))
-    return definition(op.kind).family == "matrix" and whole and op.result.type.is_float
 
 
 class Placement:
@@ -55,13 +52,22 @@ class Placement:
             self._visit(op)
         for x in self._outputs & self._activations - self._collected - set(graph.inputs.values()):
             self._quantise(None, x)
-        products = [op for op in graph.ops if is_product(op) and not any(x.recipe for x in op.operands[:2])]
-        self.multiplied = {self.groups[x] for op in products for x in op.operands[:2] if x in self.groups}
-        """The groups that meet other activations in a product."""
+        products = [
+            op for op in graph.ops if is_float_product(op) and not any(x.recipe for x in op.operands[:2])
+        ]
+        self._multiplied = {self.groups[x] for op in products for x in op.operands[:2] if x in self.groups}
 
     def limits(self, x: Value) -> tuple[float, float]:
         """What clips guarantee of a value, whatever the samples are."""
         return self._limits.get(x, (-inf, inf)) if (held := number(x)) is None else (held, held)
+
+    def group_limits(self, group: Group) -> tuple[float, float]:
+        lows, highs = zip(*map(self.limits, group.members))
+        return min(lows), max(highs)
+
+    def is_symmetric(self, group: Group, static: Static) -> bool:
+        """A zero point in a product of two activations costs a sum over the other, so it must gain a bit."""
+        return static.symmetric or (group in self._multiplied and self.group_limits(group)[0] < 0)
 
     def softmax_axis(self, logits: Value) -> int:
         return next(int(op.attrs["axis"]) for op in self.graph.users[logits] if op.kind == "softmax")
@@ -83,10 +89,10 @@ class Placement:
     def _visit(self, op: Op) -> None:
         result = op.results[0]
         data = [x for x in op.operands if x.recipe is None and (x.type.is_float or x in self._sources)]
-        if is_product(op) or op.kind == "rescale" or not self._learned.isdisjoint(op.operands):
+        if is_float_product(op) or op.kind == "rescale" or not self._learned.isdisjoint(op.operands):
             self._learned.update(op.results)
         looks_up = op.kind == "gather" and op.operands[0].recipe is not None
-        starts = is_product(op) or looks_up or op.kind in ("rescale", "dequantize_linear")
+        starts = is_float_product(op) or looks_up or op.kind in ("rescale", "dequantize_linear")
         if op.host or op.kind == "quantize_linear" or not (starts or self._activations.intersection(data)):
             return
         self._activations.update(x for x in op.results if x.type.is_float)
@@ -119,7 +125,7 @@ class Placement:
 
     def _take_sums(self, op: Op, data: list[Value], free: list[Value]) -> list[Value]:
         result = op.results[0]
-        if is_product(op) or op.kind == "rescale" or sums_elements(op):
+        if is_float_product(op) or op.kind == "rescale" or sums_elements(op):
             self._sums[result] = _Sum(anchored=True)
         elif op.kind in ("add", "sub", "neg"):
             taken, total = [], _Sum(len(data))

@@ -12,6 +12,7 @@ from npusim.passes.integer.placement import Group, Placement
 from npusim.passes.options import Samples, Static
 
 _MASKED = -5000.0  # models write a hidden score as -10000 or less, and real ones come nowhere near
+_CANDIDATES = 64  # for each end of a range
 
 Range = tuple[float, float]
 
@@ -19,8 +20,9 @@ Range = tuple[float, float]
 class _Tails:
     """The least and the greatest few of all the values that it is shown. Infinities have no say in a range."""
 
-    def __init__(self, name: str, dropped: int = 0) -> None:
-        self.name, self.kept, self.values = name, dropped + 1, np.zeros(0, np.float32)
+    def __init__(self, name: str, kept: int = 1) -> None:
+        self.name, self.kept, self.values = name, kept, np.zeros(0, np.float32)
+        self.rounded = 0  # the values that have a rounding error, which 0 does not
 
     def add(self, values: Array) -> "_Tails":
         values, kept = values.ravel("K"), self.kept
@@ -30,18 +32,34 @@ class _Tails:
             values = values[np.isfinite(values)]
         if kept == 1 and values.size:
             values = np.array([values.min(), values.max()])
-        elif len(self.values) == 2 * kept:
+        else:
+            self.rounded += int(np.count_nonzero(values != 0))
+        if len(self.values) == 2 * kept:
             values = values[(values < self.values[kept - 1]) | (values > self.values[kept])]
         merged = np.sort(np.concatenate([self.values, values]))
         self.values = np.delete(merged, slice(kept, max(len(merged) - kept, kept)))
         return self
 
-    def range(self) -> Range:
-        values = self.values.tolist() or [0.0]
-        inner = min(self.kept, len(values))
+    def extremes(self) -> Range:
+        return (float(self.values[0]), float(self.values[-1])) if len(self.values) else (0.0, 0.0)
+
+    def range(self, dropped: int, steps: int, symmetric: bool) -> Range:
+        """The ends at which clipping and rounding lose least, of those that leave out `dropped` values or more."""
+        if self.kept == 1 or len(self.values) < 2 * self.kept:
+            return self.extremes()
+        # Each side's candidates as sizes, from the outside in, and what clipping there loses.
+        sizes = np.maximum(
+            [-self.values[: self.kept], self.values[: self.kept - 1 : -1]], 0, dtype=np.float64
+        )
+        places = np.arange(1, self.kept + 1)
+        clipping = np.cumsum(sizes**2, axis=1) - 2 * sizes * np.cumsum(sizes, axis=1) + places * sizes**2
+        tried = np.unique(np.geomspace(dropped + 1, self.kept, _CANDIDATES).round().astype(int)) - 1
+        below, above = sizes[0, tried, None], sizes[1, tried]
+        widths = 2 * np.maximum(below, above) if symmetric else below + above
+        losses = clipping[0, tried, None] + clipping[1, tried] + self.rounded * (widths / steps) ** 2 / 12
+        low, high = np.unravel_index(np.argmin(losses), losses.shape)
         # In a tensor that is nearly all zeros, the few other values are no outliers.
-        low, high = values[inner - 1], values[-inner]
-        return (low, high) if low < high else (values[0], values[-1])
+        return (-float(below[low, 0]), float(above[high])) if widths[low, high] else self.extremes()
 
 
 def _uncalibrated() -> Array:
@@ -59,7 +77,7 @@ def _hull(*ranges: Iterable[float]) -> Range:
 def constant_range(x: Value) -> Lazy:
     recipe = x.recipe
     assert recipe is not None
-    return Lazy(lambda: _Tails(x.name).add(recipe.array()).range(), shape=(2,))
+    return Lazy(lambda: _Tails(x.name).add(recipe.array()).extremes(), shape=(2,))
 
 
 def find_ranges(placement: Placement, static: Static, samples: Samples | None) -> dict[Group, Lazy]:
@@ -92,12 +110,10 @@ def _observe(
     """Each tensor's range, and for masked scores the lowest peak of a row that is not all hidden."""
     graph = placement.graph
     # A result is taken whole: its greatest values are its answer.
-    whole = {placement.groups.get(x) for x in graph.outputs.values()}
-    count = samples.count(graph)
-    tails = {
-        x: _Tails(x.name, 0 if placement.groups[x] in whole else int(static.outliers * x.type.size * count))
-        for x in watched
-    }
+    whole, count = {placement.groups.get(x) for x in graph.outputs.values()}, samples.count(graph)
+    sizes = {x: 0 if placement.groups[x] in whole else x.type.size * count for x in watched}
+    (least, most), steps = static.outliers, 2**static.codes.bits - 1
+    tails = {x: _Tails(x.name, int(most * size) + 1) for x, size in sizes.items()}
     peaks = {x: _Tails(x.name) for x in placement.masks}
     probe = Graph(graph.inputs, graph.ops, {str(index): x for index, x in enumerate(watched)})
     for outputs in samples.run(probe):
@@ -106,4 +122,8 @@ def _observe(
             if x in peaks:
                 rows = values.max(axis=placement.softmax_axis(x))
                 peaks[x].add(rows[rows > _MASKED])
-    return {x: each.range() for x, each in tails.items()}, {x: each.range()[0] for x, each in peaks.items()}
+    ranges = {
+        x: tails[x].range(int(least * size), steps, placement.is_symmetric(placement.groups[x], static))
+        for x, size in sizes.items()
+    }
+    return ranges, {x: each.extremes()[0] for x, each in peaks.items()}

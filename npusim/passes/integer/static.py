@@ -9,23 +9,23 @@ from typing import NamedTuple
 import numpy as np
 
 from npusim.errors import NpusimError
-from npusim.ir import F32, I4, I8, I32, I64, Array, Box, Builder, DType, Graph, Op, Source, Value
-from npusim.ir.recipes import as_slices
+from npusim.ir import F32, I8, I32, I64, Builder, Graph, Op, Value
 from npusim.ir.rewrite import number
 from npusim.passes.base import Context, Pass
 from npusim.passes.integer.floats import OPENING, opened
 from npusim.passes.integer.lazy import Lazy
-from npusim.passes.integer.linear import bias_limit
-from npusim.passes.integer.placement import Group, Placement, is_product
+from npusim.passes.integer.linear import bias_limit, codes_of
+from npusim.passes.integer.placement import Group, Placement
 from npusim.passes.integer.ranges import constant_range, find_ranges
+from npusim.passes.integer.weights import (
+    BY_CHANNEL,
+    channel_codes,
+    channel_shape,
+    has_weights,
+    is_float_product,
+)
 from npusim.passes.layers import schemes_by_layer
-from npusim.passes.options import Static
-from npusim.quant import Scheme
 from npusim.quant.fixed_point import scale_of, zero_point_of
-
-_WEIGHTS: dict[str, tuple[DType, bool]] = {
-    f"int{codes.bits}{suffix}": (codes, not suffix) for codes in (I8, I4) for suffix in ("", ":asym")
-}
 
 
 class _Parameters(NamedTuple):
@@ -33,55 +33,50 @@ class _Parameters(NamedTuple):
     zero: Value
 
 
-def _weighted(op: Op) -> bool:
-    return is_product(op) and op.operands[1].recipe is not None and op.operands[1].type.size > 0
-
-
-def _channel_axis(product: Op) -> int:
-    rank = product.operands[1].rank
-    return 0 if "groups" in product.attrs else rank - 1 - int(product.attrs["transpose_b"])
-
-
-class _Quantiser:
+class Quantiser:
     """Copies a graph, with each read that the placement chose passed through a quantiser."""
 
-    def __init__(self, graph: Graph, static: Static, context: Context) -> None:
-        self.graph, self.static, self.context, self.b = graph, static, context, Builder()
-        layers = list(filter(_weighted, graph.ops))
-        self.schemes = schemes_by_layer(layers, context, default="int8")
-        self.placement = Placement(graph)
-        self.ranges = find_ranges(self.placement, static, context.options.calibration)
-        self.values = {x: self.b.input(name, x.shape, x.type.element) for name, x in graph.inputs.items()}
-        self.parameters, self.quantised = cache(self._parameters), cache(self._quantised)
+    def __init__(self, graph: Graph, context: Context) -> None:
+        assert context.options.static is not None
+        self.graph, self.static, self.context = opened(graph, context), context.options.static, context
+        self.schemes = schemes_by_layer(list(filter(has_weights, self.graph.ops)), context, default="int8")
+        self.placement, self.b = Placement(self.graph), Builder()
+        self.ranges = find_ranges(self.placement, self.static, context.options.calibration)
+        self.values = {
+            x: self.b.input(name, x.shape, x.type.element) for name, x in self.graph.inputs.items()
+        }
+        self.parameters = cache(self._parameters)
+        self.quantised = cache(lambda x: self.through_codes(x, self.values.get(x, x)))
 
     def run(self) -> Graph:
         for op in self.graph.ops:
-            operands = [self._read(op, x) for x in op.operands]
-            if is_product(op):
-                operands[:2] = self._multiplicands(op, *operands[:2])
-            self.values.update(zip(op.results, self.b.copy(op, operands).results))
+            self.values.update(zip(op.results, self.copy(op, [self._read(op, x) for x in op.operands])))
         return self.b.build({name: self._read(None, x) for name, x in self.graph.outputs.items()})
+
+    def copy(self, op: Op, operands: list[Value]) -> tuple[Value, ...]:
+        """An op on other operands, with its constant multiplicands as codes."""
+        if is_float_product(op):
+            with self.b.at(f"{op.name}.weights", op.sources):
+                operands[0] = self._constant_input(operands[0])
+                operands[1] = self._weights(op, *operands[:2])
+        return self.b.copy(op, operands).results
+
+    def through_codes(self, x: Value, values: Value) -> Value:
+        """The `values` that stand for `x`, quantised in its range and dequantised again."""
+        group, sources = self.placement.groups[x], x.producer.sources if x.producer else [x.name]
+        with self.b.at(f"{x.name}.codes", sources):
+            codes = self.b.quantize_linear(self._unclipped(values, group), *self.parameters(group))
+        with self.b.at(f"{x.name}.values", sources):
+            return self.b.convert(self.b.dequantize_linear(codes, *self.parameters(group)), x.dtype)
 
     def _read(self, reader: Op | None, x: Value) -> Value:
         return self.quantised(x) if (reader, x) in self.placement.reads else self.values.get(x, x)
 
-    def _quantised(self, x: Value) -> Value:
-        group = self.placement.groups[x]
-        with self.b.at(f"{x.name}.codes", x.producer.sources if x.producer else [x.name]):
-            codes = self.b.quantize_linear(self._unclipped(x, group), *self.parameters(group))
-        with self.b.at(f"{x.name}.values", x.producer.sources if x.producer else [x.name]):
-            return self.b.convert(self.b.dequantize_linear(codes, *self.parameters(group)), x.dtype)
-
-    def _limits(self, group: Group) -> tuple[float, float]:
-        lows, highs = zip(*map(self.placement.limits, group.members))
-        return min(lows), max(highs)
-
     def _unclipped(self, x: Value, group: Group) -> Value:
         """`x` before the clips that its codes make anyway: a range that starts at 0 acts as a ReLU."""
-        low, high = self._limits(group)
-        if low < 0 or high <= 0 or self._is_symmetric(group):
-            return self.values.get(x, x)
-        x = self.values.get(x, x)
+        low, high = self.placement.group_limits(group)
+        if low < 0 or high <= 0 or self.placement.is_symmetric(group, self.static):
+            return x
         while (clip := x.producer) and clip.kind in ("max", "min"):
             inner, limit = sorted(clip.operands, key=lambda operand: operand.recipe is not None)
             bound = number(limit)
@@ -90,14 +85,10 @@ class _Quantiser:
             x = inner
         return x
 
-    def _is_symmetric(self, group: Group) -> bool:
-        """A zero point in a product of two activations costs a sum over the other, so it must gain a bit."""
-        return self.static.symmetric or (group in self.placement.multiplied and self._limits(group)[0] < 0)
-
     def _parameters(self, group: Group) -> _Parameters:
-        top = min(self._limits(group)[1], 1)  # for a tensor that the samples leave at 0
+        top = min(self.placement.group_limits(group)[1], 1)  # for a tensor that the samples leave at 0
         ends = Lazy(lambda ends: ends if ends.any() else (0, top), self.ranges[group])
-        return self._covering(ends, group.members[0].name, self._is_symmetric(group))
+        return self._covering(ends, group.members[0].name, self.placement.is_symmetric(group, self.static))
 
     def _covering(self, ends: Lazy, name: str, symmetric: bool) -> _Parameters:
         b, codes = self.b, self.static.codes
@@ -106,72 +97,36 @@ class _Quantiser:
         point = b.scalar(0, codes) if symmetric else zero.constant(b, codes, f"{name}.zero")
         return _Parameters(scale.constant(b, F32, f"{name}.scale"), point)
 
-    def _multiplicands(self, product: Op, x: Value, w: Value) -> tuple[Value, Value]:
-        with self.b.at(f"{product.name}.weights", product.sources):
-            if x.recipe is not None and x.type.is_float:
-                parameters = self._covering(constant_range(x), x.name, symmetric=True)
-                x = self.b.dequantize_linear(self.b.quantize_linear(x, *parameters), *parameters)
-            if scheme := self.schemes.get(product.name):
-                self.context.note(f"weights are quantised to {scheme}, with a scale for each output", product)
-                w = self._weights(product, x, w, scheme)
-        return x, w
+    def _constant_input(self, x: Value) -> Value:
+        if x.recipe is None or not x.type.is_float:
+            return x
+        parameters = self._covering(constant_range(x), x.name, symmetric=True)
+        return self.b.dequantize_linear(self.b.quantize_linear(x, *parameters), *parameters)
 
-    def _weights(self, product: Op, x: Value, w: Value, scheme: Scheme) -> Value:
-        if str(scheme) not in _WEIGHTS:
+    def _weights(self, product: Op, x: Value, w: Value) -> Value:
+        scheme = self.schemes.get(product.name)
+        if scheme is None:
+            return w
+        if str(scheme) not in BY_CHANNEL:
             raise NpusimError(
                 f"{product!r} cannot take {scheme} weights: in a static network a sum of codes has one scale. "
-                f"Choose from {', '.join(_WEIGHTS)}, or keep the weights with --activations int8"
+                f"Choose from {', '.join(BY_CHANNEL)}, or keep the weights with --activations int8"
             )
-        assert w.recipe is not None
-        (codes, symmetric), floats = (
-            _WEIGHTS[str(scheme)],
-            w.recipe.dequantise() if w.type.quantised else w.recipe,
-        )
-        # Symmetric int8 leaves out -128, as TFLite and TOSA require.
-        span = (-127, 127) if (codes, symmetric) == (I8, True) else codes.range
-        others = tuple(axis for axis in range(w.rank) if axis != _channel_axis(product))
-        shape = tuple(1 if axis in others else size for axis, size in enumerate(w.shape))
-
-        def extremes(least_scale: Array) -> Array:
-            values = np.asarray(floats.array(), np.float32)
-            low, high = values.min(others, keepdims=True), values.max(others, keepdims=True)
-            if not np.isfinite([low, high]).all():
-                raise NpusimError(f"the weights '{w.name}' hold inf or NaN and cannot be quantised")
-            least = np.asarray(
-                least_scale.reshape(shape) if least_scale.size > 1 else least_scale.item(), np.float32
-            )
-            return np.stack([low, np.maximum(scale_of(low, high, span, symmetric), least)])
-
-        found = Lazy(extremes, self._least_scale(product, x, max(shape)), shape=(2, *shape))
-        scale = Lazy(lambda found: found[1], found, shape=shape)
-        zero = Lazy(
-            lambda found: 0 * found[0] if symmetric else zero_point_of(found[0], found[1], span),
-            found,
-            shape=shape,
+        self.context.note(f"weights are quantised to {scheme}, with a scale for each output", product)
+        return self.b.dequantize_linear(
+            *channel_codes(self.b, product, scheme, self._least_scale(product, x))
         )
 
-        def fetch(box: Box) -> Array:
-            step, point = (
-                np.broadcast_to(y.values.astype(np.float32), w.shape)[as_slices(box)] for y in (scale, zero)
-            )
-            steps = np.rint(np.asarray(floats.make(box), np.float32) / step)
-            return np.asarray(np.clip(steps + point, *span), codes.numpy)
-
-        b = self.b
-        points = [] if symmetric else [zero.constant(b, codes, f"{w.name}.zero")]
-        stored = b.constant(Source(w.type.with_element(codes), fetch), w.name)
-        return b.dequantize_linear(stored, scale.constant(b, F32, f"{w.name}.scale"), *points)
-
-    def _least_scale(self, product: Op, x: Value, channels: int) -> Lazy:
+    def _least_scale(self, product: Op, x: Value) -> Lazy | None:
         """A channel of tiny weights takes a coarser scale than it needs, if its bias would not fit otherwise."""
-        users = self.graph.users.get(product.result, ())
-        biases = [y for user in users if user.kind == "add" for y in user.operands if y.recipe]
-        quantiser = x.producer if x.producer and x.producer.kind == "dequantize_linear" else None
-        if not (quantiser and quantiser.operands[1].recipe and quantiser.operands[1].type.size == 1):
-            return Lazy.of(0)
-        bias = Lazy.of(biases[0] if biases and biases[0].type.size == channels else 0)
-        room = Lazy.of(quantiser.operands[1]) * (bias_limit(I32 if self.static.codes is I8 else I64) / 2)
-        return Lazy(np.abs, bias / room)
+        shape, codes, users = channel_shape(product), codes_of(x), self.graph.users.get(product.result, ())
+        added = (y for user in users if user.kind == "add" for y in user.operands if y.recipe)
+        bias = next((y for y in added if y.type.size == max(shape)), None)
+        if not (codes and codes.per_tensor):
+            return None
+        room = codes.scale * (bias_limit(I32 if self.static.codes is I8 else I64) / 2)
+        sizes = Lazy(np.abs, Lazy.of(bias), shape=shape) if bias else Lazy.of(0)
+        return sizes / Lazy(np.abs, room, shape=())
 
 
 def _static(graph: Graph, context: Context) -> Graph:
@@ -184,7 +139,7 @@ def _static(graph: Graph, context: Context) -> Graph:
             "the next; for a model with a KV cache, use --activations int8"
         )
     context.note(f"activations are quantised to {static}, with a scale for each tensor")
-    return _Quantiser(opened(graph, context), static, context).run()
+    return Quantiser(graph, context).run()
 
 
 STATIC = Pass("static", _static, OPENING, lossy=True)

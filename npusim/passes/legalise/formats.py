@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from npusim.errors import NpusimError
 from npusim.ir import Graph, Op, Value, decomposition
 from npusim.ir.traits import is_composite, is_matrix
+from npusim.passes.integer.weights import weight_decoding
 from npusim.quant import Format, integer
 from npusim.target import Target
 
@@ -29,7 +30,8 @@ def _products(op: Op) -> Iterator[Op]:
 
 def _format(weights: Value) -> Format | None:
     """Plain integer weights have their scales beside them, one for each channel at most."""
-    element = weights.type.element
+    steps = weight_decoding(weights)
+    element = (steps[-1].operands[0] if steps else weights).type.element
     if isinstance(element, Format):
         return element
     return Format(integer(element.bits)) if element.is_integer and element.bits <= 8 else None
