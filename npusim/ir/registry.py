@@ -51,6 +51,8 @@ class OpDef:
     macs: Callable[[Op, Sequence[Shape]], int] | None = None
     """The useful multiply-adds, given the valid shapes of the result and of each operand."""
     commutative: bool | None = None
+    chooses: bool = False
+    """Whether an elementwise op gives one of its operands as it is."""
     access: Literal["whole", "reads part", "writes part"] | None = None
     """How much of its first operand an op that moves data touches."""
     fixed: tuple[str, ...] = ()

@@ -47,18 +47,30 @@ def is_product(op: Op) -> bool:
     return any(map(is_matrix, primitives([op])))
 
 
-def ulps(op: Op) -> float:
-    """The most that a primitive's result is off, in units of its last place. Integers are exact."""
-    stated, result = definition(op.kind).ulps, op.results[0].type
+def stated_ulps(op: Op) -> float:
+    """The most that a primitive's result is off if it is a float, in units of its last place."""
+    stated = definition(op.kind).ulps
     assert stated is not None
-    if not (result.is_float or result.quantised):
-        return 0
     return stated(op) if callable(stated) else stated
+
+
+def ulps(op: Op) -> float:
+    """The same for the result that it has. Integers are exact."""
+    result = op.results[0].type
+    return stated_ulps(op) if result.is_float or result.quantised else 0
 
 
 def is_exact(op: Op) -> bool:
     """Whether an op never rounds."""
     return not any(map(ulps, primitives([op])))
+
+
+def only_chooses(op: Op) -> bool:
+    """Whether each element of a primitive's one result is an element of an operand: moved, picked or extreme."""
+    op_def = definition(op.kind)
+    if op_def.composite or len(op.results) > 1 or not op.operands:
+        return False
+    return op_def.chooses if op_def.family == "elementwise" else stated_ulps(op) == 0
 
 
 def index_operands(op: Op) -> list[int]:

@@ -33,8 +33,9 @@ def declare_elementwise(
     doc: str,
     gives: DType | None = None,
     commutative: bool | None = None,
+    chooses: bool = False,
 ) -> None:
-    """Declares a primitive by its NumPy function, whose arity it takes. One of two operands states `commutative`."""
+    """Declares a primitive by its NumPy function, whose arity it takes. A binary one must state `commutative`."""
 
     def unary(x: TensorType) -> TensorType:
         require(x.dtype in _ACCEPTED[accepts], f"expected {accepts} operands")
@@ -50,20 +51,23 @@ def declare_elementwise(
     reference.__doc__ = f"{doc} Takes {accepts} operands."
     arity = function.nin if isinstance(function, np.ufunc) else len(signature(function).parameters)
     rule, commutative = {1: (unary, False), 2: (binary, commutative)}[arity]
-    elementwise(kind, rule, ulps, interval, cost, commutative)(reference)
+    elementwise(kind, rule, ulps, interval, cost, commutative, chooses=chooses)(reference)
 
 
 def elementwise(
-    kind: str, rule: Any, ulps: float, interval: IntervalRule, cost: Cost, commutative: bool | None = False
+    kind: str,
+    rule: Any,
+    ulps: float,
+    interval: IntervalRule,
+    cost: Cost,
+    commutative: bool | None = False,
+    **facts: Any,
 ) -> Callable[[Function], Function]:
     """Declares a primitive with a type rule of its own, by its `reference(op, *arrays)`."""
-    facts = {
-        "ulps": ulps,
-        "bound": partial(bounds.pointwise, interval),
-        "cost": cost,
-        "commutative": commutative,
-    }
-    return primitive(kind, "elementwise", rule, tiling=BY_ELEMENT, **facts)
+    facts |= {"ulps": ulps, "cost": cost, "commutative": commutative}
+    return primitive(
+        kind, "elementwise", rule, bound=partial(bounds.pointwise, interval), tiling=BY_ELEMENT, **facts
+    )
 
 
 def integer_type(x: TensorType) -> TensorType:
@@ -94,6 +98,7 @@ def _erf(x: Array) -> Any:
 
 
 _symmetric = partial(declare_elementwise, commutative=True)
+_extreme = partial(_symmetric, chooses=True)
 _declare = partial(declare_elementwise, commutative=False)
 
 _symmetric("add", np.add, "numeric", ROUNDED, rising, SIMPLE, "`x + y`.")
@@ -105,8 +110,8 @@ _declare("rem", _remainder, "numeric", ROUNDED, bounds.remainder, DIVISION,
           "The remainder of `div`, with the sign of `x`. Integers give 0 where `y` is 0.")  # fmt: skip
 _declare("pow", _power, "numeric", 1, bounds.power, TRANSCENDENTAL,
           "`x` to the power `y`. Integers round toward zero.")  # fmt: skip
-_symmetric("max", np.maximum, "numeric", EXACT, rising, SIMPLE, "The greater operand, or NaN if either is.")
-_symmetric("min", np.minimum, "numeric", EXACT, rising, SIMPLE, "The lesser operand, or NaN if either is.")
+_extreme("max", np.maximum, "numeric", EXACT, rising, SIMPLE, "The greater operand, or NaN if either is.")
+_extreme("min", np.minimum, "numeric", EXACT, rising, SIMPLE, "The lesser operand, or NaN if either is.")
 _declare("neg", np.negative, "numeric", EXACT, monotonic, SIMPLE, "`-x`.")
 _declare("abs", np.abs, "numeric", EXACT, bounds.magnitude, SIMPLE, "The magnitude.")
 _declare("floor", np.floor, "float", EXACT, rising, SIMPLE, "Rounds down.")
@@ -135,22 +140,35 @@ def _select_type(condition: TensorType, x: TensorType, y: TensorType) -> TensorT
     return x.with_shape(broadcast_shapes(condition.shape, x.shape, y.shape))
 
 
-@elementwise("select", _select_type, EXACT, bounds.choice, SIMPLE)
+@elementwise("select", _select_type, EXACT, bounds.choice, SIMPLE, chooses=True)
 def _select(op: Op, condition: Array, x: Array, y: Array) -> Array:
     """`x` where the condition holds, and `y` elsewhere."""
     return np.where(condition, x, y)
 
 
-def _cast_type(x: TensorType, *, to: DType) -> TensorType:
+def _cast_type(x: TensorType, *, to: DType, saturate: bool = False) -> TensorType:
     require(not x.quantised, "a quantised tensor is converted by dequantize")
     return x.with_element(to)
+
+
+def saturation(op: Op) -> tuple[Any, Any] | None:
+    """The ends at which a saturating cast stops its operand, if that can pass them."""
+    held, to = op.operands[0].dtype, op.result.dtype
+    if not op.attrs["saturate"] or to is BOOL or (held.is_float and to.is_integer):
+        return None
+    low, high = max(held.range[0], to.range[0]), min(held.range[1], to.range[1])
+    limits = (low, high) if held.is_float else (int(low), int(high))
+    return None if limits == held.range else limits
 
 
 @elementwise("cast", _cast_type, ROUNDED, bounds.conversion, SIMPLE)
 def _cast(op: Op, x: Array) -> Any:
     """Converts to the dtype `to`. Floats round to nearest even and overflow to inf; integers wrap.
-    A float becomes an integer by rounding toward zero and saturating, with 0 for NaN."""
+    With `saturate`, a finite value stops at the ends of the range instead. A float becomes an integer by
+    rounding toward zero and saturating, with 0 for NaN."""
     to: DType = op.attrs["to"]
+    if limits := saturation(op):
+        x = np.where(np.isinf(x), x, np.clip(x, *limits))
     if not (to.is_integer and x.dtype.kind == "f"):
         return x
     low, high = to.range

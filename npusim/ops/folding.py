@@ -150,11 +150,17 @@ class FoldingBuilder(Builder):
         return super().op(kind, *operands, **attrs)
 
 
-def is_zero(vector: Value) -> bool:
-    """Whether a value is known to be all zeros. It reads vectors of any length, such as per-channel zero points."""
-    if vector.recipe is None or vector.type.size > max(vector.shape, default=1):
-        return False
+def vector_values(value: Value) -> Array | None:
+    """Like `Value.small`, but it also reads vectors of any length, such as per-channel zero points."""
+    if value.recipe is None or value.type.size > max(SMALL, *value.shape, 1):
+        return None
     try:
-        return not vector.recipe.array().any()
+        return value.recipe.array()
     except MissingWeights:
-        return False
+        return None
+
+
+def is_zero(vector: Value) -> bool:
+    """Whether a vector is known to be all zeros."""
+    values = vector_values(vector) if vector.type.size <= max(vector.shape, default=1) else None
+    return values is not None and not values.any()

@@ -99,7 +99,8 @@ def _same_conversion(m: Match) -> str | None:
 @rule(op("cast", op("cast", "x", shared=True).where(_is_lossless).named("wide")), _same_conversion)
 def merge_casts(b: Builder, m: Match) -> Value:
     """A cast that keeps every value is redundant before another."""
-    return b.convert(m["x"], m.root.result.dtype)
+    x, attrs = m["x"], m.root.attrs
+    return x if x.dtype is attrs["to"] else b.cast(x, **attrs)
 
 
 def _unbroadcast(op: Op) -> list[Value]:

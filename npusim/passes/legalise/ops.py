@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from npusim.errors import NpusimError
-from npusim.ir import F32, Builder, DType, Extent, Graph, Op, Value, decomposition
+from npusim.ir import F32, I64, Builder, DType, Extent, Graph, Op, Value, decomposition
 from npusim.ir.rewrite import Match, Pattern, op, rule
 from npusim.ir.traits import is_composite, is_view
 from npusim.passes.base import Context, Pass, some_of
@@ -13,7 +13,9 @@ from npusim.passes.groupwise.partial_sums import stacked, sum_of_slices
 from npusim.passes.legalise.accumulators import on_accumulators
 from npusim.passes.legalise.formats import check_formats, check_rates
 from npusim.passes.legalise.types import TYPES, substitutes
+from npusim.passes.precision.retype import chosen_dtypes
 from npusim.passes.simplify import TIDYING
+from npusim.target import Target
 from npusim.target.boundary import runtime_conversions
 from npusim.target.spec import ALL
 
@@ -139,16 +141,18 @@ def split_sum(b: Builder, m: Match) -> Value:
     return sum_of_slices(b, m.root, step, products)
 
 
-def _refuse_host(graph: Graph, chip: _Chip, target: str) -> None:
+def _refuse_host(graph: Graph, chip: _Chip, target: Target) -> None:
     hosted: dict[str, list[str]] = {}
     for each in graph.ops:
         if each.host and each.name not in chip.conversions:
             lack = chip.lack(each)
+            if not (lack or target.types.has(I64)) and I64 in chosen_dtypes(each, ()):
+                lack = "i64 (types.native), and the values may not fit i32"
             hosted.setdefault(f"it lacks {lack}" if lack else "the model puts it there", []).append(each.name)
     if hosted:
         lines = "".join(f"  {some_of(names)}: {reason}\n" for reason, names in hosted.items())
         raise NpusimError(
-            f"--no-host refuses what {target} would leave to the host:\n{lines}"
+            f"--no-host refuses what {target.name} would leave to the host:\n{lines}"
             "Drop --no-host, choose another target, or rewrite these ops with a --plugin"
         )
 
@@ -168,7 +172,7 @@ def _legalise(graph: Graph, context: Context) -> Graph:
     graph = context.rewrite(graph, [runtime_converts] * bool(chip.conversions) + rules, chip, share=grows)
     check_rates(graph, target)
     if context.options.no_host:
-        _refuse_host(graph, chip, target.name)
+        _refuse_host(graph, chip, target)
     return graph
 
 

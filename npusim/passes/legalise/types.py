@@ -4,9 +4,12 @@ from collections.abc import Mapping
 
 from npusim.ir import F32, I32, I64, Builder, DType, Graph, Op, Value
 from npusim.ir.rewrite import Match, op, rule
+from npusim.ir.traits import only_presents
 from npusim.passes.base import Context, Pass
 from npusim.passes.fusion.regions import open_regions
 from npusim.passes.legalise.accumulators import on_accumulators
+from npusim.passes.legalise.indices import needing_i64
+from npusim.passes.precision.masks import keep_masked
 from npusim.passes.precision.retype import cast_from, chosen_dtypes, fixed_operands, retyped
 from npusim.passes.precision.tied import keep_tied
 from npusim.target import Target
@@ -24,11 +27,17 @@ class _Plan:
     def __init__(self, graph: Graph, context: Context) -> None:
         self.note, self.substitutes = context.note, substitutes(context.target)
         self.accumulating = on_accumulators(graph, context.target) if I64 in self.substitutes else set()
+        self.wide: set[str] = set()
+        if any(map(self._narrows_i64, graph.ops)):
+            self.wide = needing_i64(graph, self._narrows_i64)
+
+    def _narrows_i64(self, op: Op) -> bool:
+        return I64 in self.new_types(op)
 
     def new_types(self, op: Op) -> Mapping[DType, DType]:
         if op.host or op.kind == "fused":  # one that is still closed has nothing to change inside
             return {}
-        if op.name in self.accumulating:
+        if op.name in self.accumulating or op.name in self.wide:
             return {}
         if op.kind == "cast":
             # Casts are how inputs and outputs keep their types, so only one in the middle of a chain goes.
@@ -46,7 +55,7 @@ class _Plan:
 
 @rule(op(None).given(lambda m: m.context.new_types(m.root)))
 def substitute_types(b: Builder, m: Match) -> list[Value]:
-    """A float type that the target lacks becomes its default float, and i64 becomes i32."""
+    """A float type that the target lacks becomes its default float, and i64 becomes i32 where that is safe."""
     mapping = m.context.new_types(m.root)
     for old, new in mapping.items():
         if old in m.context.substitutes:
@@ -56,15 +65,23 @@ def substitute_types(b: Builder, m: Match) -> list[Value]:
     return retyped(b, m.root, mapping, fixed_operands(m.root))
 
 
+@rule(op(None).given(lambda m: m.root.name in m.context.wide and not (m.root.host or only_presents(m.root))))
+def keep_i64(b: Builder, m: Match) -> tuple[Value, ...]:
+    """An i64 op whose values may not fit i32 goes to the host."""
+    m.context.note("the target lacks i64, and these values may not fit i32, so the host runs it", m.root)
+    return b.emit(m.root.kind, m.root.operands, m.root.attrs, host=True).results
+
+
 def _types(graph: Graph, context: Context) -> Graph:
     plan = _Plan(graph, context)
     if not plan.substitutes:
         return graph
     if (opened := open_regions(graph, context, plan.new_types)) is not graph:
         graph, plan = opened, _Plan(opened, context)
-    if not any(map(plan.new_types, graph.ops)):
+    if not (plan.wide or any(map(plan.new_types, graph.ops))):
         return graph
-    return keep_tied(context.rewrite(graph, TYPES.rules, plan, share=True), context)
+    graph = context.rewrite(graph, TYPES.rules, plan, share=True)
+    return keep_masked(keep_tied(graph, context), context)
 
 
-TYPES = Pass("types", _types, (substitute_types,), lossy=True)
+TYPES = Pass("types", _types, (substitute_types, keep_i64), lossy=True)

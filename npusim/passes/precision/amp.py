@@ -9,6 +9,7 @@ from npusim.ir.rewrite import Match, op, rule
 from npusim.passes.base import Context, Pass
 from npusim.passes.fusion.regions import open_regions, within_regions
 from npusim.passes.precision.amp_lists import COLOURS, Colour, load_colours
+from npusim.passes.precision.masks import keep_masked
 from npusim.passes.precision.retype import cast_from, chosen_dtypes, fixed_operands, retyped
 from npusim.passes.precision.tied import keep_tied
 from npusim.passes.simplify import merge_casts
@@ -102,7 +103,8 @@ def _amp(graph: Graph, context: Context) -> Graph:
     colours = load_colours(lists, precision, level, nodes)
     graph = open_regions(graph, context, _has_floats)
     policy = _Policy(context.note, _PRECISIONS[precision], level, colours, {op.name for op in graph.ops})
-    return keep_tied(context.rewrite(graph, AMP.rules, policy, share=True), context)
+    graph = context.rewrite(graph, AMP.rules, policy, share=True)
+    return keep_masked(keep_tied(graph, context), context)
 
 
 AMP = Pass("amp", _amp, (autocast, merge_casts), lossy=True)

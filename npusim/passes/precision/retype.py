@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from npusim.ir import F16, I32, Builder, DType, Op, Value, definition
+from npusim.ir import F16, I32, I64, Builder, DType, Op, Value, definition
 from npusim.ir.traits import is_elementwise, is_exact
 
 
@@ -33,7 +33,8 @@ def _converted(b: Builder, x: Value, to: DType, reader: Op) -> Value:
             reader.kind in ("add", "sub") or (is_elementwise(reader) and is_exact(reader))
         )
         return b.constant(x.recipe.cast(to, keep_nonzero=guards), x.name)  # unlike the op, it saturates
-    return b.convert(cast_from(x) or x, to)
+    x = cast_from(x) or x
+    return b.cast(x, to=to, saturate=True) if x.dtype is I64 and to is I32 else b.convert(x, to)
 
 
 def retyped(b: Builder, op: Op, mapping: Mapping[DType, DType], fixed: Collection[int]) -> list[Value]:

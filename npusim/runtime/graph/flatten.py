@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from itertools import count
+from math import inf
 from weakref import WeakValueDictionary
 
-from npusim.ir import Box, Builder, Data, Graph, Held, Op, Recipe, TensorType, Value, decomposition
+from npusim.ir import F32, Box, Builder, Data, Graph, Held, Op, Recipe, TensorType, Value, decomposition
 from npusim.ir.graph import SMALL
 from npusim.ir.rewrite import Match, op, rewrite, rule
 from npusim.ir.traits import is_composite
+from npusim.ops.elementwise import saturation
 from npusim.ops.folding import folded, viewed
 from npusim.runtime.lowering.registry import HOST_RULES, LOWERINGS
 from npusim.runtime.planning.views import has_extent
@@ -20,7 +22,7 @@ _EXPANDING = ("broadcast", "dequantize")
 
 def flatten(graph: Graph, evaluate: Evaluate | None) -> Graph:
     """With `evaluate`, a result that depends on constants alone becomes a constant, which it works out on demand."""
-    rules = (*HOST_RULES, inline, small_power)
+    rules = (clamp, *HOST_RULES, inline, small_power)
     return rewrite(graph, (evaluate_once, *rules) if evaluate else rules, evaluate, share=True)
 
 
@@ -31,6 +33,17 @@ def _lacks_lowering(x: Op) -> bool:
 @rule(op(None).where(_lacks_lowering))
 def inline(b: Builder, m: Match) -> Sequence[Value]:
     return b.inline(decomposition(m.root), m.root.operands)
+
+
+@rule(op("cast", "x", saturate=True))
+def clamp(b: Builder, m: Match) -> Value:
+    """It goes before the other rules, which know only the plain cast."""
+    x = m["x"]
+    if limits := saturation(m.root):
+        x = b.convert(x, F32) if x.type.is_float else x  # f32 holds the ends of every float type
+        inside = b.min(b.max(x, limits[0]), limits[1])
+        x = b.select(b.eq(b.abs(x), inf), x, inside) if x.type.is_float else inside
+    return b.convert(x, m.root.result.dtype)
 
 
 @rule(op("pow", "x", "y").given(lambda m: m.number("y") == 2 and m["x"].type == m.root.result.type))
