@@ -215,3 +215,15 @@ def test_the_command(cli, tmp_path):
 def test_the_guide(tmp_path):
     assert follow("docs/accuracy.md", tmp_path) == [0]
     assert (tmp_path / "runs.csv").read_text() == SAMPLE.read_text()
+
+
+def test_a_file_that_pandas_saved_reads_as_the_clean_one(tmp_path):
+    clean = "op,shape,filters,kernel,cycles,held_out\nconv,1x8x8x8,32,3,900,1\nadd,4096,,,100,\n"
+    saved = (
+        ",op,shape,filters,kernel,cycles,held_out\n0,conv,1x8x8x8,32.0,3.0,900.0,1.0\n1,add,4096,,,100.0,\n"
+    )
+    read = []
+    for text in (clean, saved):
+        (tmp_path / "runs.csv").write_text(text)
+        read.append(read_measurements(tmp_path / "runs.csv"))
+    assert read[0] == read[1]

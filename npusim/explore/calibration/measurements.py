@@ -35,6 +35,7 @@ _SECONDS = {"seconds": 1.0, "milliseconds": 1e-3, "microseconds": 1e-6}
 _TIMES = ("cycles", *_SECONDS)
 _ANSWERS = {"yes": True, "true": True, "1": True, "no": False, "false": False, "0": False}
 _HELD_OUT_EVERY = 3
+_WHOLE = re.compile(r"^(\d+)\.0+$")  # pandas saves a column of integers with gaps as floats
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -84,11 +85,12 @@ def read_measurements(path: str | Path, warn: Callable[[str], None] = lambda tex
         raise NpusimError(f"{path} has no header with the column `op`; start it with op,shape,microseconds")
     header, body = list(map(_word, rows[start].cells)), rows[start + 1 :]
     _check_header(header, f"{path}:{rows[start].line}", warn)
+    header[0] = header[0] or "index"  # pandas saves its row numbers under no name
     if not 0 < len(body) <= MAX_MEASUREMENTS:
         raise NpusimError(f"{path} has {len(body):,} measurements; give from 1 to {MAX_MEASUREMENTS:,}")
     measurements = []
     for line, cells in body:
-        named = {name: cell for name, cell in zip(header, cells) if cell}
+        named = {name: _WHOLE.sub(r"\1", cell) for name, cell in zip(header, cells) if cell}
         try:
             if len(cells) > len(header) or "" in named:
                 raise NpusimError("a cell has no column name; write shapes as 8x16, and numbers as 1234.5")
