@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from npusim.frontends.checkpoint import Checkpoint, Step
-from npusim.ir import Array, Builder, Graph, Op, Value, bind_extents
+from npusim.ir import Array, Builder, Graph, Op, Value, bind_extents, inline
 from npusim.llm.programs import Programs
 from npusim.llm.quality import divergence, log_probabilities
 from npusim.llm.session import empty_caches
@@ -51,14 +51,16 @@ def _tapped(graph: Graph) -> Graph:
     """The graph, which also gives each linear's input and result, and takes an error to add to that result."""
     b = Builder()
     taps: dict[str, Value] = {}
-    values: dict[Value, Value] = {x: b.input(name, x.shape, x.dtype) for name, x in graph.inputs.items()}
-    for op in graph.ops:
-        operands = [values.get(x, x) for x in op.operands]
-        values[op.result] = result = b.copy(op, operands).result
-        if op.kind == "matmul":
-            taps |= {f"{op.name}.input": operands[0], op.name: result}
-            values[op.result] = b.add(result, b.input(op.name, result.shape))
-    return b.build({name: values[x] for name, x in graph.outputs.items()} | taps, graph.states)
+
+    def add(op: Op, operands: list[Value]) -> list[Value]:
+        result = b.copy(op, operands).result
+        if op.kind != "matmul":
+            return [result]
+        taps.update({f"{op.name}.input": operands[0], op.name: result})
+        return [b.add(result, b.input(op.name, result.shape))]
+
+    outputs = inline(graph, [b.input(name, x.shape, x.dtype) for name, x in graph.inputs.items()], add)
+    return b.build(dict(zip(graph.outputs, outputs)) | taps, graph.states)
 
 
 def _side_by_side(linears: list[Op]) -> Graph:

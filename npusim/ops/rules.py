@@ -1,4 +1,4 @@
-"""Pieces that several type rules share."""
+"""Checks that several type rules share."""
 
 from collections.abc import Sequence
 from itertools import zip_longest

@@ -27,9 +27,9 @@ def _positions(x: TensorType, window: Shape, strides: Shape, pads: Shape, dilati
     require(min(window + strides + dilations) >= 1, "window sizes, strides and dilations must be positive")
     require(min(pads) >= 0, "pads cannot be negative")
     require_fixed(x.shape[1:] + window + strides + pads + dilations, "a channel or spatial size")
-    room = [x.shape[2 + i] + pads[i] + pads[count + i] - (window[i] - 1) * dilations[i] for i in range(count)]
-    require(min(room) >= 1, "the window is larger than the padded input")
-    return tuple(-(-space // stride) for space, stride in zip(room, strides))
+    free = [x.shape[2 + i] + pads[i] + pads[count + i] - (window[i] - 1) * dilations[i] for i in range(count)]
+    require(min(free) >= 1, "the window is larger than the padded input")
+    return tuple(-(-space // stride) for space, stride in zip(free, strides))
 
 
 def taps(op: Op, x: Array, window: Shape, fill: Any) -> Iterator[tuple[Shape, Array]]:

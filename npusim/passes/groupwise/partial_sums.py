@@ -1,4 +1,4 @@
-"""A product cut along K: its slices are one batched product, whose results are then summed in order."""
+"""A product split along K: its slices are one batched product, whose results are then summed in order."""
 
 from collections.abc import Callable
 

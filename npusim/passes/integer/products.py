@@ -1,8 +1,9 @@
 """Integer products with zero points become signed products, with the corrections as their epilogue."""
 
-from npusim.ir import F32, I8, I16, Builder, Graph, Op, Value, decomposition
+from npusim.ir import F32, I8, I16, Builder, Graph, Op, Value, decomposition, inline
 from npusim.ir.graph import SMALL
 from npusim.ir.rewrite import Match, constant, either, op, rule
+from npusim.ir.traits import is_matrix
 from npusim.ops.folding import Computed, folded, is_zero
 from npusim.ops.rules import broadcast_shapes
 from npusim.passes.base import Context, Pass
@@ -65,7 +66,7 @@ def _shortcut(b: Builder, op: Op, lazy: set[Value]) -> Value:
     if op.kind == "sub" and zeros[1] and op.operands[0].type == op.result.type:
         return op.operands[0]
     recipes = tuple(x.recipe for x in op.operands if x.recipe)
-    if len(recipes) < len(op.operands) or op.kind not in ("cast", "sub", "mul", "reduce", "reshape"):
+    if len(recipes) < len(op.operands) or is_matrix(op) or op.kind == "broadcast":
         return op.result
     unread = not lazy.isdisjoint(op.operands)
     recipe = (None if unread else folded(op)) or Computed(
@@ -81,15 +82,13 @@ def _shortcut(b: Builder, op: Op, lazy: set[Value]) -> Value:
 def signed_product(b: Builder, m: Match) -> Value:
     """Unsigned codes and their zero points drop by 128. What depends only on weights is computed once, and a
     zero point of 0 needs no correction."""
-    body = decomposition(m.root)
-    values = dict(zip(body.inputs.values(), m.root.operands))
     lazy = {x for x in m.root.operands[:2] if x.type.size > SMALL}
-    for inner in body.ops:
-        operands = [values.get(x, x) for x in inner.operands]
-        name = m.root.name if inner.kind in ("matmul", "conv") else None
-        values[inner.result] = _shortcut(b, b.emit(inner.kind, operands, inner.attrs, name=name), lazy)
-    (result,) = body.outputs.values()
-    return values[result]
+
+    def add(inner: Op, operands: list[Value]) -> list[Value]:
+        name = m.root.name if is_matrix(inner) else None
+        return [_shortcut(b, b.emit(inner.kind, operands, inner.attrs, name=name), lazy)]
+
+    return inline(decomposition(m.root), m.root.operands, add)[0]
 
 
 _CORRECTED = op(("add", "sub"), "sums", constant("correction")).named("corrected")

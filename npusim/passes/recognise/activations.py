@@ -4,7 +4,7 @@ from math import isfinite, pi, sqrt
 
 from npusim.ir import Builder, Value
 from npusim.ir.rewrite import Match, Pattern, either, op, rule, scalar
-from npusim.passes.recognise.pieces import like_x, square, times
+from npusim.passes.recognise.common import like_x, square, times
 
 _LOGISTIC_DIVISOR = op("add", op("exp", either(op("neg", "x"), op("mul", "x", -1))), 1)
 
@@ -80,6 +80,3 @@ def _picks_by_sign(m: Match) -> str | None:
 def leaky_relu(b: Builder, m: Match) -> Value:
     """`x` or `slope * x`, chosen by the sign of `x` or as the greater."""
     return b.leaky_relu(m["x"], slope=m.number("slope"))
-
-
-RULES = (sigmoid, silu, swiglu, gelu, tanh_gelu, leaky_relu)

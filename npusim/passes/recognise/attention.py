@@ -178,6 +178,3 @@ def grouped_heads(b: Builder, m: Match) -> Value:
     q, k, v, *rest = m.root.operands
     shared = [b.reshape(x, shape=(*x.shape[:2], *x.shape[3:])) for x in map(_unrepeated, (k, v)) if x]
     return b.attention(q, *shared, *rest, **m.root.attrs)
-
-
-RULES = (attention, grouped_heads)

@@ -5,7 +5,7 @@ from math import inf
 from npusim.ir import F32, Builder, Extent, Op, Value
 from npusim.ir.rewrite import Match, Operand, Pattern, either, op, rule, scalar, stands_for
 from npusim.passes.kinds import kinds_where
-from npusim.passes.recognise.pieces import like_x, over, square
+from npusim.passes.recognise.common import like_x, over, square
 
 
 def _total(x: Operand) -> Pattern:
@@ -165,16 +165,3 @@ def absorb_casts(b: Builder, m: Match) -> Value:
     """Casts to f32 and back around a composite, which widens and narrows by itself."""
     wide = m.op("wide")
     return b.op(wide.kind, m["x"], *wide.operands[1:], **wide.attrs)
-
-
-RULES = (
-    mean,
-    rms_norm,
-    layer_norm,
-    folded_layer_norm,
-    norm_gamma,
-    norm_beta,
-    softmax,
-    log_softmax,
-    absorb_casts,
-)

@@ -48,10 +48,9 @@ _SECOND = op("add", op("mul", "high", "cos"), op("mul", "low", "sin"))
 @rule(op("concat", _FIRST, _SECOND), lambda m: _rotates(m, m.root, m["low"].shape[-1]))
 def rope(b: Builder, m: Match) -> Value:
     """`concat(low * cos - high * sin, high * cos + low * sin)`."""
-    cut = m.op("low")
-    x = b.slice(
-        cut.operands[0], **{**cut.attrs, "sizes": m.root.result.shape, "steps": (*cut.attrs["steps"][:-1], 1)}
-    )
+    low = m.op("low")
+    steps = (*low.attrs["steps"][:-1], 1)
+    x = b.slice(low.operands[0], starts=low.attrs["starts"], sizes=m.root.result.shape, steps=steps)
     return b.rope(x, m["cos"], m["sin"])
 
 
@@ -114,17 +113,11 @@ def _has_doubled_tables(m: Match) -> str | None:
         return "it does not swap the two halves of the same tensor"
     if reason := _rotates(m, m.op("turned"), width):
         return reason
-    return (
-        None
-        if _doubling(m["cos"]) and _doubling(m["sin"])
-        else "its tables are not known to repeat their halves"
-    )
+    doubled = _doubling(m["cos"]) and _doubling(m["sin"])
+    return None if doubled else "its tables are not known to repeat their halves"
 
 
 @rule(ROTATE_HALF, _has_doubled_tables)
 def rotate_half(b: Builder, m: Match) -> Value:
     """`x * cos + concat(-high, low) * sin`, with tables that hold each angle twice."""
     return b.rope(m["x"], _half(b, m["cos"]), _half(b, m["sin"]))
-
-
-RULES = (rope, rotate_half)
