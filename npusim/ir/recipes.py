@@ -244,7 +244,17 @@ class Quantise(Recipe):
         values = np.ascontiguousarray(_plain(rows), np.float32)
         if not np.isfinite(values).all():
             raise NpusimError(f"weights of type {self.source.type} hold inf or NaN and cannot be quantised")
-        return _take(quantise(values, self.scheme.format, self.scheme.quantiser), inner)
+        return _take(quantise(values, self.scheme.format, self.scheme.quantiser, self._peak), inner)
+
+    @cached_property
+    def _peak(self) -> float | None:
+        """The largest magnitude, for a format that scales the whole tensor by it."""
+        if not self.scheme.format.tensor_scaled or self.type.rank < 2:
+            return None
+        rows = self.type.shape[0]
+        step = max(1, 2**22 * rows // max(self.type.size, 1))
+        blocks = (self.source.array(slice(row, row + step)) for row in range(0, rows, step))
+        return max((float(np.abs(block.astype(np.float32)).max(initial=0)) for block in blocks), default=0)
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,36 @@
 """Groupwise constants that are put together from separate codes, scales and zero points."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import cast
 
 import numpy as np
 
-from npusim.ir import Array, Box, Data, DType, Recipe, TensorType, require
+from npusim.ir import Array, Box, Data, DType, Recipe, Shape, TensorType, require
 from npusim.ir.recipes import as_slices
 from npusim.quant import Format, Quantised, integer
+from npusim.quant.encodings import Encoding
 from npusim.quant.format import ScaleType, ZeroKind
 
 
 def scale_type(dtype: DType) -> ScaleType:
     require(dtype.is_float, f"expected float scales, not {dtype}")
     return cast(ScaleType, dtype.value)
+
+
+@dataclass(frozen=True)
+class OneScale(Recipe):
+    """One scale or zero point, for each row."""
+
+    source: Recipe
+    shape: Shape
+
+    @cached_property
+    def type(self) -> TensorType:
+        return self.source.type.with_shape(self.shape)
+
+    def make(self, box: Box) -> Data:
+        return np.broadcast_to(self.source.array().reshape(()), self.shape)[as_slices(box)]
 
 
 @dataclass(frozen=True)
@@ -25,6 +41,8 @@ class Grouped(Recipe):
     codes: Recipe
     scales: Recipe
     zeros: Recipe | None = None
+    _: KW_ONLY
+    encoding: Encoding | None = None  # by default the integers of the codes' dtype
 
     @cached_property
     def type(self) -> TensorType:
@@ -32,13 +50,22 @@ class Grouped(Recipe):
         require(codes.rank and codes.dtype.is_integer, f"expected integer codes with an axis, not {codes}")
         zero: ZeroKind = "none" if self.zeros is None else "point"
         signed = codes.dtype.range[0] < 0
-        format = Format(integer(codes.dtype.bits), signed, self.group, scale_type(scales.dtype), zero)
+        format = Format(
+            self.encoding or integer(codes.dtype.bits), signed, self.group, scale_type(scales.dtype), zero
+        )
         expected = codes.with_axis(-1, format.groups(codes.shape[-1]))
         require(
             scales.shape == expected.shape, f"expected scales of shape {list(expected.shape)}, not {scales}"
         )
         require(self.zeros is None or self.zeros.type == expected, f"expected zero points of type {expected}")
         return codes.with_element(format)
+
+    def by_columns(self) -> "Grouped | None":
+        """The transposed matrix, if all its values share one scale."""
+        if not isinstance(self.scales, OneScale) or self.zeros or self.type.rank != 2:
+            return None
+        scales = OneScale(self.scales.source, (self.type.shape[1], 1))
+        return replace(self, codes=self.codes.transpose((1, 0)), scales=scales)
 
     def make(self, box: Box) -> Data:
         def rows(part: Recipe) -> Array:

@@ -56,7 +56,10 @@ def _sample_quantised(type: TensorType, rng: np.random.Generator) -> Quantised:
     elif format.zero == "offset":
         zeros = rng.standard_normal(groups)
     scales = rng.uniform(2, 6, groups) / np.ptp(format.level_range)
-    return Quantised.from_codes(format, rng.integers(low, high + 1, shape), scales, zeros)
+    codes = rng.integers(low, high + 1, shape)
+    if not format.encoding.affine:
+        codes = np.where(np.isfinite(format.encoding.levels)[codes], codes, 0)
+    return Quantised.from_codes(format, codes, scales, zeros)
 
 
 def _index_limit(graph: Graph, start: Value, extents: Mapping[str, int]) -> int | None:

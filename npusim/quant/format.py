@@ -26,6 +26,7 @@ class Format:
 
     A value is `code * scale`, `(code - point) * scale` or `code * scale + offset`, as `zero` says.
     The codes of a table or a float are unsigned, stand for their levels, and have no zero.
+    An encoding that fixes its scales fills in the other fields.
     `group` is None when a whole row is one group. The last group of a row may be shorter.
     """
 
@@ -41,14 +42,22 @@ class Format:
         for field, choices in (("scale", _SCALE_DTYPES), ("zero", ZEROS)):
             if (given := getattr(self, field)) not in choices:
                 raise NpusimError(f"{field} is one of {', '.join(choices)}, not {given}")
-        if not self.encoding.affine:
-            if self.zero != "none":
-                raise NpusimError(f"{self.encoding.name} has no zero point or offset")
+        row, fixed = self.encoding, self.encoding.scales
+        zero = "offset" if fixed and fixed.offsets else "none"
+        if (fixed or not row.affine) and self.zero not in ("none", zero):
+            raise NpusimError(f"{row.name} has no zero point, and only its own offsets")
+        if fixed and self.group not in (None, fixed.group):
+            raise NpusimError(f"{row.name} always has groups of {fixed.group}; leave the size out")
+        if fixed:
+            facts = {"signed": not fixed.offsets, "group": fixed.group, "scale": fixed.held, "zero": zero}
+            for field, value in facts.items():
+                object.__setattr__(self, field, value)
+        if not row.affine:
             object.__setattr__(self, "signed", False)
 
     def __str__(self) -> str:
-        group = f":g{self.group}" if self.group else ""
-        return f"{self.encoding.name}{group}{'' if self.zero == 'none' else ':asym'}"
+        options = f"{f':g{self.group}' if self.group else ''}{'' if self.zero == 'none' else ':asym'}"
+        return self.encoding.name + ("" if self.encoding.scales else options)
 
     @property
     def bits(self) -> int:
@@ -83,4 +92,10 @@ class Format:
         """The bytes of one row on a target: its codes, its scales and its zero points or offsets."""
         groups, scale = self.groups(length), 8 * self.scale_dtype.itemsize
         zero = {"none": 0, "point": self.bits, "offset": scale}[self.zero]
-        return (length * self.bits + 7) // 8 + (groups * (scale + zero) + 7) // 8
+        bits = self.encoding.scales.row_bits(length) if self.encoding.scales else groups * (scale + zero)
+        return (length * self.bits + 7) // 8 + (bits + 7) // 8
+
+    @property
+    def tensor_scaled(self) -> bool:
+        """Whether one more f32 scales the whole tensor."""
+        return self.encoding.scales is not None and self.encoding.scales.kind == "tensor"

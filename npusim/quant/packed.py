@@ -23,10 +23,16 @@ def pack(codes: NDArray[Any], bits: int) -> NDArray[np.uint8]:
 
 
 def unpack(packed: NDArray[np.uint8], bits: int, signed: bool, length: int) -> NDArray[Any]:
-    """The first `length` codes of each packed row, as int8 or uint8."""
+    """The first `length` codes of each packed row, lowest bits first, as int8 or uint8."""
     dtype = np.int8 if signed else np.uint8
     if bits == 8:
         return packed.view(dtype)[..., :length]
+    if bits != 4:  # as other tools pack them: with no gaps, even across bytes
+        stream = np.unpackbits(packed, axis=-1, count=length * bits, bitorder="little")
+        codes = np.packbits(stream.reshape(*packed.shape[:-1], length, bits), axis=-1, bitorder="little")[
+            ..., 0
+        ]
+        return (codes << 8 - bits).view(dtype) >> 8 - bits
     # Each code goes to the top of a byte, so that the shift back extends its sign.
     pairs = np.stack([packed << 4, packed], axis=-1).view(dtype) >> 4
     return pairs.reshape(*packed.shape[:-1], 2 * packed.shape[-1])[..., :length]

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from npusim.quant.fixed_scales import signed_extreme, with_fixed_scales
 from npusim.quant.format import Format
 from npusim.quant.packed import Quantised
 
@@ -15,8 +16,10 @@ Array = NDArray[Any]
 Quantiser = Callable[[Array, Format], tuple[Array, Array, Array | None]]
 
 
-def quantise(values: Array, format: Format, quantiser: str = "default") -> Quantised:
-    """Quantises along the last axis."""
+def quantise(
+    values: Array, format: Format, quantiser: str = "default", peak: float | None = None
+) -> Quantised:
+    """Quantises along the last axis. `peak` is the largest magnitude of a tensor of which these are some rows."""
     *leading, length = values.shape
     size, groups = format.group_size(length), format.groups(length)
     values = np.ascontiguousarray(values, np.float32)
@@ -24,14 +27,14 @@ def quantise(values: Array, format: Format, quantiser: str = "default") -> Quant
         # Repeating the last value fills a ragged group without moving its extremes.
         values = np.pad(values, [(0, 0)] * len(leading) + [(0, size * groups - length)], mode="edge")
     with np.errstate(all="ignore"):
-        codes, scales, zeros = QUANTISERS[quantiser](values.reshape(*leading, groups, size), format)
+        grouped = values.reshape(*leading, groups, size)
+        if format.encoding.scales:
+            codes, scales, zeros = with_fixed_scales(grouped, format, peak)
+        else:
+            codes, scales, zeros = QUANTISERS[quantiser](grouped, format)
         narrow = codes.astype(np.int8 if format.signed else np.uint8)
         narrow = narrow.reshape(*leading, groups * size)[..., :length]
         return Quantised.from_codes(format, narrow, scales[..., 0], None if zeros is None else zeros[..., 0])
-
-
-def _signed_extreme(values: Array) -> Array:
-    return np.take_along_axis(values, np.abs(values).argmax(axis=-1, keepdims=True), axis=-1)
 
 
 def _stored(scales: Array, format: Format) -> Array:
@@ -57,9 +60,9 @@ def _default(values: Array, format: Format) -> tuple[Array, Array, Array | None]
         scales = _stored((greatest - least) / (high - low), format)
         points = np.clip(np.rint(-least / scales) + low, low, high).astype(np.int16)
     elif format.bits < 8 and -low > high:  # The extreme takes the level that has no opposite.
-        scales = _stored(_signed_extreme(values) / low, format)
+        scales = _stored(signed_extreme(values) / low, format)
     else:
-        scales, low = _stored(np.abs(_signed_extreme(values)) / high, format), -high
+        scales, low = _stored(np.abs(signed_extreme(values)) / high, format), -high
     codes = values / scales
     if not format.encoding.affine:
         return format.encoding.nearest(codes), scales, None
@@ -75,7 +78,7 @@ def _ipex(values: Array, format: Format) -> tuple[Array, Array, Array | None]:
     if format.zero == "offset":
         scales = (values.max(axis=-1, keepdims=True) - least) / (high - low)
     else:
-        scales = np.abs(_signed_extreme(values)) / (low if format.bits < 8 else high)
+        scales = np.abs(signed_extreme(values)) / (low if format.bits < 8 else high)
     reciprocals = np.where(scales == 0, np.float32(0), 1 / scales)
     if format.zero == "offset":
         steps = np.trunc((values - least) * reciprocals + np.float32(0.5))

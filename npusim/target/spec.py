@@ -248,8 +248,10 @@ class Target(Section, frozen=True, kw_only=True):
             wanted = str(x.dtype)
         elif not x.quantised:
             return "i16" if x.element.bits > 8 else "i8"
-        elif (wanted := w.format.encoding.compute) == x.format.encoding.compute:
-            return wanted
+        elif x.format.encoding.compute == w.format.encoding.compute == "i8":
+            return "i8"
+        else:
+            wanted = "f16"
         return cast(Operand, wanted if self.types.has(wanted) else str(self.types.float_type or wanted))
 
     def macs_per_cycle(self, operand: Operand) -> float:

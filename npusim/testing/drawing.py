@@ -41,6 +41,8 @@ def formats(draw: st.DrawFn, groups: Sequence[int | None] = (None, 2, 6, 8, 16, 
     """Groupwise formats of every kind."""
     row = draw(st.sampled_from(list(ENCODINGS.values())))
     scale: ScaleType = draw(st.sampled_from(get_args(ScaleType)))
+    if row.scales:
+        return Format(row)
     zero: ZeroKind = draw(st.sampled_from(ZEROS)) if row.affine else "none"
     return Format(row, draw(st.booleans()), draw(st.sampled_from(groups)), scale, zero)
 

@@ -81,5 +81,8 @@ def _quantised(data: Quantised) -> Array:
     scales = np.abs(data.scales.astype(np.float32))
     offsets = np.abs(np.asarray(data.zeros, np.float32)) if format.zero == "offset" else 0
     stored = (high - low) * (2 * unit * scales + spacing) + unit * offsets
+    clipped = 2 if format.encoding.scales else 1  # a scale of few bits leaves more beyond the ends
     scales, stored = data.spread(scales), data.spread(stored)
-    return np.asarray(np.where((levels == low) | (levels == high), scales, scales / 2) * steps + stored)
+    return np.asarray(
+        np.where((levels == low) | (levels == high), scales * clipped, scales / 2) * steps + stored
+    )

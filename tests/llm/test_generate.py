@@ -95,8 +95,8 @@ def test_bad_requests_are_refused(options, request_, named, tiny):
 
 
 def test_a_bad_option_is_refused_on_loading(tiny):
-    with pytest.raises(NpusimError, match="int5"):
-        npusim.llm.load(tiny[0], weights="int5")
+    with pytest.raises(NpusimError, match="int7"):
+        npusim.llm.load(tiny[0], weights="int7")
 
 
 def test_shapes_alone_cannot_generate(tmp_path):

@@ -25,6 +25,7 @@ CASES = {
     "gptq symmetric": GPTQ | {"sym": True},
     "gptq v2": GPTQ | {"checkpoint_format": "gptq_v2"},
     "gptq 8 bits": GPTQ | {"bits": 8},
+    "gptq 2 bits": GPTQ | {"bits": 2},
     "gptq per channel": GPTQ | {"group_size": -1},
     "gptq ragged and reordered": GPTQ | {"desc_act": True, "group_size": 40},
     "awq": AWQ,
@@ -118,6 +119,28 @@ def test_a_zero_point_of_0_borrows_from_its_neighbour(tmp_path):
     save_file(tensors, folder / "model.safetensors")
     points = open_checkpoint(folder).modules[name].weight.read().unpacked_zeros()
     assert points[:8, 0].tolist() == [0, 8, 8, 8, 8, 8, 8, 8]
+
+
+@pytest.mark.parametrize("block", [None, [48, 32]], ids=str)
+def test_fp8_with_a_scale_for_each_block_or_for_the_tensor(block, tmp_path):
+    settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": block}
+    config, rng = config_of(quantization_config=settings), np.random.default_rng(0)
+    weights = random_weights(config)
+    stored = dict(weights)
+    for name in [name for name in weights if name.endswith("_proj.weight")]:
+        (n, k), (rows, columns) = weights[name].shape, block or weights[name].shape
+        scales = rng.uniform(0.005, 0.02, (-(-n // rows), k // columns)).astype(np.float32)
+        stored[name] = (weights[name] * 100).astype(ml_dtypes.float8_e4m3fn)
+        stored[f"{name}_scale_inv"] = scales if block else scales.reshape(())
+        weights[name] = stored[name].astype(np.float32) * np.kron(scales, np.ones((rows, columns)))[:n]
+    llm = npusim.llm.load(save(tmp_path, config, stored))
+    assert_close(llm.logits(TOKENS), forward(config, weights, TOKENS))
+    report = llm.estimate(8, 1).prefill
+    assert (
+        report.weight_bytes
+        == npusim.llm.estimate(tmp_path, prompt_tokens=8, new_tokens=1).prefill.weight_bytes
+    )
+    assert any("--activations" in change for change in report.changes)
 
 
 def test_gptq_settings_in_a_file_of_their_own(tmp_path):

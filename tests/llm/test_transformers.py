@@ -64,7 +64,7 @@ def random_model(family, settings):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **SIZES, **settings, pad_token_id=0, eos_token_id=None)
+    config = AutoConfig.for_model(family, **SIZES | settings, pad_token_id=0, eos_token_id=None)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, *((0, 0.15) if parameter.ndim == 2 else (1, 0.25)))

@@ -25,6 +25,8 @@ def draw(rng, shape, element="f32"):
             "offset": rng.normal(size=groups),
         }
         codes, scales = rng.integers(low, high + 1, shape), rng.normal(size=groups) / high
+        if not element.encoding.affine:
+            codes = np.where(np.isfinite(element.encoding.levels)[codes], codes, 0)
         return Quantised.from_codes(element, codes, scales, zeros[element.zero])
     dtype = DType(element)
     if dtype.is_float:

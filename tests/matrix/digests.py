@@ -21,6 +21,7 @@ PRODUCTS = [
     (activation_format(20), Format(INT4, group=20, scale="f32", zero="offset")),
     (activation_format(None), Format(INT8, False, zero="point")),
     ("f32", Format(ENCODINGS["nf4"], group=64)),
+    ("f32", Format(ENCODINGS["mxfp8"])),
 ]
 
 

@@ -6,18 +6,36 @@ import pytest
 from scipy.stats import norm
 
 import npusim
-from npusim.ir import Builder
+from npusim.ir import Builder, Held
 from npusim.ir.text import save
-from npusim.quant import parse_scheme, quantise
+from npusim.quant import Format, Quantised, parse_scheme, quantise
 from npusim.quant.encodings import ENCODINGS, minifloat, table
 from npusim.verify import verify
+from tests.matrix.cases import run
 
 N, K = 96, 512
 RNG = np.random.default_rng(0)
 X, W = RNG.standard_normal((5, K), np.float32), RNG.standard_normal((N, K), np.float32) / 16
 
 # The bytes of a row of 512 values.
-SCHEMES = {"nf4:g64": 256 + 8 * 2, "nf4": 256 + 2}
+SCHEMES = {
+    "int2:g32": 128 + 16 * 2,
+    "int3:g64:asym": 192 + 8 * 2 + 3,
+    "int5:g32": 320 + 16 * 2,
+    "int6": 384 + 2,
+    "nf4:g64": 256 + 8 * 2,
+    "fp8": 512 + 2,
+    "fp8_e5m2:g128": 512 + 4 * 2,
+    "mxfp4": 256 + 16,
+    "mxfp8": 512 + 16,
+    "nvfp4": 256 + 32,
+    "iq4_nl:g32": 16 * 18,
+    "q2_k": 2 * 84,
+    "q3_k": 2 * 110,
+    "q4_k": 2 * 144,
+    "q5_k": 2 * 176,
+    "q6_k": 2 * 210,
+}
 
 
 def linear(weights=W):
@@ -54,6 +72,51 @@ def nearest(levels, group):
 def test_an_encoding_works_from_end_to_end(scheme, tmp_path):
     values = quantise(W, parse_scheme(scheme).format).dequantise()
     check_end_to_end(scheme, SCHEMES[scheme], values, tmp_path)
+    # Even steps over 3.5 deviations would leave this error. A float spends some of its bits on range.
+    row = parse_scheme(scheme).format.encoding
+    bits = ml_dtypes.finfo(row.dtype).nmant + 3 if row.dtype else row.bits
+    assert np.std(values - W) / np.std(W) < 7 / 2**bits / 12**0.5 * 1.3
+
+
+@pytest.mark.parametrize("name", ["fp4", "fp8", "fp8_e5m2"])
+def test_every_code_of_a_float_decodes_as_in_ml_dtypes(name):
+    row = ENCODINGS[name]
+    codes = np.arange(1 << row.bits, dtype=np.uint8)[None]
+    got = run("dequantize", Quantised.from_codes(Format(row), codes, np.ones((1, 1))))
+    expected = codes.view(row.dtype).astype(np.float32)
+    np.testing.assert_array_equal(got, expected)
+    assert (np.signbit(got) == np.signbit(expected))[~np.isnan(expected)].all()
+
+
+def test_microscaling_rounds_ties_to_even_and_saturates():
+    values = np.zeros((3, 32), np.float32)
+    values[0, :6], values[1, :2] = [7.9, -5, 2.5, 0.25, 0.75, 3.5], [2.0**-140, 2.0**-127]
+    data = quantise(values, parse_scheme("mxfp4").format)
+    assert data.scales.astype(float).ravel().tolist() == [1, 2.0**-127, 2.0**-127]
+    assert data.dequantise()[0, :6].tolist() == [6, -4, 2, 0, 1, 4]
+    assert data.dequantise()[1:, :2].tolist() == [[0, 2.0**-127], [0, 0]]
+    assert quantise(np.float32([[511] * 32]), parse_scheme("mxfp8").format).dequantise()[0, 0] == 448
+
+
+def test_nvfp4_has_one_scale_for_the_tensor_however_it_is_read():
+    recipe = Held(W * np.geomspace(1, 1e-3, N, dtype=np.float32)[:, None]).quantise(parse_scheme("nvfp4"))
+    np.testing.assert_array_equal(recipe.read(slice(90, 96)).dequantise(), recipe.read().dequantise()[90:])
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("name", ["mxfp4", "mxfp8", "nvfp4"])
+def test_microscaled_weights_are_those_of_torchao(name):
+    import torch
+    from torchao.prototype.mx_formats.mx_tensor import MXTensor
+    from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
+
+    w = torch.tensor(W)
+    if name == "nvfp4":
+        theirs = NVFP4Tensor.to_nvfp4(w, per_tensor_scale=per_tensor_amax_to_scale(w.abs().max()))
+    else:
+        theirs = MXTensor.to_mx(w, torch.float8_e4m3fn if name == "mxfp8" else torch.float4_e2m1fn_x2, 32)
+    ours = quantise(W, parse_scheme(name).format).dequantise()
+    np.testing.assert_allclose(ours, theirs.dequantize(torch.float32), rtol=3e-7 * (name == "nvfp4"))
 
 
 def test_nf4_rounds_to_the_quantiles_of_a_normal_distribution():
@@ -67,7 +130,10 @@ def test_nf4_rounds_to_the_quantiles_of_a_normal_distribution():
     ("row", "levels"),
     [
         (table("pow3", (-1, -0.5, -0.25, -0.125, 0.125, 0.25, 0.5, 1), "f16"), None),
-        (minifloat("e2m1", ml_dtypes.float4_e2m1fn, "f16"), [0, 0.5, 1, 1.5, 2, 3, 4, 6]),
+        (
+            minifloat("e2m3", ml_dtypes.float6_e2m3fn, "f8"),
+            [*np.r_[0:2:0.125], *np.r_[2:4:0.25], *np.r_[4:8:0.5]],
+        ),
     ],
     ids=["table", "float"],
 )

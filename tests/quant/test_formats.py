@@ -99,6 +99,8 @@ def test_schemes_ignore_case_and_order():
     [
         ("int7", "one of .*int4"),
         ("nf4:asym", "no zero point"),
+        ("mxfp4:g16", "groups of 32"),
+        ("q4_k:asym", "no zero point"),
         ("nf4:ipex", "only int4 and int8"),
         ("int4:g33", "even"),
         ("int4:g0", "even"),

@@ -9,7 +9,7 @@ from npusim.frontends.checkpoint.config import Config
 from npusim.frontends.checkpoint.decoder import Step, decoder_graph
 from npusim.frontends.checkpoint.modules import Module, described_modules, stored_modules
 from npusim.frontends.checkpoint.names import find_checkpoint, is_checkpoint, shipped_shapes
-from npusim.frontends.checkpoint.packings import parse_packings
+from npusim.frontends.checkpoint.packings import Packings
 from npusim.frontends.checkpoint.tensors import open_tensors
 from npusim.ir import DType, Graph, require
 from npusim.ir.decoders import DecoderGraph
@@ -26,18 +26,16 @@ class Checkpoint:
     config: Config
     modules: Mapping[str, Module]
     folder: Path | None  # None if there are only shapes
+    notes: tuple[str, ...] = ()
 
     def graph(self, step: Step) -> DecoderGraph:
         def retyped(dtype: DType, cache: DType | Format) -> DecoderGraph:
             wanted = replace(step, dtype=dtype, cache=cache)
             return graph if wanted == step else self.graph(wanted)
 
-        plain, kind = decoder_graph(self.config, self.modules, step), self.config.model_type
-        notes = tuple(
-            f"the config's {key!r} is ignored, as {kind} models ignore it" for key in self.config.ignored
-        )
+        plain = decoder_graph(self.config, self.modules, step)
         graph = DecoderGraph(
-            plain.inputs, plain.ops, plain.outputs, plain.states, retyped=retyped, notes=notes
+            plain.inputs, plain.ops, plain.outputs, plain.states, retyped=retyped, notes=self.notes
         )
         return graph
 
@@ -45,10 +43,15 @@ class Checkpoint:
 def open_checkpoint(model: str | Path, *, weights: bool = True) -> Checkpoint:
     """Opens a folder, a config.json, a Hugging Face name or a short name. Without `weights`, reads only the config."""
     config, folder = find_checkpoint(str(model), weights)
-    packings = parse_packings(config.quantization_config, str(model))
+    packings, kind = Packings(config.quantization_config, str(model)), config.model_type
+    notes = [f"the config's {key!r} is ignored, as {kind} models ignore it" for key in config.ignored]
+    if packings.quantises_activations:
+        notes.append(
+            "the checkpoint's weights keep their codes, but only --activations quantises activations"
+        )
     if weights and folder and (tensors := open_tensors(folder)):
-        return Checkpoint(str(model), config, stored_modules(config, packings, tensors), folder)
-    return Checkpoint(str(model), config, described_modules(config, packings), None)
+        return Checkpoint(str(model), config, stored_modules(config, packings, tensors), folder, tuple(notes))
+    return Checkpoint(str(model), config, described_modules(config, packings), None, tuple(notes))
 
 
 def load_graph(model: str | Path, shapes: Mapping[str, int | Sequence[int]] | None = None) -> Graph:

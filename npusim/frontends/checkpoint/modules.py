@@ -9,16 +9,22 @@ import numpy as np
 from npusim.errors import NpusimError
 from npusim.frontends.checkpoint.config import Config
 from npusim.frontends.checkpoint.packed import read_packed
-from npusim.frontends.checkpoint.packings import Packing
+from npusim.frontends.checkpoint.packings import Packings
 from npusim.frontends.checkpoint.stored import by_rows
 from npusim.frontends.checkpoint.tensors import CheckpointTensors
-from npusim.ir import F16, F32, I32, Array, Recipe, Shape, TensorType, require
+from npusim.ir import F32, I32, Array, Recipe, Shape, TensorType, require
 from npusim.ir.recipes import absent
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 _BLOCK_ROWS = 1024
-
-Packings = Callable[[str], Packing | None]
+# Tensors that follow from the config, or that only quantised activations would need.
+_UNREAD = (
+    "rotary_emb.inv_freq",
+    ".input_scale",
+    ".input_global_scale",
+    ".input_zero_point",
+    ".activation_scale",
+)
 
 
 class Slot(NamedTuple):
@@ -75,7 +81,7 @@ def stored_modules(config: Config, packings: Packings, tensors: CheckpointTensor
         blocks = (slice(row, row + _BLOCK_ROWS) for row in range(0, config.vocab_size, _BLOCK_ROWS))
         if any(head.array(rows).tobytes() != table.array(rows).tobytes() for rows in blocks):
             modules[HEAD] = Module(head)
-    if extra := sorted(name for name in tensors.unused if not name.endswith("rotary_emb.inv_freq")):
+    if extra := sorted(name for name in tensors.unused if not name.endswith(_UNREAD)):
         raise NpusimError(
             f"{tensors.folder}: config.json has no use for {len(extra)} of the tensors, such as {extra[0]!r}; "
             "check that it belongs to these weights"
@@ -89,7 +95,7 @@ def described_modules(config: Config, packings: Packings) -> dict[str, Module]:
     for name, kind, shape, biased in slots(config):
         weight, order = TensorType(shape, dtype), None
         if kind == "linear" and (packing := packings(name)):
-            weight = weight.with_element(packing.format(dtype if packing.layout == "pack-quantized" else F16))
+            weight = weight.with_element(packing.format(packing.scale or dtype))
             order = _absent(f"{name}.order", TensorType(shape[1:], I32)) if packing.reordered else None
         bias = _absent(f"{name}.bias", TensorType(shape[:1], dtype)) if biased else None
         modules[name] = Module(_absent(name, weight), bias, order)
@@ -103,7 +109,8 @@ def _absent(name: str, type: TensorType) -> Recipe:
 def _read(slot: Slot, packings: Packings, tensors: CheckpointTensors) -> Module:
     name, kind, shape, biased = slot
     order: Recipe | None = None
-    if kind == "linear" and f"{name}.weight" not in tensors and (packing := packings(name)):
+    plain = f"{name}.weight" in tensors and tensors[f"{name}.weight"].type.is_float
+    if kind == "linear" and not plain and (packing := packings(name)):
         weight, order = read_packed(tensors, name, (shape[0], shape[1]), packing)
     else:
         weight = tensors.take(f"{name}.weight", shape)

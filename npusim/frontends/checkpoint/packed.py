@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from math import lcm
 
 import numpy as np
 
 from npusim.frontends.checkpoint.packings import Packing
+from npusim.frontends.checkpoint.scaled import read_scaled
 from npusim.frontends.checkpoint.stored import by_rows
 from npusim.frontends.checkpoint.tensors import CheckpointTensors
 from npusim.ir import F16, I32, Array, Held, Recipe, Source, TensorType, require
@@ -21,7 +23,9 @@ def read_packed(
     tensors: CheckpointTensors, name: str, shape: tuple[int, int], packing: Packing
 ) -> tuple[Recipe, Recipe | None]:
     """The weights, and the order in which to take the inputs if the groups had to be brought together."""
-    middle = 1 << packing.bits - 1
+    if packing.layout == "plain":
+        return read_scaled(tensors, name, shape, packing), None
+    middle = 1 << packing.encoding.bits - 1
     reader = _compressed_tensors if packing.layout == "pack-quantized" else _gptq_or_awq
     codes, scales, points = reader(tensors, name, shape, packing)
     if packing.symmetric and points:
@@ -41,7 +45,7 @@ def read_packed(
 def _gptq_or_awq(
     tensors: CheckpointTensors, name: str, shape: tuple[int, int], packing: Packing
 ) -> tuple[Rows, Recipe, Rows]:
-    (n, k), bits = shape, packing.bits
+    (n, k), bits = shape, packing.encoding.bits
     groups = packing.format(F16).groups(k)
     scales = tensors.take(f"{name}.scales", (groups, n)).transpose((1, 0))
     zeros = tensors.take(f"{name}.qzeros", (groups, _words(n, bits)), I32)
@@ -65,7 +69,7 @@ def _plus_one(words: Recipe, bits: int) -> Recipe:
 def _compressed_tensors(
     tensors: CheckpointTensors, name: str, shape: tuple[int, int], packing: Packing
 ) -> tuple[Rows, Recipe, Rows | None]:
-    (n, k), bits = shape, packing.bits
+    (n, k), bits = shape, packing.encoding.bits
     groups = packing.format(F16).groups(k)
     codes = _along_rows(tensors.take(f"{name}.weight_packed", (n, _words(k, bits)), I32), bits, k)
     scales = tensors.take(f"{name}.weight_scale", (n, groups))
@@ -93,11 +97,12 @@ def _along_rows(words: Recipe, bits: int, length: int) -> Rows:
 
 def _across_channels(words: Recipe, bits: int, places: Array | None = None) -> Rows:
     """For `[entries, words]`, where a word holds one entry of neighbouring channels."""
-    width = 32 // bits
+    width = lcm(32, bits) // bits  # so many fields fill whole words
 
     def read(rows: slice) -> Array:
         first = rows.start // width
-        fields = _fields(words.array(slice(None), slice(first, _words(rows.stop, bits))), bits)
+        wanted = slice(_words(first * width, bits), _words(rows.stop, bits))
+        fields = _fields(words.array(slice(None), wanted), bits)
         word, place = np.divmod(np.arange(rows.start, rows.stop), width)
         return fields[:, (word - first) * width + (place if places is None else places[place])].T
 
@@ -105,7 +110,7 @@ def _across_channels(words: Recipe, bits: int, places: Array | None = None) -> R
 
 
 def _all_in_the_middle(points: Array, name: str, packing: Packing) -> bool:
-    middle = 1 << packing.bits - 1
+    middle = 1 << packing.encoding.bits - 1
     other, mistaken = ("gptq_v2", middle + 1) if packing.layout == "gptq" else ("gptq", middle - 1)
     require(
         packing.layout == "awq" or (points != mistaken).any(),

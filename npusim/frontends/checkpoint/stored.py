@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ class Stored:
     type: TensorType
     offset: int
     strides: Shape
+    minifloat: Any = None  # the type in ml_dtypes of bytes that are floats
 
     @classmethod
     def row_major(cls, file: WeightFile, type: TensorType, offset: int) -> "Stored":

@@ -1,16 +1,23 @@
 """The tensors of a checkpoint's weight files, by name."""
 
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import ml_dtypes
 import msgspec
 
 from npusim.errors import NpusimError
 from npusim.frontends.checkpoint.files import weight_files
 from npusim.frontends.checkpoint.pickles import pickled_tensors
 from npusim.frontends.checkpoint.stored import Stored
-from npusim.ir import DType, Recipe, Shape, Source, TensorType, require
+from npusim.ir import U8, DType, Recipe, Shape, Source, TensorType, require
 from npusim.limits import MAX_TEXT_BYTES
 from npusim.weight_files import WeightFile
+
+_MINIFLOATS = {
+    "F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2, "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+}  # fmt: skip
 
 
 class CheckpointTensors:
@@ -23,19 +30,24 @@ class CheckpointTensors:
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
+    def __getitem__(self, name: str) -> Stored:
+        require(name in self, f"{self.folder}: the weights lack '{name}', which config.json calls for")
+        return self._stored[name]
+
     def rename(self, old: str, new: str) -> None:
         if old in self:
             self._stored[new] = self._stored.pop(old)
             self.unused.discard(old)
 
-    def take(self, name: str, shape: Shape, dtype: DType | None = None) -> Recipe:
-        """A tensor that must have this shape, and this dtype or else a float one."""
-        require(name in self, f"{self.folder}: the weights lack '{name}', which config.json calls for")
-        stored = self._stored[name]
-        held = stored.type
+    def take(self, name: str, shape: Shape, dtype: DType | None = None, minifloat: Any = None) -> Recipe:
+        """A tensor that must have this shape, and this dtype or else a float one. A `minifloat` comes as its bytes."""
+        stored = self[name]
+        held, wanted = stored.type, minifloat.__name__ if minifloat else dtype or "float"
+        fits = held.dtype is (U8 if minifloat else dtype) if dtype or minifloat else held.is_float
+        found = f"{stored.minifloat.__name__}{list(held.shape)}" if stored.minifloat else held
         require(
-            held.shape == shape and (held.dtype is dtype if dtype else held.is_float),
-            f"{stored.file.path}: '{name}' is {held}, but config.json calls for {dtype or 'float'}{list(shape)}",
+            held.shape == shape and fits and stored.minifloat in (None, minifloat),
+            f"{stored.file.path}: '{name}' is {found}, but config.json calls for {wanted}{list(shape)}",
         )
         self.unused.discard(name)
         return Source(held, stored.read)
@@ -68,8 +80,10 @@ def _safetensors(weights: WeightFile) -> dict[str, Stored]:
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in msgspec.convert(header, dict[str, _Entry]).items():
-        require(entry.dtype.lower() in list(DType), f"{name!r} is {entry.dtype}, which is not implemented")
+        dtype = "u8" if entry.dtype in _MINIFLOATS else entry.dtype.lower()
+        require(dtype in list(DType), f"{name!r} is {entry.dtype}, which is not implemented")
         start, stop = (8 + length + offset for offset in entry.data_offsets)
-        tensors[name] = Stored.row_major(weights, TensorType(entry.shape, DType(entry.dtype.lower())), start)
+        stored = Stored.row_major(weights, TensorType(entry.shape, DType(dtype)), start)
+        tensors[name] = replace(stored, minifloat=_MINIFLOATS.get(entry.dtype))
         tensors[name].check_within(min(stop, size))
     return tensors

@@ -27,6 +27,7 @@ from npusim.frontends.onnx.doubles import Doubles, in_float32
 from npusim.frontends.onnx.files import ModelFiles
 from npusim.frontends.onnx.functions import Functions, fuse_since
 from npusim.frontends.onnx.inputs import declared_dims, declared_dtype, input_types
+from npusim.frontends.onnx.narrow import NARROW_READERS, NARROW_TYPES, refuse_narrow
 from npusim.frontends.onnx.order import in_order, node_name
 from npusim.frontends.onnx.registry import CONVERTERS, NEWEST_OPSET, OLDEST_OPSET
 from npusim.frontends.onnx.tensors import TensorReader
@@ -153,6 +154,8 @@ class _Importer:
             try:
                 if tensor.data_type == TensorProto.DOUBLE:
                     value = self._doubles.constant(tensor)
+                elif tensor.data_type in NARROW_TYPES:
+                    value = self._b.constant(self._b.tensors.narrow(tensor))
                 else:
                     value = self._b.constant(self._b.tensors.recipe(tensor))
                 value.name = scope.qualified(tensor.name)
@@ -217,6 +220,8 @@ class _Importer:
         if not domain:
             require("" in scope.opsets, "the model names no opset for the standard ops")
             _require_current(node.op_type, scope.opsets[""])
+        for x in inputs if node.op_type not in NARROW_READERS else ():
+            refuse_narrow(x)
         values = converter.read(in_float32(attributes))
         if _UNKNOWN in inputs:
             return [_UNKNOWN] * len(node.output)

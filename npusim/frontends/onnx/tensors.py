@@ -9,9 +9,11 @@ from onnx import TensorProto, numpy_helper
 from npusim.errors import NpusimError
 from npusim.frontends.model_file import stored_box
 from npusim.frontends.onnx.files import ModelFiles
+from npusim.frontends.onnx.narrow import NARROW_TYPES, Narrow
 from npusim.ir import Array, DType, Held, Recipe, Source, TensorType
 from npusim.ir.graph import SMALL
 from npusim.ir.recipes import as_slices
+from npusim.quant import unpack
 
 DTYPES: dict[int, DType] = {
     TensorProto.FLOAT: DType.F32,
@@ -54,6 +56,24 @@ class TensorReader:
             return _decoded(tensor, type)
 
         return Source(type, lambda box: self._recent(decode)[as_slices(box)])
+
+    def narrow(self, tensor: TensorProto) -> Narrow:
+        bits, type = NARROW_TYPES[tensor.data_type][0], TensorType(tuple(tensor.dims), DType.U8)
+        if tensor.data_location != TensorProto.EXTERNAL:
+
+            def decode() -> Array:
+                return _decoded(tensor, type).view(np.uint8)
+
+        elif bits > 2:
+            held = self._external(tensor, type.with_element(DType.U4) if bits == 4 else type)
+            return Narrow(held.cast(DType.U8), tensor.data_type)
+        else:
+            octets = self._external(tensor, type.with_shape((-(-type.size // 4),)))
+
+            def decode() -> Array:
+                return unpack(octets.array(), bits, False, type.size).reshape(type.shape)
+
+        return Narrow(Source(type, lambda box: self._recent(decode)[as_slices(box)]), tensor.data_type)
 
     def doubles(self, tensor: TensorProto) -> Array:
         """The values of a float64 tensor, which no recipe can hold."""

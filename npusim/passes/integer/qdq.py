@@ -213,6 +213,19 @@ def groupwise_weights(b: Builder, m: Match) -> Value:
     return b.emit("matmul", (m["input"], m["packed"]), {**m.root.attrs, "transpose_b": True}).result
 
 
+def _turned(m: Match) -> Grouped | None:
+    return m["packed"].recipe.by_columns() if isinstance(m["packed"].recipe, Grouped) else None
+
+
+@rule(op("matmul", "input", _UNPACKED, transpose_b=False).where(_is_whole).given(_turned))
+def tensorwise_weights(b: Builder, m: Match) -> Value:
+    """Packed weights with one scale stay packed, whichever axis is summed."""
+    turned = _turned(m)
+    assert turned
+    weights = b.constant(turned, m["packed"].name)
+    return b.emit("matmul", (m["input"], weights), {**m.root.attrs, "transpose_b": True}).result
+
+
 @rule(op("gather", _UNPACKED, "indices", axis=0))
 def groupwise_table(b: Builder, m: Match) -> Value:
     """Only the rows that are looked up are dequantised."""
@@ -220,7 +233,7 @@ def groupwise_table(b: Builder, m: Match) -> Value:
 
 
 PRODUCTS = (integer_matmul, integer_conv)
-_PACKED = (channelwise_weights, groupwise_weights, groupwise_table)
+_PACKED = (channelwise_weights, groupwise_weights, tensorwise_weights, groupwise_table)
 
 QDQ = rule_pass(
     "qdq",

@@ -36,16 +36,21 @@ class _Repacked(Recipe):
 
     def make(self, box: Box) -> Quantised:
         (rows, columns), format, length = as_slices(box), self.result.format, self.result.shape[1]
-        octets = self.codes.array(rows)[:, : format.packed_bytes(length)]
+        bits, slot = format.bits, format.encoding.slot
+        octets = self.codes.array(rows)[:, : -(-length * bits // 8)]
         scales = self.scales.array(rows).astype(format.scale_dtype)
         zeros = None if self.zeros is None else self.zeros.array(rows)
-        if zeros is None:
-            octets = octets ^ np.uint8(0x88 if format.bits == 4 else 0x80)  # takes the default zero point off
+        if zeros is None:  # takes the default zero point off
+            octets = octets ^ np.uint8(255 // ((1 << bits) - 1) << bits - 1)
         elif format.zero == "offset":
             zeros = -zeros.astype(np.float32) * scales
-        if self.order or length * format.bits % 8:  # packing anew also clears the nibble after an odd row
-            unpacked = unpack(octets, format.bits, False, length)
-            octets = pack(unpacked[:, self.order] if self.order else unpacked, format.bits)
+        elif bits != slot:
+            zeros = pack(unpack(zeros, bits, False, format.groups(length)), slot)
+        if (
+            self.order or length * bits % 8 or bits != slot
+        ):  # packing anew also clears the nibble after an odd row
+            unpacked = unpack(octets, bits, format.signed, length)
+            octets = pack(unpacked[:, self.order] if self.order else unpacked, slot)
         return Quantised(format, length, np.ascontiguousarray(octets), scales, zeros)[:, columns]
 
 
@@ -70,7 +75,7 @@ def _packed(
     rows, length = shape
     groups, stored = format.groups(length), codes.type.size // max(rows, 1)
     require(
-        stored in (format.packed_bytes(length), format.packed_bytes(groups * group)),
+        stored in (-(-length * bits // 8), groups * group * bits // 8),
         f"the codes {codes.type} do not hold {rows} rows of {length} values of {bits} bits",
     )
 
@@ -80,9 +85,7 @@ def _packed(
 
     parts = as_rows(codes, "codes", stored), as_rows(scales, "scales", groups)
     points = (
-        as_rows(zeros, "zero points", groups if fractional else format.packed_bytes(groups))
-        if zeros
-        else None
+        as_rows(zeros, "zero points", groups if fractional else -(-groups * bits // 8)) if zeros else None
     )
     return b.shared(_Repacked(TensorType(shape, format), *parts, points, order), codes.name)
 
@@ -115,11 +118,11 @@ def matmul_nbits(
     K: int,
     N: int,
     block_size: int,
-    bits: Literal[4, 8] = 4,
+    bits: Literal[2, 4, 8] = 4,
     accuracy_level: Literal[0, 1, 2, 3, 4] = 0,
     weight_prepacked: Literal[0] = 0,
 ) -> Value:
-    """4 or 8 bits. `accuracy_level` 4 quantises the activations to int8; the other levels keep their dtype."""
+    """2, 4 or 8 bits. `accuracy_level` 4 quantises the activations to int8; the other levels keep their dtype."""
     require(x.type.is_float and x.shape[-1:] == (K,), f"expected float rows of K = {K} values, not {x.type}")
     order = _group_order(b, group_index, K, block_size)
     weights = _packed(b, (N, K), bits, block_size, codes, scales, zeros, order)
@@ -143,7 +146,7 @@ def gather_block_quantized(
     gather_axis: int = 0,
     quantize_axis: int = 1,
     block_size: int = 128,
-    bits: Literal[4, 8] = 4,
+    bits: Literal[2, 4, 8] = 4,
 ) -> Value:
     """Rows of a matrix that is quantised along them. An index out of range is an error."""
     require(

@@ -3,6 +3,7 @@
 from npusim.frontends.onnx.builder import NodeBuilder
 from npusim.frontends.onnx.converters.common import as_float, plus
 from npusim.frontends.onnx.converters.products import with_vectors
+from npusim.frontends.onnx.narrow import Narrow, grouped
 from npusim.frontends.onnx.registry import converts
 from npusim.ir import F32, U8, DType, Value, require
 from npusim.ops.groupwise import Grouped
@@ -64,19 +65,28 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: DType | None = None,
 ) -> Value:
-    """A constant of 4 or 8 bits in blocks of an even size becomes a groupwise tensor."""
+    """A constant in blocks of an even size becomes a groupwise tensor, and so does a matrix of small floats."""
     to = output_dtype or scale.dtype
     operands = [scale] if zero is None else [scale, zero]
     parameters = [_spread(b, parameter, x, axis, block_size) for parameter in operands]
-    recipes = [value.recipe for value in (x, *operands) if value.recipe and value.rank == x.rank]
-    if block_size and block_size % 2 == 0 and x.dtype.bits <= 8 and len(recipes) > len(operands):
-        axis = axis_of(axis, x.rank)
-        perm = (*(other for other in range(x.rank) if other != axis), axis)
-        grouped = Grouped(block_size, *(recipe.transpose(perm) for recipe in recipes))
-        values = b.dequantize(b.constant(grouped, x.name), to=to)
+    # Groups run along the blocks, or else along the axis that has no scales of its own.
+    last = axis_of(axis, x.rank) if block_size else 1 if scale.type.size == 1 else 1 - axis_of(axis, x.rank)
+    perm, packed = (*(other for other in range(x.rank) if other != last), last), None
+    recipes = [value.recipe for value in (x, *operands) if value.recipe]
+    alike = not block_size or all(value.rank == x.rank for value in operands)
+    if len(recipes) > len(operands) and alike:
+        if isinstance(x.recipe, Narrow) and (block_size or x.rank == 2):
+            packed = grouped(x.recipe, recipes[1], zero.recipe if zero else None, perm, block_size)
+        elif block_size and block_size % 2 == 0 and x.dtype.bits <= 8:
+            packed = Grouped(block_size, *(recipe.transpose(perm) for recipe in recipes))
+    if packed:
+        values = b.dequantize(b.constant(packed, x.name), to=to)
         return (
-            values if axis == x.rank - 1 else b.transpose(values, perm=[perm.index(i) for i in range(x.rank)])
+            values if last == x.rank - 1 else b.transpose(values, perm=[perm.index(i) for i in range(x.rank)])
         )
+    if isinstance(x.recipe, Narrow):
+        steps = b.sub(x, parameters[1]) if zero else x
+        return b.convert(b.mul(steps, as_float(b, parameters[0])), to)
     if to is not scale.dtype:
         parameters[0] = as_float(b, parameters[0])
     return b.convert(b.dequantize_linear(x, *parameters), to)
