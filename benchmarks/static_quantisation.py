@@ -21,7 +21,7 @@ from tokenizers import Tokenizer
 import npusim
 from benchmarks.onnx_exports import Inputs, exported, images
 
-CALIBRATION, TEST, TOKENS = 32, 32, 48
+TOKENS = 48
 MINILM = "Xenova/all-MiniLM-L6-v2"
 MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 
@@ -75,9 +75,9 @@ def ours(model: Path, samples: list[Inputs], feeds: list[Inputs], activations: s
     return np.array([next(iter(program.run(each).outputs.values())) for each in feeds])
 
 
-def errors(model: Path, inputs: Iterator[Inputs], formats: list[str]) -> dict[str, float]:
+def errors(model: Path, inputs: Iterator[Inputs], formats: list[str], count: int = 32) -> dict[str, float]:
     """The error of each quantiser on samples that it has not seen, over the size of the float result."""
-    samples, feeds = ([next(inputs) for _ in range(count)] for count in (CALIBRATION, TEST))
+    samples, feeds = ([next(inputs) for _ in range(count)] for _ in range(2))
     widths = dict.fromkeys(int(name.split(":")[0].removeprefix("int")) for name in formats)
     results = {f"ONNX Runtime int{bits}": theirs(model, samples, feeds, bits) for bits in widths}
     results |= {name: ours(model, samples, feeds, name) for name in formats}

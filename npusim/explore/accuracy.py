@@ -88,7 +88,7 @@ def compare(
 
     rows, refused, target = [], {}, ""
     for format, codes in product(formats, activations):
-        chosen = {"weights": {"*": format, **(weights or {})}, "activations": codes}
+        chosen: dict[str, Any] = {"weights": {"*": format, **(weights or {})}, "activations": codes}
         static = Options(activations=codes).static
         require(ranges or not static, f"{codes} takes its ranges from samples; give --calibration FILE.npz")
         try:
@@ -136,7 +136,7 @@ def _losses(graph: Graph, program: Program, options: Options, samples: SampleSet
         [np.concatenate(list(outputs.values()), dtype=float) for outputs in samples.run(probe)], axis=0
     )
     found = [
-        LayerLoss(name=op.sources[0], op=op.kind, error=float(np.sqrt(lost / size)))
+        LayerLoss(name=op.name, op=op.kind, error=float(np.sqrt(lost / size)))
         for op, (lost, size) in zip(layers, sums.reshape(-1, 2))
         if 0 < size < np.inf  # scores that hold a mask have no size to speak of
     ]

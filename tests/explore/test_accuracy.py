@@ -1,6 +1,7 @@
 """`compare` on networks, and the guide that uses it."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import npusim
 from npusim.explore import compare
 from npusim.ir.text import save
 from npusim.ops import evaluate
+from tests.guides import ROOT, follow
 from tests.passes.test_static import network, samples
 
 
@@ -56,3 +58,19 @@ def test_the_command(cli, tmp_path):
     assert "--calibration" in cli("lower", model, *static, "-o", tmp_path / "q.mlir").err
     assert cli("lower", model, *static, "--calibration", data, "-o", tmp_path / "q.mlir").code == 0
     assert cli("run", tmp_path / "q.mlir").code == cli("estimate", model, *static).code == 0
+
+
+@pytest.mark.models
+def test_the_guide(tmp_path):
+    shutil.copy(ROOT / "examples" / "prose.txt", tmp_path)
+    assert follow("docs/guides/quantise-a-network.md", tmp_path) == [0] * 5
+
+
+@pytest.mark.models
+@pytest.mark.filterwarnings("ignore")
+def test_real_models_stay_closer_to_float_than_onnx_runtime_keeps_them(tmp_path):
+    from benchmarks.static_quantisation import errors, models
+
+    for _, model, inputs in models(tmp_path):
+        theirs, ours = errors(model, inputs, ["int8:static"], count=8).values()
+        assert ours < theirs

@@ -193,9 +193,9 @@ class _Sweep:
     def _name(self, ops: list[Op], main: Op, gone: list[Op]) -> None:
         """Unless a rule names its ops, the main one takes the root's name and the others add their kind."""
         root, free = gone[-1], {op.name for op in gone}
-        for op in (main, *(op for op in ops if op is not main)):
+        for op in sorted(ops, key=lambda op: (op.name.startswith(_UNNAMED), op is not main)):
             if op.name.startswith(_UNNAMED):
-                op.name = root.name if op is main else f"{root.name}.{op.kind}"
+                op.name = root.name if op is main and root.name in free else f"{root.name}.{op.kind}"
             if op.name in free:
                 free.remove(op.name)
             else:

@@ -45,8 +45,7 @@ class Quantiser:
         self.values = {
             x: self.b.input(name, x.shape, x.type.element) for name, x in self.graph.inputs.items()
         }
-        self.parameters = cache(self._parameters)
-        self.quantised = cache(lambda x: self.through_codes(x, self.values.get(x, x)))
+        self.parameters, self.quantised = cache(self._parameters), cache(self._quantised)
 
     def run(self) -> Graph:
         for op in self.graph.ops:
@@ -63,11 +62,15 @@ class Quantiser:
 
     def through_codes(self, x: Value, values: Value) -> Value:
         """The `values` that stand for `x`, quantised in its range and dequantised again."""
-        group, sources = self.placement.groups[x], x.producer.sources if x.producer else [x.name]
-        with self.b.at(f"{x.name}.codes", sources):
+        group = self.placement.groups[x]
+        name, sources = (x.producer.name, x.producer.sources) if x.producer else (x.name, (x.name,))
+        with self.b.at(f"{name}.codes", sources):
             codes = self.b.quantize_linear(self._unclipped(values, group), *self.parameters(group))
-        with self.b.at(f"{x.name}.values", sources):
+        with self.b.at(f"{name}.values", sources):
             return self.b.convert(self.b.dequantize_linear(codes, *self.parameters(group)), x.dtype)
+
+    def _quantised(self, x: Value) -> Value:
+        return self.through_codes(x, self.values.get(x, x))
 
     def _read(self, reader: Op | None, x: Value) -> Value:
         return self.quantised(x) if (reader, x) in self.placement.reads else self.values.get(x, x)

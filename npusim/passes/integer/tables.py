@@ -8,11 +8,11 @@ import numpy as np
 from npusim.ir import BOOL, I16, I32, Array, Builder, DType, Op, Value
 from npusim.ir.traits import is_elementwise
 from npusim.ops import evaluate
-from npusim.ops.fixed_point import KNOTS, TABLE_FRACTION
+from npusim.ops.fixed_point import KNOTS
 from npusim.ops.integer import as_signed
 from npusim.passes.integer.lazy import Lazy
 from npusim.passes.integer.linear import Codes, codes_of
-from npusim.quant.fixed_point import multiplier_and_shift
+from npusim.quant.fixed_point import TABLE_FRACTION, multiplier_and_shift
 
 _MAX_OPS = 256
 
