@@ -23,14 +23,16 @@ def load(
     *,
     constants: Mapping[str, Any] | None = None,
     fuse_functions: bool = False,
+    states: bool = False,
 ) -> Graph:
-    """Reads an ONNX model (a path or a `ModelProto`), IR text, a SCALE-Sim topology or a decoder checkpoint.
+    """Reads ONNX (a path or a `ModelProto`), TFLite, IR text, a SCALE-Sim topology or a decoder checkpoint.
     The name of a network, such as `resnet50`, gives its shapes.
 
     No weights are read until a run needs them.
     `shapes` binds what the model leaves open, by input (`{"input_ids": (1, 128)}`) or by the name of a
-    dimension (`{"sequence_length": 128}`). For ONNX, `constants` fixes the values of inputs, and
-    `fuse_functions` keeps each call of a model-local function as one fused op.
+    dimension (`{"sequence_length": 128}`). For ONNX and TFLite, `constants` fixes the values of inputs.
+    `fuse_functions` keeps each call of an ONNX model's local function as one fused op. `states` makes a TFLite
+    model's variables inputs and outputs, where otherwise each run starts from their initial values.
     """
     if isinstance(model, str | PathLike):
         note_input(fspath(model))
@@ -38,13 +40,18 @@ def load(
     elif type(model).__name__ != "ModelProto":  # by name, so that a refusal need not import onnx
         hint = "it is loaded already" if isinstance(model, Graph) else "give the path of a model's file"
         raise NpusimError(f"cannot load an object of the type {type(model).__name__}; {hint}")
-    if not isinstance(model, str | PathLike) or (kind := model_kind(model)) == "onnx":
+    kind = model_kind(model) if isinstance(model, str | PathLike) else "onnx"
+    require(kind == "tflite" or not states, "only a TFLite model has variables; leave out --states")
+    if not isinstance(model, str | PathLike) or kind == "onnx":
         from npusim.frontends.onnx import load_onnx
 
         return load_onnx(model, shapes, constants=constants, fuse_functions=fuse_functions)
-    require(
-        not (constants or fuse_functions), f"{model} is not ONNX; leave out --constant and --fuse-functions"
-    )
+    require(not fuse_functions, f"{model} is not ONNX; leave out --fuse-functions")
+    if kind == "tflite":
+        from npusim.frontends.tflite import load_tflite
+
+        return load_tflite(model, shapes, constants=constants, states=states)
+    require(not constants, f"{model} is not ONNX or TFLite; leave out --constant")
     if kind == "checkpoint":
         from npusim.frontends.checkpoint import load_graph
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from npusim.errors import NpusimError
 
-Kind = Literal["onnx", "ir", "topology", "checkpoint", "network"]
+Kind = Literal["onnx", "tflite", "ir", "topology", "checkpoint", "network"]
 
 _HEAD = 64  # bytes that a signature may cover
 _EXPORT = "convert the model to ONNX or TFLite"
@@ -23,7 +23,7 @@ class Format(NamedTuple):
 
 
 FORMATS = (
-    Format("a TFLite model", (".tflite", ".lite"), rb"....TFL3"),
+    Format("a TFLite model", (".tflite", ".lite"), rb"....TFL3", "tflite"),
     Format("an ONNX model", (".onnx",), rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a]", "onnx", vague=True),
     Format("IR text", (".mlir",), kind="ir"),
     Format("a SCALE-Sim topology", (".csv", ".tsv"), kind="topology"),

@@ -1,0 +1,178 @@
+"""Convolutions, pools and matrix products against LiteRT's reference kernels."""
+
+import numpy as np
+import pytest
+
+from tests.frontends.tflite.models import (
+    RELU,
+    RELU6,
+    RELU_N1_TO_1,
+    SAME,
+    VALID,
+    Model,
+    Tensor,
+    check,
+    constant,
+)
+
+# The dtypes of the activations, the weights and the bias, and whether each channel has a scale.
+SCHEMES = {
+    "float": ("float32", "float32", "float32", False),
+    "int8": ("int8", "int8", "int32", True),
+    "int8 per tensor": ("int8", "int8", "int32", False),
+    "int4": ("int8", "int4", "int32", True),
+    "uint8": ("uint8", "uint8", "int32", False),
+    "int16": ("int16", "int8", "int64", True),
+    "int16 with narrow sums": ("int16", "int8", "int32", True),
+    "dynamic": ("float32", "int8", "float32", True),
+    "dynamic per tensor": ("float32", "int8", "float32", False),
+    "dynamic int4": ("float32", "int4", "float32", True),
+}
+
+
+def layer(m, scheme, x_shape, w_shape, axis=0):
+    """An input, weights, a bias and an output, whose ranges suit each other."""
+    dtype, weights, bias, per_channel = SCHEMES[scheme]
+    x, count = m.codes(dtype, x_shape), w_shape[axis]
+    if weights == "float32":
+        return x, m.weights(weights, w_shape), m.weights(bias, (count,)), m.codes(dtype)
+    step = (count / np.prod(w_shape)) ** 0.5 / (4 if weights == "int4" else 64)
+    scale = np.float32(step * m.rng.uniform(0.5, 1.5, count if per_channel else 1))
+    w = m.weights(weights, w_shape, scale=scale, zero=119 * (weights == "uint8"), axis=axis)
+    if dtype == "float32":
+        return x, w, m.weights(bias, (count,)), m.codes(dtype)
+    unit = np.float32(x.scale) * scale
+    return x, w, constant(m.rng.normal(size=count) / unit, bias, scale=unit), m.codes(dtype, span=16)
+
+
+def sums_of(scheme):
+    return {"quantizedBiasType": 2} if "narrow" in scheme else {}
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(
+    ("channels", "options"),
+    [
+        (6, {"padding": SAME, "strideH": 2, "strideW": 3, "fusedActivationFunction": RELU6}),
+        (6, {"padding": VALID, "strideH": 1, "strideW": 1, "dilationHFactor": 2, "dilationWFactor": 3}),
+        (3, {"padding": SAME, "strideH": 1, "strideW": 1, "fusedActivationFunction": RELU_N1_TO_1}),
+    ],
+)
+def test_convolution(tmp_path, scheme, channels, options):
+    if (scheme, channels) == ("dynamic per tensor", 3):
+        scheme = "dynamic"  # LiteRT has no grouped kernel for one scale
+    m = Model()
+    *inputs, y = layer(m, scheme, (2, 9, 10, 6), (8, 3, 2, channels))
+    m.op("CONV_2D", inputs, y, **options, **sums_of(scheme))
+    check(m, tmp_path)
+
+
+@pytest.mark.parametrize("scheme", ["float", "int8", "int8 per tensor", "int4", "uint8", "int16", "dynamic"])
+@pytest.mark.parametrize(("multiplier", "stride", "gap"), [(1, 2, 1), (3, 1, 2)])
+def test_depthwise_convolution(tmp_path, scheme, multiplier, stride, gap):
+    m = Model()
+    *inputs, y = layer(m, scheme, (2, 8, 9, 4), (1, 3, 2, 4 * multiplier), axis=3)
+    options = {"strideH": stride, "strideW": 1, "dilationWFactor": gap, "depthMultiplier": multiplier}
+    m.op("DEPTHWISE_CONV_2D", inputs, y, **options, fusedActivationFunction=RELU)
+    check(m, tmp_path)
+
+
+@pytest.mark.parametrize("scheme", ["float", "int8", "uint8", "int16", "int16 with narrow sums", "dynamic"])
+@pytest.mark.parametrize(
+    ("padding", "size"), [(SAME, (8, 15)), (SAME, (7, 13)), (VALID, (9, 14)), (VALID, (10, 16))]
+)
+def test_transposed_convolution(tmp_path, scheme, padding, size):
+    m = Model()
+    x, w, bias, y = layer(m, scheme, (2, 4, 5, 6), (4, 3, 2, 6))
+    options = {
+        "padding": padding,
+        "strideH": 2,
+        "strideW": 3,
+        "fusedActivationFunction": RELU,
+        **sums_of(scheme),
+    }
+    m.op("TRANSPOSE_CONV", [(2, *size, 4), w, x, bias], y, **options)
+    check(m, tmp_path)
+
+
+def test_convolution_in_three_dimensions(tmp_path):
+    m = Model()
+    *inputs, y = layer(m, "float", (1, 5, 6, 7, 3), (2, 3, 2, 3, 4), axis=4)
+    m.op("CONV_3D", inputs, y, padding=SAME, strideD=2, strideH=1, strideW=3, dilationHFactor=2)
+    check(m, tmp_path)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((3, 40, 48), {"keepNumDims": True, "asymmetricQuantizeInputs": True}),
+        ((50, 4, 12), {"fusedActivationFunction": RELU6}),
+    ],
+)
+def test_fully_connected(tmp_path, scheme, shape, options):
+    m = Model()
+    *inputs, y = layer(m, scheme, shape, (200, 48))
+    m.op("FULLY_CONNECTED", inputs, y, **options, **sums_of(scheme))
+    check(m, tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+@pytest.mark.parametrize(
+    "scales", [(0.5, 0.25, 1), (1, 1, 6), (0.1, 0.3, 0.7), (1, 1, 98), (3, 1, 10), (7, 1, 0.25)]
+)
+def test_fully_connected_breaks_ties_as_float64_does(tmp_path, dtype, scales):
+    """Simple ratios put many sums on a tie, or a rounding error away from one."""
+    m, limits = Model(), np.iinfo(dtype)
+    codes = np.arange(limits.min, limits.max + 1)[:, None]
+    x = Tensor(dtype, codes.shape, scales[0], values=codes)
+    w = constant([[1], [-7], [127]], "int8", scale=scales[1])
+    m.op("FULLY_CONNECTED", [x, w, None], Tensor(dtype, scale=scales[2]))
+    check(m, tmp_path)
+
+
+def test_eight_bit_fully_connected_is_one_requantisation(tmp_path):
+    m = Model()
+    *inputs, y = layer(m, "int8", (1, 64), (300, 64))
+    m.op("FULLY_CONNECTED", inputs, y)
+    assert [op.kind for op in check(m, tmp_path).ops] == ["matmul_integer", "add", "requantize"]
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [("float32",) * 2, ("int8",) * 2, ("int16",) * 2, ("int16", "int8"), ("float32", "int8")],
+)
+@pytest.mark.parametrize(("adj_x", "adj_y"), [(False, False), (True, False), (False, True)])
+def test_batch_matmul(tmp_path, left, right, adj_x, adj_y):
+    m = Model()
+    batch = (3,) if right != left == "float32" else (2, 3)  # LiteRT mixes up the row scales of two batch axes
+    x = m.codes(left, (*batch, 16, 5) if adj_x else (*batch, 5, 16))
+    shape = (3, 7, 16) if adj_y else (3, 16, 7)
+    y = m.codes(right, shape) if left == right else m.weights(right, shape[1:], scale=0.03)
+    m.op(
+        "BATCH_MATMUL",
+        [x, y],
+        m.codes(left, span=100),
+        adjX=adj_x,
+        adjY=adj_y,
+        asymmetricQuantizeInputs=adj_y,
+    )
+    check(m, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [("L2_POOL_2D", "float32")]
+    + [
+        (kind, dtype)
+        for kind in ("AVERAGE_POOL_2D", "MAX_POOL_2D")
+        for dtype in ("float32", "int8", "uint8", "int16")
+    ],
+)
+@pytest.mark.parametrize(("padding", "activation"), [(SAME, 0), (VALID, RELU_N1_TO_1)])
+def test_pool(tmp_path, kind, dtype, padding, activation):
+    m = Model()
+    x = m.codes(dtype, (2, 9, 8, 3))
+    options = {"strideH": 2, "strideW": 1, "filterHeight": 4, "filterWidth": 3}
+    m.op(kind, [x], x.like(), padding=padding, fusedActivationFunction=activation, **options)
+    check(m, tmp_path)
