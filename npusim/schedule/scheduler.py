@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 from npusim.errors import NpusimError
 from npusim.ir import Builder, Graph, Op, definition
 from npusim.ir.graph import SMALL
+from npusim.ir.traits import only_moves
 from npusim.schedule.allocation import Buffers, place_tensors
 from npusim.schedule.candidates import check_pin
 from npusim.schedule.plans import FREE, Pin, Pins, match_pins, require_matches
@@ -18,7 +19,6 @@ from npusim.tiles.tensors import TensorLayouts
 from npusim.timing import time_program
 from npusim.timing.costs import Costs
 
-_INDEXING = ("gather", "scatter", "update")  # they touch little of a tensor that may be huge
 _BUDGET_STEPS = 16
 
 
@@ -65,7 +65,8 @@ class _Scheduler:
         if pipeline not in self.split:
             graph = pipeline.tiling.graph
             hidden = any(constant.type.size > SMALL for constant in graph.constants)
-            indexes = any(inner.kind in _INDEXING for inner in graph.ops)
+            # These touch little of a tensor that may be huge.
+            indexes = any(definition(x.kind).access in ("reads part", "writes part") for x in graph.ops)
             must = hidden or indexes or self._least_bytes(op, FREE) is None
             uncut_sum = pipeline.tiling.accumulator is None and any(x.kind == "matmul" for x in graph.ops)
             hampered = uncut_sum or cramped(pipeline, self.target)
@@ -152,5 +153,8 @@ class _Scheduler:
 
 def _has_tiles(op: Op, pipeline: Pipeline) -> bool:
     """Moving data needs no buffers, nor does the host, nor an empty tensor."""
-    moves = op.host or definition(op.kind).family in ("movement", "view")
-    return pipeline.tileable and not moves and all(x.type.size for x in pipeline.tiling.axes)
+    return (
+        pipeline.tileable
+        and not (op.host or only_moves(op))
+        and all(x.type.size for x in pipeline.tiling.axes)
+    )
