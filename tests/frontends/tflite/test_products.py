@@ -8,41 +8,14 @@ from tests.frontends.tflite.models import (
     RELU6,
     RELU_N1_TO_1,
     SAME,
+    SCHEMES,
     VALID,
     Model,
     Tensor,
     check,
     constant,
+    layer,
 )
-
-# The dtypes of the activations, the weights and the bias, and whether each channel has a scale.
-SCHEMES = {
-    "float": ("float32", "float32", "float32", False),
-    "int8": ("int8", "int8", "int32", True),
-    "int8 per tensor": ("int8", "int8", "int32", False),
-    "int4": ("int8", "int4", "int32", True),
-    "uint8": ("uint8", "uint8", "int32", False),
-    "int16": ("int16", "int8", "int64", True),
-    "int16 with narrow sums": ("int16", "int8", "int32", True),
-    "dynamic": ("float32", "int8", "float32", True),
-    "dynamic per tensor": ("float32", "int8", "float32", False),
-    "dynamic int4": ("float32", "int4", "float32", True),
-}
-
-
-def layer(m, scheme, x_shape, w_shape, axis=0):
-    """An input, weights, a bias and an output, whose ranges suit each other."""
-    dtype, weights, bias, per_channel = SCHEMES[scheme]
-    x, count = m.codes(dtype, x_shape), w_shape[axis]
-    if weights == "float32":
-        return x, m.weights(weights, w_shape), m.weights(bias, (count,)), m.codes(dtype)
-    step = (count / np.prod(w_shape)) ** 0.5 / (4 if weights == "int4" else 64)
-    scale = np.float32(step * m.rng.uniform(0.5, 1.5, count if per_channel else 1))
-    w = m.weights(weights, w_shape, scale=scale, zero=119 * (weights == "uint8"), axis=axis)
-    if dtype == "float32":
-        return x, w, m.weights(bias, (count,)), m.codes(dtype)
-    unit = np.float32(x.scale) * scale
-    return x, w, constant(m.rng.normal(size=count) / unit, bias, scale=unit), m.codes(dtype, span=16)
 
 
 def sums_of(scheme):
