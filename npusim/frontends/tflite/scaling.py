@@ -86,6 +86,8 @@ def requantised_by(
     b: Builder, x: Value, multiplier: Value, shift: Value, out: Declared, rounding: str
 ) -> Value:
     require(out.dtype.is_integer, f"its output must hold codes, not {out.dtype}")
+    if out.dtype is I32:
+        return coded(b, b.apply_scale(x, multiplier, shift, rounding=rounding), out)
     return b.requantize(x, multiplier, shift, b.scalar(out.zero, out.dtype), rounding=rounding)
 
 

@@ -7,14 +7,32 @@ import numpy as np
 
 from npusim.errors import NpusimError
 from npusim.frontends.tflite import schema
-from npusim.ir import BF16, BOOL, F16, F32, I4, I8, I16, I32, I64, U8, Array, DType, Shape, Value, require
+from npusim.ir import (
+    BF16,
+    BOOL,
+    F16,
+    F32,
+    I4,
+    I8,
+    I16,
+    I32,
+    I64,
+    U8,
+    U16,
+    Array,
+    DType,
+    Shape,
+    Value,
+    require,
+)
 
 FLOATS, BYTES, CODES, INDICES = (F32, F16, BF16), (I8, U8), (I8, U8, I16), (I32, I64)
-NUMBERS = (*FLOATS, *CODES, *INDICES)
+INTEGERS = (*CODES, *INDICES)
+NUMBERS = (*FLOATS, *INTEGERS)
 
 _DTYPES = {
     "FLOAT32": F32, "FLOAT16": F16, "BFLOAT16": BF16, "INT4": I4, "INT8": I8, "UINT8": U8, "INT16": I16,
-    "INT32": I32, "INT64": I64, "BOOL": BOOL,
+    "UINT16": U16, "INT32": I32, "INT64": I64, "BOOL": BOOL,
     "COMPLEX64": F32,  # each of its parts
     "RESOURCE": I32,  # the number of a variable
 }  # fmt: skip

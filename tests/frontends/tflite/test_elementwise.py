@@ -19,7 +19,7 @@ UNARY = {
     "HARD_SWISH": (*FLOAT, *BYTES),
     "LOG": (*FLOAT, *SIGNED),
     "LOGICAL_NOT": ("bool",),
-    "NEG": (*FLOAT, *INDICES),
+    "NEG": (*FLOAT, *SIGNED, *INDICES),
     "RELU": (*FLOAT, *CODES),
     "RELU6": (*FLOAT, *CODES),
     "RELU_0_TO_1": (*FLOAT, *BYTES),
@@ -142,6 +142,15 @@ def test_sum_of_codes_whose_scales_are_powers_of_two(tmp_path, kind, special):
     check(m, tmp_path)
 
 
+def test_sixteen_bits_meet_other_widths(tmp_path):
+    m = Model()
+    m.op("PRELU", [m.codes("int16", (2000,)), m.codes("int8", (2000,))], m.codes("int16"))
+    m.op("QUANTIZE", [every_code(m, "int16")], Tensor("int32", scale=1e-6, zero=-7))
+    m.op("QUANTIZE", [Tensor("int32", (500,), 0.013, 3)], m.codes("int16"))
+    m.op("CAST", [Tensor("uint16", (500,))], Tensor())
+    check(m, tmp_path)
+
+
 def test_product_of_fractions_in_eight_bits(tmp_path):
     m = Model()
     m.op("MUL", [Tensor("int16", (2000,), 2**-15) for _ in "xy"], Tensor("int8", scale=2**-7, zero=3))
@@ -149,10 +158,10 @@ def test_product_of_fractions_in_eight_bits(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"])
-@pytest.mark.parametrize("dtype", ["float32", "int8", "int32"])
+@pytest.mark.parametrize("dtype", ["float32", "int8", "int16", "int32"])
 def test_comparison(tmp_path, kind, dtype):
     m = Model()
-    m.op(kind, [m.codes(dtype, (100, 1)), m.codes(dtype, (90,))], Tensor("bool"))
+    m.op(kind, [m.codes(dtype, (300, 1)), m.codes(dtype, (300,))], Tensor("bool"))
     check(m, tmp_path)
 
 

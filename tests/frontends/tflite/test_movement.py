@@ -72,9 +72,10 @@ def test_splitting_and_joining(tmp_path, pooled):
     check(m, tmp_path)
 
 
-def test_unsigned_codes_are_rescaled_as_they_are_joined(tmp_path):
+@pytest.mark.parametrize("dtype", ["uint8", "int16"])
+def test_joining_codes_of_different_scales(tmp_path, dtype):
     m = Model()
-    m.op("CONCATENATION", [m.codes("uint8", (900,), span) for span in (2, 8, 20)], m.codes("uint8"))
+    m.op("CONCATENATION", [m.codes(dtype, (900,), span) for span in (2, 8, 20)], m.codes(dtype))
     check(m, tmp_path)
 
 

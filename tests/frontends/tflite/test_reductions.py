@@ -73,6 +73,13 @@ def test_extremes_go_to_the_first_of_equals(tmp_path, dtype):
     check(m, tmp_path)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+def test_product_of_codes(tmp_path, dtype):
+    m = Model()
+    m.op("REDUCE_PROD", [m.codes(dtype, (2, 500, 3), span=4), [0, 2]], m.codes(dtype))
+    check(m, tmp_path)
+
+
 def test_running_sums_and_local_response(tmp_path):
     m = Model()
     x = Tensor(shape=(2, 3, 4, 9))

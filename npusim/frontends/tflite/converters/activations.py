@@ -37,7 +37,7 @@ def _plain(kind: str, b: OperatorBuilder, x: Tensor) -> Value:
 for op in ("FLOOR", "CEIL", "ROUND", "SIN", "COS"):
     converts(op, takes=FLOATS)(partial(_plain, op.lower()))
 converts("SIGN", takes=(*FLOATS, *INDICES))(partial(_plain, "sign"))
-converts("NEG", takes=(*FLOATS, *INDICES))(partial(_plain, "neg"))
+converts("NEG", takes=NUMBERS)(partial(_plain, "neg"))
 converts("LOGICAL_NOT", takes=(BOOL,))(partial(_plain, "not"))
 
 

@@ -18,7 +18,7 @@ from npusim.frontends.tflite.scaling import (
     scaled,
 )
 from npusim.frontends.tflite.schema import Fused
-from npusim.frontends.tflite.tensors import BYTES, FLOATS, INDICES, NUMBERS, Tensor
+from npusim.frontends.tflite.tensors import BYTES, FLOATS, INDICES, INTEGERS, NUMBERS, Tensor
 from npusim.ir import BOOL, I8, I16, Value, require
 from npusim.ops.idioms import floor_remainder, reshaped
 from npusim.quant.fixed_point import MAX_SHIFT
@@ -119,6 +119,7 @@ def squared_difference(b: OperatorBuilder, x: Tensor, y: Tensor) -> Value:
 def prelu(b: OperatorBuilder, x: Tensor, alpha: Tensor) -> Value:
     if x.dtype.is_float:
         return b.prelu(x.value, alpha.value)
+    require(alpha.dtype in BYTES, f"its slopes must have 8 bits, not be {alpha.dtype}")
     steps = centred(b, x)
     below = scaled(b, b.mul(steps, centred(b, alpha)), ratio(b.out, x, alpha))
     return coded(b, b.select(b.lt(steps, 0), below, scaled(b, steps, ratio(b.out, x))), b.out)
@@ -134,12 +135,12 @@ for op, kind, dtypes in (
     ("POW", "pow", (*FLOATS, *INDICES)),
     ("LOGICAL_AND", "and", (BOOL,)),
     ("LOGICAL_OR", "or", (BOOL,)),
-    ("BITWISE_XOR", "xor", NUMBERS[len(FLOATS) :]),
+    ("BITWISE_XOR", "xor", INTEGERS),
 ):
     converts(op, takes=dtypes)(partial(_plain, kind))
 
 
-@converts("RIGHT_SHIFT", takes=NUMBERS[len(FLOATS) :])
+@converts("RIGHT_SHIFT", takes=INTEGERS)
 def right_shift(b: OperatorBuilder, x: Tensor, places: Tensor) -> Value:
     return b.shift_right(x.value, fixed_point.clipped(b, places.value, 0, x.dtype.bits - 1))
 
@@ -160,7 +161,7 @@ def floor_div(b: OperatorBuilder, x: Tensor, y: Tensor) -> Value:
 
 def _compare(kind: str, swaps: bool, negates: bool, b: OperatorBuilder, x: Tensor, y: Tensor) -> Value:
     operands = [x.value, y.value]
-    if _are_codes(x, y) and x.dtype in BYTES:
+    if _are_codes(x, y) and (x.dtype in BYTES or kind == "eq"):
         operands = [_finer(b, part, 8, float(part.scale)) for part in (x, y)]
     result = b.op(kind, *(operands[::-1] if swaps else operands))
     return b.op("not", result) if negates else result

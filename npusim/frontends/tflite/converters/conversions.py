@@ -6,7 +6,7 @@ from npusim.frontends.flatbuffer import Bool, Float32, Int32
 from npusim.frontends.tflite.builder import OperatorBuilder
 from npusim.frontends.tflite.registry import converts
 from npusim.frontends.tflite.scaling import coded, recoded, rounded, rounded_to_i32
-from npusim.frontends.tflite.tensors import CODES, Declared, Tensor
+from npusim.frontends.tflite.tensors import CODES, FLOATS, Declared, Tensor
 from npusim.ir import F32, I32, Array, DType, Value, require
 from npusim.ops.layout import along, table
 
@@ -22,13 +22,13 @@ def _parameter(b: OperatorBuilder, of: Declared, values: Array, dtype: DType, x:
     return along(b, table(b, values, dtype), of.axis, x.rank)
 
 
-@converts("QUANTIZE", takes=(F32, *CODES, I32))
+@converts("QUANTIZE", takes=(*FLOATS, *CODES, I32))
 def quantize(b: OperatorBuilder, x: Tensor) -> Value:
     out = b.out
-    if x.dtype is not F32:
+    if x.dtype.is_integer:
         return recoded(b, x, out)
     # Unlike quantize_linear, it rounds ties away from zero.
-    steps = rounded_to_i32(b, b.div(x.value, _parameter(b, out, out.scales, F32, x)))
+    steps = rounded_to_i32(b, b.div(b.convert(x.value, F32), _parameter(b, out, out.scales, F32, x)))
     if len(set(out.zeros)) == 1:
         return coded(b, steps, out)
     zero = _parameter(b, out, out.zeros, I32, x)

@@ -4,16 +4,27 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
 
+import numpy as np
+
 from npusim.frontends.flatbuffer import Bool, Float32, Int32
 from npusim.frontends.tflite import fixed_point
 from npusim.frontends.tflite.builder import OperatorBuilder
 from npusim.frontends.tflite.registry import Ints, converts
-from npusim.frontends.tflite.scaling import centred, constants, factors, ratio, requantised, requantised_by
+from npusim.frontends.tflite.scaling import (
+    centred,
+    constants,
+    factors,
+    narrowed,
+    ratio,
+    requantised,
+    requantised_by,
+)
 from npusim.frontends.tflite.schema import Activation, Fused
 from npusim.frontends.tflite.tensors import BYTES, FLOATS, INDICES, NUMBERS, Tensor
 from npusim.ir import BOOL, I8, I32, I64, U8, Value, require
+from npusim.limits import MAX_LOOP_STEPS
 from npusim.ops.idioms import reduced, sliced
-from npusim.ops.layout import axis_of, flipped, running_sum, squeezed
+from npusim.ops.layout import axis_of, cropped, flipped, running_sum, squeezed
 from npusim.quant.fixed_point import MAX_SHIFT
 
 # Reduces each of the axes to size 1.
@@ -43,6 +54,24 @@ def _mean(b: OperatorBuilder, x: Tensor, axes: Sequence[int]) -> Value:
     return requantised_by(b, _centred_sum(b, x, axes), *divided, b.out, "double")
 
 
+def _product(b: OperatorBuilder, x: Tensor, axes: Sequence[int]) -> Value:
+    """Codes are rescaled after each factor, so their product is unrolled."""
+    if not x.is_quantised:
+        return reduced(b, x.value, "prod", axes)
+    counts = [x.shape[axis] for axis in axes]
+    require(0 < prod(counts) <= MAX_LOOP_STEPS, f"it takes 1 to {MAX_LOOP_STEPS:,} factors of codes")
+    real = float(x.scale) / float(b.out.scale) ** (1 / prod(counts))
+    multiplier, shift = factors(real)
+    wide, terms = b.cast(centred(b, x), to=I64), []
+    for places in np.ndindex(*counts):
+        box = {axis: range(place, place + 1) for axis, place in zip(axes, places)}
+        terms.append(cropped(b, wide, [box.get(axis, range(size)) for axis, size in enumerate(x.shape)]))
+    total, each = terms[0], constants(b, narrowed(multiplier), shift - 16)
+    for term in terms[1:]:
+        total = b.cast(b.apply_scale(b.mul(total, term), *each), to=I64)
+    return requantised(b, total, real, b.out)
+
+
 def _plain(kind: str) -> Reducer:
     def reducer(b: OperatorBuilder, x: Tensor, axes: Sequence[int]) -> Value:
         return b.convert(
@@ -61,7 +90,7 @@ def _reduce(reducer: Reducer, b: OperatorBuilder, x: Tensor, axes: Ints, *, keep
 for op, reducer, dtypes in (
     ("SUM", _sum, NUMBERS),
     ("MEAN", _mean, NUMBERS),
-    ("REDUCE_PROD", _plain("prod"), (*FLOATS, *INDICES)),
+    ("REDUCE_PROD", _product, NUMBERS),
     ("REDUCE_MAX", _plain("max"), NUMBERS),
     ("REDUCE_MIN", _plain("min"), NUMBERS),
     ("REDUCE_ANY", _plain("max"), (BOOL,)),

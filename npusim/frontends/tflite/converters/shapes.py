@@ -12,7 +12,7 @@ from npusim.frontends.tflite.registry import Ints, converts
 from npusim.frontends.tflite.scaling import rounded
 from npusim.frontends.tflite.schema import Activation, Fused
 from npusim.frontends.tflite.tables import all_codes, looked_up
-from npusim.frontends.tflite.tensors import Tensor
+from npusim.frontends.tflite.tensors import BYTES, Tensor
 from npusim.ir import U8, Value, require
 from npusim.ops import layout
 from npusim.ops.idioms import reshaped
@@ -68,7 +68,8 @@ def reverse(b: OperatorBuilder, x: Tensor, axes: Ints) -> Value:
 
 
 def _in_output_codes(b: OperatorBuilder, x: Tensor) -> Value:
-    if x.is_coded_like(b.out) or not (x.is_quantised and b.out.is_quantised):
+    """The kernel rescales u8, refuses to rescale i8, and copies all other codes."""
+    if x.dtype not in BYTES or x.is_coded_like(b.out) or not (x.is_quantised and b.out.is_quantised):
         return x.value
     require(x.dtype is U8, f"{x.name!r} must have the scale and the zero point of the output")
     ratio = x.scale * (1 / b.out.scale)
