@@ -24,10 +24,12 @@ DTYPES: dict[int, DType] = {
     TensorProto.INT8: DType.I8,
     TensorProto.UINT8: DType.U8,
     TensorProto.INT16: DType.I16,
+    TensorProto.UINT16: DType.U16,
     TensorProto.INT32: DType.I32,
     TensorProto.INT64: DType.I64,
     TensorProto.BOOL: DType.BOOL,
 }
+CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 def dtype_of(code: int) -> DType:
