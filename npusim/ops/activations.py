@@ -4,7 +4,7 @@ from math import pi, sqrt
 
 from npusim.ir import Builder, Graph, Value, require
 from npusim.ops.declare import composite, composite_with, stepwise
-from npusim.ops.idioms import log1p, times, widened
+from npusim.ops.idioms import expm1, log1p, times, widened
 
 
 @composite
@@ -85,17 +85,11 @@ def swish(b: Builder, x: Value, *, alpha: float) -> Value:
     return b.convert(b.mul(wide, b.sigmoid(b.mul(wide, alpha))), x.dtype)
 
 
-def _exp_minus_one(b: Builder, x: Value) -> Value:
-    """For `x <= 0`. Written with tanh, it keeps its precision near 0, where `exp(x) - 1` cancels."""
-    half = b.tanh(b.mul(x, 0.5))
-    return b.div(b.add(half, half), b.sub(1, half))
-
-
 @stepwise
 def elu(b: Builder, x: Value, *, alpha: float = 1.0, gamma: float = 1.0) -> Value:
     """`gamma` times: `x`, or `alpha * (exp(x) - 1)` where it is negative. SELU is this with its own constants."""
     wide = widened(b, x)
-    below = times(b, _exp_minus_one(b, b.min(wide, 0)), alpha)
+    below = times(b, expm1(b, b.min(wide, 0)), alpha)
     return b.convert(times(b, b.select(b.lt(wide, 0), below, wide), gamma), x.dtype)
 
 
@@ -104,7 +98,7 @@ def celu(b: Builder, x: Value, *, alpha: float = 1.0) -> Value:
     """`x`, or `alpha * (exp(x / alpha) - 1)` where it is negative."""
     wide = widened(b, x)
     scaled = b.min(wide, 0) if alpha == 1 else b.div(b.min(wide, 0), alpha)
-    below = _exp_minus_one(b, scaled) if alpha > 0 else b.sub(b.exp(scaled), 1)
+    below = expm1(b, scaled) if alpha > 0 else b.sub(b.exp(scaled), 1)
     return b.convert(b.select(b.lt(wide, 0), times(b, below, alpha), wide), x.dtype)
 
 

@@ -6,7 +6,7 @@ from math import prod
 from npusim.ir import I32, I64, Axis, Builder, Shape, Value, require
 from npusim.ops.declare import composite
 from npusim.ops.idioms import reshaped, sliced
-from npusim.ops.layout import axis_of, broadcast
+from npusim.ops.layout import along, axis_of, broadcast, unsqueezed
 from npusim.ops.rules import require_fixed
 
 
@@ -74,3 +74,19 @@ def indexed_rows(b: Builder, x: Value, indices: Value, batch_dims: int) -> tuple
         offset = flat_offset(b, reshaped(b, sliced(b, indices, -1, at, 1), outer), shape, batch_dims + at)
         flat = b.add(flat, offset) if at else offset
     return reshaped(b, x, (prod(shape), *x.shape[depth:])), with_own_places(b, flat, shape, range(batch_dims))
+
+
+@composite
+def one_hot(b: Builder, x: Value, off: Value, on: Value, *, depth: int, axis: int = -1) -> Value:
+    """Adds an `axis` of `depth` entries, which hold `on` at the index in `x` and `off` elsewhere."""
+    require(x.dtype in (I32, I64), "expected i32 or i64 indices")
+    spread = unsqueezed(b, x, [axis])
+    return b.select(b.eq(spread, along(b, b.iota(size=depth, to=x.dtype), axis, spread.rank)), on, off)
+
+
+def reversed_prefixes(b: Builder, x: Value, lengths: Value, time: int, batch: int) -> Value:
+    """Reverses the first `lengths` entries along `time`, which has a length for each entry along `batch`."""
+    require(lengths.shape == (x.shape[batch],), f"expected {x.shape[batch]} lengths, not {lengths.type}")
+    steps, ends = places(b, x.shape, time), along(b, b.convert(lengths, I64), batch, x.rank)
+    sources = b.select(b.lt(steps, ends), b.sub(b.sub(ends, 1), steps), steps)
+    return b.gather_elements(x, broadcast(b, sources, x.shape), axis=time)

@@ -18,6 +18,12 @@ def log1p(b: Builder, x: Value) -> Value:
     return b.add(b.log(rounded), b.div(b.sub(x, b.sub(rounded, 1)), rounded))
 
 
+def expm1(b: Builder, x: Value) -> Value:
+    """`exp(x) - 1` for `x` below 1. Written with tanh, it keeps its precision near 0, where that cancels."""
+    half = b.tanh(b.mul(x, 0.5))
+    return b.div(b.add(half, half), b.sub(1, half))
+
+
 def times(b: Builder, x: Value, factor: float) -> Value:
     return x if factor == 1 else b.mul(x, factor)
 

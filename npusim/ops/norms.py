@@ -1,7 +1,9 @@
 """Composites that reduce along axes. Half types widen to `acc` once and narrow once."""
 
+from math import inf
+
 from npusim.ir import F32, Axes, Axis, Builder, DType, Value, require
-from npusim.ops.declare import composite_with
+from npusim.ops.declare import composite, composite_with
 from npusim.ops.idioms import averaged, log1p, reduced, widened
 
 
@@ -91,3 +93,21 @@ def batch_norm(
     y = b.add(b.mul(widened(b, x), factor), shift)
     require(y.shape == x.shape, "the parameters must broadcast to the shape of x")
     return b.convert(y, x.dtype)
+
+
+@composite
+def log_sum_exp(b: Builder, x: Value, *, axes: Axes) -> Value:
+    """`log(sum(exp(x)))` over `axes`, each kept as size 1, without overflow."""
+    wide = widened(b, x)
+    peak = reduced(b, wide, "max", axes)
+    level = b.select(b.eq(b.abs(peak), inf), 0, peak)
+    return b.convert(b.add(b.log(reduced(b, b.exp(b.sub(wide, level)), "sum", axes)), level), x.dtype)
+
+
+@composite
+def lp_normalize(b: Builder, x: Value, *, axis: Axis = -1, p: int = 2) -> Value:
+    """`x` over its 1-norm or 2-norm along `axis`, or 0 where that norm is."""
+    require(p in (1, 2), "p must be 1 or 2")
+    wide = widened(b, x)
+    total = reduced(b, b.abs(wide) if p == 1 else b.mul(wide, wide), "sum", [axis])
+    return b.convert(b.select(b.eq(total, 0), 0, b.div(wide, total if p == 1 else b.sqrt(total))), x.dtype)
