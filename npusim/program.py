@@ -1,6 +1,6 @@
 """`compile`, and the program that it gives: one lowered graph, for both values and cycles."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,7 @@ from npusim.files import read_text
 from npusim.forking import delaying_forks
 from npusim.ir import Extents, Graph, resolve_extents
 from npusim.passes import Lowered, Options, Plugin, lower
+from npusim.passes.unroll import unrolled
 from npusim.target import Target, load_target
 from npusim.target.stacks import with_stack
 from npusim.timing.report import Report
@@ -65,6 +66,11 @@ def compile(
         kv_cache,
         samples_of(calibration),
     )
+    # Pins and tile programs name the ops of every trip.
+    if passes is None and not (pins or tiles) and (folded := unrolled(graph, chip, fold=True)).repeats:
+        return _FoldedProgram(
+            lambda: lower(graph, chip, options), lower(folded.graph, chip, options), chip, folded.times
+        )
     program = Program(lower(graph, chip, options), chip, pins)
     if tiles:
         from npusim.tiles import from_text
@@ -85,12 +91,20 @@ class Program:
     """A lowered graph on a target. Its schedule and its kernels are made when they are first needed."""
 
     def __init__(self, lowered: Lowered, target: Target, pins: "Pins | None" = None) -> None:
-        self.lowered, self.graph, self._pins = lowered, lowered.graph, pins
+        self._lowered, self._pins = lowered, pins
         self.target = with_stack(target, lowered.stack)
         self._executable: Executable | None = None
 
     def __repr__(self) -> str:
         return f"<Program of {len(self.graph.ops)} ops for {self.target.name}>"
+
+    @cached_property
+    def lowered(self) -> Lowered:
+        return self._lowered
+
+    @property
+    def graph(self) -> Graph:
+        return self.lowered.graph
 
     @cached_property
     def tiles(self) -> "TileProgram":
@@ -129,9 +143,12 @@ class Program:
 
     def estimate(self, extents: Extents = None) -> Report:
         """The cycle report. It runs no kernel and reads no weights. Extents default to their capacities."""
-        from npusim.timing import time_program
+        return self._estimate(extents, lambda op: 1)
 
-        report = time_program(self.tiles, resolve_extents(self.graph, extents))
+    def _estimate(self, extents: Extents, times: Callable[[str], int]) -> Report:
+        from npusim.timing.estimate import time_runs
+
+        report = time_runs(self.tiles, [resolve_extents(self.graph, extents)], times)
         return msgspec.structs.replace(report, changes=list(self.lowered.changes))
 
     def explain(self, op: str, extents: Extents = None) -> str:
@@ -145,6 +162,26 @@ class Program:
         from npusim.timing.trace import trace
 
         return trace(self.tiles, extents)
+
+
+class _FoldedProgram(Program):
+    """A program with long loops. They are timed folded, and unrolled only for what needs every trip."""
+
+    def __init__(
+        self, whole: Callable[[], Lowered], folded: Lowered, target: Target, times: Callable[[str], int]
+    ) -> None:
+        super().__init__(folded, target)
+        self._whole, self._folded, self._times = whole, Program(folded, target), times
+
+    def __repr__(self) -> str:
+        return repr(self._folded)
+
+    @cached_property
+    def lowered(self) -> Lowered:
+        return self._whole()
+
+    def estimate(self, extents: Extents = None) -> Report:
+        return self._folded._estimate(extents, self._times)
 
 
 class Result:

@@ -31,8 +31,8 @@ def _verify_op(op: Op, defined: set[Value]) -> None:
     inferred = [value.type for value in Builder().emit(op.kind, op.operands, op.attrs).results]
     if inferred != [value.type for value in op.results]:
         raise NpusimError(f"its result should be {', '.join(map(str, inferred))}")
-    if op.kind == "fused":
-        verify_graph(op.attrs["body"])
+    if isinstance(body := op.attrs.get("body"), Graph):
+        verify_graph(body)
 
 
 def verify_interface(graph: Graph) -> None:

@@ -1,12 +1,13 @@
 """Exact clean-up: constants fold, views and casts merge, and ops that do nothing go."""
 
-from npusim.ir import F32, Builder, Op, Value, decomposition
+from npusim.ir import F32, Builder, Graph, Op, Value, decomposition
 from npusim.ir.rewrite import Match, either, number, op, rule
 from npusim.ops.folding import folded
 from npusim.ops.idioms import reshaped
 from npusim.ops.rules import broadcast_shapes
-from npusim.passes.base import rule_pass
+from npusim.passes.base import Context, Pass
 from npusim.passes.kinds import expands, holds_all_of, kinds_where, last_two_swapped
+from npusim.passes.unroll import unrolled
 
 
 def _changes_nothing(op: Op) -> bool:
@@ -190,16 +191,19 @@ def expand_composite(b: Builder, m: Match) -> tuple[Value, ...]:
 # Other passes run these beside their own rules, to tidy what those make.
 TIDYING = (drop_identity, fold_constants, merge_reshapes, merge_transposes, merge_slices, merge_casts)
 
-SIMPLIFY = rule_pass(
-    "simplify",
-    (
-        *TIDYING,
-        expand_composite,
-        drop_broadcast,
-        drop_neutral,
-        sink_transpose,
-        unflatten_matmul,
-        unflatten_softmax,
-    ),
-    share=True,
+_RULES = (
+    *TIDYING,
+    expand_composite,
+    drop_broadcast,
+    drop_neutral,
+    sink_transpose,
+    unflatten_matmul,
+    unflatten_softmax,
 )
+
+
+def _simplify(graph: Graph, context: Context) -> Graph:
+    return context.rewrite(unrolled(graph, context.target).graph, _RULES, share=True)
+
+
+SIMPLIFY = Pass("simplify", _simplify, _RULES)

@@ -1,10 +1,12 @@
 """From timed steps to a report."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from math import isfinite
 from typing import Any
+
+from msgspec.structs import replace
 
 from npusim.ir import Extents, Op, Value
 from npusim.target import Target
@@ -25,11 +27,14 @@ def time_program(program: TileProgram, extents: Extents = None) -> Report:
     return time_runs(program, [extents])
 
 
-def time_runs(program: TileProgram, runs: Sequence[Extents]) -> Report:
+def time_runs(
+    program: TileProgram, runs: Sequence[Extents], times: Callable[[str], int] = lambda op: 1
+) -> Report:
     """The cost of several runs together, such as the steps of decoding with a growing context.
 
     Up to `EXACT_RUNS` are timed one by one. Of more, the middle run of each short stretch stands
-    for the stretch, which is exact for all that grows evenly from run to run.
+    for the stretch, which is exact for all that grows evenly from run to run. `times` says how many trips
+    of a folded loop the op of each name stands for.
     """
     timeline = Timeline(program)
     by_step: list[Counter[Timed]] = [Counter() for _ in program.steps]
@@ -56,8 +61,23 @@ def time_runs(program: TileProgram, runs: Sequence[Extents]) -> Report:
         ops.append(OpReport(**names, **costs[key], weight_bytes=weights, scratchpad_bytes=held[op]))
     conversions = {op for op in runtime_conversions(program.source, program.target) if op.host}
     ops = with_stack_time(program.source, ops, program.target, samples, conversions)
+    ops = [_repeated(op, count) if (count := times(op.name)) > 1 else op for op in ops]
     host_ops = [op.name for op in program.source.ops if op.host and op not in conversions]
     return _report(program, ops, len(runs), host_ops)
+
+
+def _repeated(op: OpReport, count: int) -> OpReport:
+    sums = [name for name in op.__struct_fields__ if name.endswith("cycles")] + [
+        "macs",
+        "dram_bytes",
+        "onchip_bytes",
+    ]
+    return replace(
+        op,
+        **{name: getattr(op, name) * count for name in sums},
+        stalls={cause: cycles * count for cause, cycles in op.stalls.items()},
+        joules=op.joules and op.joules * count,
+    )
 
 
 def _samples(runs: Sequence[Extents]) -> Iterator[tuple[Extents, int]]:

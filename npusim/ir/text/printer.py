@@ -150,7 +150,7 @@ class _Printer:
         """The attributes that are not at their defaults, the types and the location."""
         defaults = definition(op.kind).defaults
         attrs = {name: attr for name, attr in op.attrs.items() if attr != defaults[name]}
-        if op.kind == "fused":
+        if "body" in attrs and isinstance(attrs["body"], Graph):
             attrs["body"] = _Verbatim("@" + self._symbol(op))
         if op.host:
             attrs["host"] = True

@@ -111,7 +111,7 @@ class _Reader:
 
     def _measure(self, graph: Graph) -> None:
         """A few lines of nested calls could otherwise stand for more ops than any machine holds."""
-        bodies = [op.attrs["body"] for op in graph.ops if op.kind == "fused"]
+        bodies = [x for op in graph.ops for x in op.attrs.values() if isinstance(x, Graph)]
         self.sizes[graph] = len(graph.ops) + sum(self.sizes[body] for body in bodies)
         self.depths[graph] = 1 + max((self.depths[body] for body in bodies), default=0)
         require(self.sizes[graph] <= MAX_NODES, f"with its calls it is past the limit of {MAX_NODES:,} ops")
