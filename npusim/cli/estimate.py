@@ -29,7 +29,7 @@ def estimate(model: Model, options: ModelOptions, request: Request, timing: Timi
 
     timing.reserve()
     if model_kind(model) == "checkpoint" and not (
-        options.shape or options.constant or options.fuse_functions
+        options.shape or options.constant or options.fuse_functions or options.cut_input or options.cut_output
     ):
         exit_on(_estimate_request(model, options, request, timing))
     elif request != Request():

@@ -77,6 +77,12 @@ class ModelOptions:
     constant: Annotated[
         Texts, Option(metavar="NAME=VALUE", help="Fix an ONNX input at a JSON value or an .npy file.")
     ] = None
+    cut_input: Annotated[
+        Texts, Option(metavar="TENSOR", help="Cut an ONNX model: make this tensor an input.")
+    ] = None
+    cut_output: Annotated[
+        Texts, Option(metavar="TENSOR", help="Cut an ONNX model: end it at this tensor.")
+    ] = None
     fuse_functions: Annotated[
         bool, Option("--fuse-functions", help="Keep each of an ONNX model's local functions as one fused op.")
     ] = False
@@ -136,7 +142,12 @@ class ModelOptions:
         constants = read_constants(self.constant)
         with self.plugins.scope():
             return load(
-                model, shapes | self.shapes(), constants=constants, fuse_functions=self.fuse_functions
+                model,
+                shapes | self.shapes(),
+                constants=constants,
+                fuse_functions=self.fuse_functions,
+                inputs=self.cut_input or (),
+                outputs=self.cut_output or (),
             )
 
     def compile(self, graph: "Graph", **more: Any) -> "Program":

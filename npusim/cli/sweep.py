@@ -84,6 +84,8 @@ def sweep(
             shapes=options.shapes(),
             constants=read_constants(options.constant),
             fuse_functions=options.fuse_functions,
+            inputs=options.cut_input,
+            outputs=options.cut_output,
             **asdict(request),
             **options.arguments(),
         )

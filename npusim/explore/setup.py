@@ -21,7 +21,7 @@ from npusim.ir.text import to_text
 from npusim.passes import Options
 from npusim.target import Target, load_target
 
-ONNX_OPTIONS = ("constants", "fuse_functions")
+ONNX_OPTIONS = ("constants", "fuse_functions", "inputs", "outputs")
 
 
 def digest(data: Any) -> str:

@@ -24,6 +24,8 @@ def load(
     constants: Mapping[str, Any] | None = None,
     fuse_functions: bool = False,
     states: bool = False,
+    inputs: Sequence[str] = (),
+    outputs: Sequence[str] = (),
 ) -> Graph:
     """Reads ONNX (a path or a `ModelProto`), TFLite, IR text, a SCALE-Sim topology or a decoder checkpoint.
     The name of a network, such as `resnet50`, gives its shapes.
@@ -33,6 +35,7 @@ def load(
     dimension (`{"sequence_length": 128}`). For ONNX and TFLite, `constants` fixes the values of inputs.
     `fuse_functions` keeps each call of an ONNX model's local function as one fused op. `states` makes a TFLite
     model's variables inputs and outputs, where otherwise each run starts from their initial values.
+    `inputs` and `outputs` cut an ONNX model at the tensors of those names.
     """
     if isinstance(model, str | PathLike):
         note_input(fspath(model))
@@ -45,8 +48,13 @@ def load(
     if not isinstance(model, str | PathLike) or kind == "onnx":
         from npusim.frontends.onnx import load_onnx
 
-        return load_onnx(model, shapes, constants=constants, fuse_functions=fuse_functions)
-    require(not fuse_functions, f"{model} is not ONNX; leave out --fuse-functions")
+        return load_onnx(
+            model, shapes, constants=constants, fuse_functions=fuse_functions, inputs=inputs, outputs=outputs
+        )
+    require(
+        not (fuse_functions or inputs or outputs),
+        f"{model} is not ONNX; leave out --fuse-functions, --cut-input and --cut-output",
+    )
     if kind == "tflite":
         from npusim.frontends.tflite import load_tflite
 

@@ -34,13 +34,22 @@ class Problems:
         if isinstance(reason, NeedsConstants):
             self._needed |= reason.inputs
 
-    def raise_any(self) -> None:
+    def __bool__(self) -> bool:
+        return bool(self._places)
+
+    def extend(self, other: "Problems") -> None:
+        for kind, names in other._places.items():
+            self._places[kind] += names
+        self._needed |= other._needed
+
+    def raise_any(self, advice: Sequence[str] = ()) -> None:
         lines = [
             f"{what}{'s' * (len(names) > 1)} {listed(names)}: {reason}"
             for (what, reason), names in self._places.items()
         ]
         if lines:
             message = lines[0] if len(lines) == 1 else "\n  ".join([f"{len(lines)} problems", *lines])
+            message = "\n  ".join([message, *advice])
             raise NeedsConstants(message, self._needed) if self._needed else NpusimError(message)
 
 

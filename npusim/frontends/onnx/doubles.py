@@ -64,8 +64,11 @@ class Doubles:
     ) -> Sequence[Value | None]:
         """The results of a node that is `involved`."""
         read, given = converter.read(in_float32(attributes)), [x for x in inputs if x]
-        if op in ("Shape", "Size"):
-            return converter.apply(self._b, inputs, read)
+        if converter.type_only == 0:
+            results = converter.apply(self._b, inputs, read)
+            typed = "dtype" in read or not any(x and x.type.is_float for x in results)
+            require(typed, f"this op is not supported on float64; {REMEDY}")
+            return results
         if op == "Cast":
             (x,) = given
             require(read.get("to"), "its attribute 'to' is missing")
@@ -87,10 +90,10 @@ class Doubles:
             self._b.reserve(size := range_size(first, stop, step))
             return [self._hold(first + np.arange(size, dtype=np.float64) * step)]
         narrow = op == "Pow" and base not in self
-        operands, graph = self._apart(converter, inputs, dict(read))
         if all(map(self._is_known, given)):
-            return self._evaluated(graph, operands, narrow)
-        results = converter.apply(self._b, inputs, read)
+            return self._evaluated(*self._apart(converter, inputs, read), narrow)
+        results = converter.apply(self._b, inputs, dict(read))
+        operands, graph = self._apart(converter, inputs, read)
         if narrow and self._bounds[given[1]].exact:
             return results
         for result, bound in zip(filter(None, results), propagate(graph, list(map(self._bound, operands)))):
@@ -131,8 +134,7 @@ class Doubles:
 
     def _narrowed(self, x: Value, to: DType) -> Value:
         if x in self._values:
-            operands, graph = self._apart(CONVERTERS["", "Cast"], [x], {"to": to})
-            return self._evaluated(graph, operands, narrow=True)[0]
+            return self._evaluated(*self._apart(CONVERTERS["", "Cast"], [x], {"to": to}), narrow=True)[0]
         require(
             self._bounds[x].casts_to(to),
             f"the digits that float64 has over float32 could show in its {to} result; {REMEDY}",
@@ -167,7 +169,7 @@ class Doubles:
             require(plain.all(), f"this op is not supported on float64; {REMEDY}")
         return fed, graph
 
-    def _evaluated(self, graph: Graph, operands: Sequence[Value], narrow: bool) -> list[Value]:
+    def _evaluated(self, operands: Sequence[Value], graph: Graph, narrow: bool) -> list[Value]:
         """Runs a node on the reference, which holds every float as float64."""
         self._b.reserve(sum(x.type.size for op in graph.ops for x in op.results))
         found = evaluate(graph, dict(zip(graph.inputs, map(self._known, operands)))).values()

@@ -1,12 +1,24 @@
-"""Model-local functions: finding them, bounding their expansion, and keeping a call as one op."""
+"""Functions, the model's and ONNX's own: finding them, bounding their expansion, and keeping a call as one op."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from onnx import FunctionProto, ModelProto, NodeProto
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    ModelProto,
+    NodeProto,
+    TypeProto,
+    defs,
+    helper,
+    shape_inference,
+)
 
 from npusim.errors import NpusimError
+from npusim.frontends.onnx.builder import TensorList
 from npusim.frontends.onnx.order import subgraphs
-from npusim.ir import Builder, Value
+from npusim.frontends.onnx.tensors import CODES
+from npusim.ir import Builder, Graph, Op, Value, require
 from npusim.limits import MAX_NESTING, MAX_NODES
 
 _Key = tuple[str, str, str]
@@ -49,22 +61,72 @@ def _check(nodes: int, depth: int) -> None:
         )
 
 
+def is_function(op: str, opset: int) -> bool:
+    """Whether ONNX defines an op by a body of other ops."""
+    schema: Any = defs.get_schema(op, opset) if defs.has(op, opset) else None
+    return bool(schema and schema.all_function_opset_versions)
+
+
+def standard_function(
+    node: NodeProto, opset: int, inputs: Sequence[Value | None], attributes: Mapping[str, AttributeProto]
+) -> FunctionProto:
+    """That body, for these inputs and attributes."""
+    schema: Any = defs.get_schema(node.op_type, opset)
+    versions, dependent = schema.all_function_opset_versions, schema.context_dependent_function_opset_versions
+    bound = NodeProto(op_type=node.op_type, input=node.input, output=node.output)
+    for name, attribute in attributes.items():
+        require(name in schema.attributes, f"its attribute {name!r} is not supported")
+        bound.attribute.append(attribute)
+        bound.attribute[-1].name = name  # inside a function it may have the caller's
+    version = max((v for v in versions if v <= opset), default=min(versions))
+    defaults = {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type}
+    types = [helper.make_tensor_type_proto(CODES[x.dtype], x.shape) if x else TypeProto() for x in inputs]
+    for at, x in enumerate(inputs):
+        if isinstance(x, TensorList):
+            types[at] = helper.make_sequence_type_proto(helper.make_tensor_type_proto(CODES[x.dtype], None))
+    try:
+        if version in dependent:
+            given = bound.SerializeToString(), [type.SerializeToString() for type in types]
+            body = schema.get_context_dependent_function_with_opset_version(version, *given)
+        else:
+            body = schema.get_function_with_opset_version(version)
+    except (RuntimeError, ValueError, shape_inference.InferenceError):
+        body = b""
+    function = FunctionProto.FromString(body)
+    require(function.node, "its inputs do not fit the op and its attributes")
+    del function.output[len(node.output) :]
+    function.attribute_proto.extend(defaults.values())
+    return function
+
+
+def outlined(
+    ops: Sequence[Op], given: Sequence[Value], results: Sequence[Value]
+) -> tuple[Graph, list[Value]]:
+    """Ops as a graph of their own, and its operands: `given`, then all else that they read but single numbers."""
+    body, inside = Builder(), dict[Value, Value]()
+    operands: list[Value] = []
+
+    def within(x: Value) -> Value:
+        if x not in inside and not (x.recipe and x.type.size == 1):
+            inside[x] = body.input(f"in{len(operands)}", x.shape, x.type.element)
+            operands.append(x)
+        return inside.get(x, x)
+
+    for x in given:
+        within(x)
+    for op in ops:
+        inside.update(zip(op.results, body.copy(op, list(map(within, op.operands))).results))
+    return body.build({f"out{index}": within(x) for index, x in enumerate(results)}), operands
+
+
 def fuse_since(b: Builder, first_op: int, results: Sequence[Value], name: str) -> list[Value]:
     """Moves the builder's latest ops into the body of one fused op, and gives what became of `results`."""
-    ops, body = b.ops[first_op:], Builder()
+    ops = b.ops[first_op:]
     del b.ops[first_op:]
-    inside: dict[Value, Value] = {}
-    operands: list[Value] = []
-    for op in ops:
-        for x in op.operands:
-            if x not in inside and not (x.recipe and x.type.size == 1):
-                inside[x] = body.input(f"in{len(operands)}", x.shape, x.type.element)
-                operands.append(x)
-        inside.update(zip(op.results, body.copy(op, [inside.get(x, x) for x in op.operands]).results))
-    computed = [x for x in dict.fromkeys(results) if x in inside and inside[x].producer]
-    if not computed:
+    made = {x for op in ops for x in op.results}
+    if not (computed := [x for x in dict.fromkeys(results) if x in made]):
         return list(results)
-    graph = body.build({f"out{index}": inside[x] for index, x in enumerate(computed)})
+    graph, operands = outlined(ops, [], computed)
     sources = dict.fromkeys(source for op in graph.ops for source in op.sources)
     fused = dict(
         zip(computed, b.emit("fused", operands, {"body": graph}, name=name, sources=[*sources]).results)

@@ -1,47 +1,36 @@
-"""Walks a model, through its branches and local functions, and hands each node to its converter."""
+"""A model's inputs and outputs, or those of the part that the user cuts out of it."""
 
 import os
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence, Set
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
+from google.protobuf.message import EncodeError
 from numpy.typing import ArrayLike
 from onnx import (
-    AttributeProto,
-    FunctionProto,
     GraphProto,
     ModelProto,
-    NodeProto,
-    OperatorSetIdProto,
-    TensorProto,
+    ValueInfoProto,
+    helper,
+    shape_inference,
 )
-from onnx.defs import get_schema, has
 
 from npusim.errors import NpusimError, suggest
 from npusim.frontends import Shapes
 from npusim.frontends.inputs import fixed_input
 from npusim.frontends.onnx import converters  # noqa: F401
 from npusim.frontends.onnx.builder import NodeBuilder
-from npusim.frontends.onnx.doubles import Doubles, in_float32
+from npusim.frontends.onnx.cutting import Dataflow
 from npusim.frontends.onnx.files import ModelFiles
-from npusim.frontends.onnx.functions import Functions, fuse_since
 from npusim.frontends.onnx.inputs import declared_dims, declared_dtype, input_types
-from npusim.frontends.onnx.narrow import NARROW_READERS, NARROW_TYPES, refuse_narrow
-from npusim.frontends.onnx.order import in_order, node_name
-from npusim.frontends.onnx.registry import CONVERTERS, NEWEST_OPSET, OLDEST_OPSET
-from npusim.frontends.onnx.tensors import TensorReader
+from npusim.frontends.onnx.nodes import LOST, LOST_CONSTANT, NodeReader, Scope, is_lost, opsets_of
+from npusim.frontends.onnx.order import in_order
+from npusim.frontends.onnx.tensors import CODES, TensorReader
 from npusim.frontends.problems import Problems, refusing
-from npusim.ir import Graph, TensorType, Value, require
-from npusim.ir.types import BOOL
-
-# Stands for a tensor whose node was refused. Nodes after it are still checked as far as they can be.
-_UNKNOWN = Value(TensorType((), BOOL), "unknown")
-
-_CONVERT = "convert the model with onnx.version_converter"
-_REMEDIES = {
-    "com.microsoft.nchwc": "it is specific to one CPU; save the model at ONNX Runtime's level ORT_ENABLE_EXTENDED"
-}
+from npusim.ir import Graph, Value, require
 
 
 def load_onnx(
@@ -50,233 +39,159 @@ def load_onnx(
     *,
     constants: Mapping[str, ArrayLike] | None = None,
     fuse_functions: bool = False,
+    inputs: Sequence[str] = (),
+    outputs: Sequence[str] = (),
 ) -> Graph:
-    """The graph of an ONNX model. Its weights are not read until they are needed.
-
-    `shapes` gives whole inputs their shape, or named dimensions their size. `constants` fixes the values of
-    inputs. With `fuse_functions`, each call of a model-local function becomes one fused op.
-    """
+    """The graph of an ONNX model, with the options of `npusim.load`. Its weights are not read until they are needed."""
     where = "the model" if isinstance(source, ModelProto) else os.fspath(source)
     files = ModelFiles(None if isinstance(source, ModelProto) else Path(source))
+    inputs, outputs = ([names] if isinstance(names, str) else names for names in (inputs, outputs))
     with refusing(where):
         model = source if isinstance(source, ModelProto) else files.parse()
-        return _Importer(model, files, fuse_functions).graph(shapes or {}, constants or {})
-
-
-@dataclass(frozen=True)
-class _Scope:
-    """What the nodes of one graph, branch or function call can see."""
-
-    values: ChainMap[str, Value | None]
-    opsets: Mapping[str, int]
-    attributes: Mapping[str, AttributeProto]  # of the call
-    calls: tuple[str, ...]  # the nodes whose functions this is inside
-
-    def qualified(self, name: str) -> str:
-        return f"{self.calls[-1]}/{name}" if self.calls else str(name)
-
-
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else str(name)
-
-
-def _opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
-    opsets = {_domain(entry.domain): entry.version for entry in imports}
-    if not 1 <= (version := opsets.get("", NEWEST_OPSET)) <= NEWEST_OPSET:
-        raise NpusimError(
-            f"it uses opset {version}, and the newest one supported is {NEWEST_OPSET}; {_CONVERT}"
-        )
-    return opsets
-
-
-def _require_current(op: str, opset: int) -> None:
-    """An older opset is fine for an op that it defines as the oldest supported one does."""
-    if opset < OLDEST_OPSET and not (has(op, opset) and get_schema(op, OLDEST_OPSET).since_version <= opset):
-        raise NpusimError(
-            f"it is supported from opset {OLDEST_OPSET}, and the model uses {opset}; {_CONVERT}"
-        )
+        return _Importer(model, files, fuse_functions, shapes or {}, constants or {}).graph(inputs, outputs)
 
 
 class _Importer:
-    def __init__(self, model: ModelProto, files: ModelFiles, fuse_functions: bool) -> None:
-        require(model.graph.output, "it holds no graph with an output; export or download it again")
-        self._model, self._fuse_functions = model, fuse_functions
-        self._functions = Functions(model)
-        self._b = NodeBuilder(TensorReader(files))
-        self._doubles = Doubles(self._b)
-        self._problems = Problems()
+    """Reads the whole model even if it is cut, because what lies before a cut gives the types and shapes after it."""
 
-    def graph(self, shapes: Shapes, constants: Mapping[str, ArrayLike]) -> Graph:
-        graph, scope = self._model.graph, _Scope(ChainMap(), _opsets(self._model.opset_import), {}, ())
-        require(scope.opsets, "it names no opset, so it may be cut short; export or download it again")
-        self._initialisers(graph, scope)
-        self._inputs(graph, scope, shapes, constants)
-        self._nodes(graph.node, scope)
-        outputs = {}
-        for info in graph.output:
-            try:
-                outputs[str(info.name)] = value = self._read(info.name, scope)
-                require(value not in self._doubles, "it is float64; cast it to float32 before the export")
-                typed = info.type.tensor_type.elem_type or info.type.WhichOneof("value") not in (
-                    None,
-                    "tensor_type",
-                )
-                if typed and value is not _UNKNOWN and (declared := declared_dtype(info)) is not value.dtype:
-                    raise NpusimError(f"it is declared as {declared}, but computed as {value.dtype}")
-            except NpusimError as error:
-                self._problems.add("output", info.name, error)
-        self._problems.raise_any()
-        return self._b.build(outputs)
-
-    def _inputs(
-        self, graph: GraphProto, scope: _Scope, shapes: Shapes, constants: Mapping[str, ArrayLike]
+    def __init__(
+        self,
+        model: ModelProto,
+        files: ModelFiles,
+        fuse_functions: bool,
+        shapes: Shapes,
+        constants: Mapping[str, ArrayLike],
     ) -> None:
-        infos = {str(info.name): info for info in graph.input}
-        require(len(infos) == len(graph.input), "two of its inputs have the same name; rename one")
-        for name, given in constants.items():
-            if name not in infos:
-                raise NpusimError(f"it has no input named {name!r}; {suggest(name, infos)}")
-            try:
-                values = fixed_input(declared_dtype(infos[name]), declared_dims(infos[name]), given)
-                scope.values[name] = self._b.constant(values, name)
-            except NpusimError as error:
-                scope.values[name] = _UNKNOWN
-                self._problems.add("input", name, error)
-        # Old exporters list every initialiser as an input too.
-        free = [info for name, info in infos.items() if name not in scope.values]
-        types = input_types(free, shapes, self._problems)
-        for name in (str(info.name) for info in free):
-            type = types.get(name)
-            scope.values[name] = self._b.input(name, type.shape, type.dtype) if type else _UNKNOWN
+        require(model.graph.output, "it holds no graph with an output; export or download it again")
+        self._model, self._shapes, self._constants = model, shapes, constants
+        self._b = NodeBuilder(TensorReader(files))
+        self._reader = NodeReader(model, self._b, fuse_functions)
+        self._scope = Scope(ChainMap(), opsets_of(model.opset_import), {}, ())
+        require(self._scope.opsets, "it names no opset, so it may be cut short; export or download it again")
+        self._found: list[tuple[Sequence[str], Problems]] = []  # with the tensors that are lost to them
 
-    def _initialisers(self, graph: GraphProto, scope: _Scope) -> None:
-        for tensor in graph.initializer:
-            try:
-                if tensor.data_type == TensorProto.DOUBLE:
-                    value = self._doubles.constant(tensor)
-                elif tensor.data_type in NARROW_TYPES:
-                    value = self._b.constant(self._b.tensors.narrow(tensor))
-                else:
-                    value = self._b.constant(self._b.tensors.recipe(tensor))
-                value.name = scope.qualified(tensor.name)
-            except NpusimError as error:
-                value = _UNKNOWN
-                self._problems.add("initialiser", tensor.name, error)
-            scope.values[tensor.name] = value
-        for sparse in graph.sparse_initializer:
-            scope.values[sparse.values.name] = _UNKNOWN
-            self._problems.add("initialiser", sparse.values.name, "it is sparse; store it as a dense tensor")
-
-    @staticmethod
-    def _read(name: str, scope: _Scope) -> Value:
-        value = scope.values.get(name)
-        if value is None:
-            raise NpusimError(f"no input, initialiser or node gives the tensor {name!r}")
-        return value
-
-    def _nodes(self, nodes: Sequence[NodeProto], scope: _Scope) -> None:
-        for node in in_order(nodes):
-            name, first_op = scope.qualified(node_name(node)), len(self._b.ops)
-            try:
-                results = self._node(node, name, scope)
-                for index, output in enumerate(node.output):
-                    if output and (index >= len(results) or results[index] is None):
-                        raise NpusimError(f"its output {index} is not supported")
-                    if output and output in scope.values.maps[0]:
-                        raise NpusimError(
-                            f"its output {output!r} is also an input or an initialiser; rename it"
-                        )
-            except NpusimError as error:
-                results = [_UNKNOWN] * len(node.output)
-                op = f"{node.domain}.{node.op_type}" if _domain(node.domain) else node.op_type
-                self._problems.add(f"{op} node", name, error)
-            made = set(self._b.ops[first_op:])
-            for output, value in zip(node.output, results):
-                if output and value is not None:
-                    scope.values[output] = value
-                    if value.producer in made or (value.recipe and value.name == "constant"):
-                        value.name = scope.qualified(output)
-
-    def _node(self, node: NodeProto, name: str, scope: _Scope) -> Sequence[Value | None]:
-        # An optional input that a call leaves out is None inside the function.
-        inputs = [
-            None if not x or scope.values.get(x, _UNKNOWN) is None else self._read(x, scope)
-            for x in node.input
-        ]
-        attributes = {
-            a.name: scope.attributes[a.ref_attr_name] if a.ref_attr_name else a
-            for a in node.attribute
-            if not a.ref_attr_name or a.ref_attr_name in scope.attributes
+    def graph(self, inputs: Sequence[str], outputs: Sequence[str]) -> Graph:
+        graph, values, is_cut = self._model.graph, self._scope.values, bool(inputs or outputs)
+        nodes, own = in_order(graph.node), [str(info.name) for info in graph.input]
+        flow = Dataflow(nodes)
+        for name in (*inputs, *outputs):
+            if name not in flow.makers and name not in own:
+                raise NpusimError(
+                    f"no node or input gives a tensor {name!r}; {suggest(name, [*flow.makers, *own])}"
+                )
+        cuts = set(inputs) - set(own)
+        self._reader.initialisers(graph, self._scope)
+        self._inputs(cuts)
+        self._blame([name for name, value in values.items() if is_lost(value)])
+        early = len(self._found)
+        for node in nodes:
+            self._reader.add(node, self._scope)
+            self._blame([name for name in node.output if name not in cuts])
+            for name in filter(cuts.__contains__, node.output):
+                self._cut(name)
+        declared = {str(info.name): info for info in graph.output}
+        results = {
+            name: self._output(declared.get(name, ValueInfoProto(name=name))) for name in outputs or declared
         }
-        domain = _domain(node.domain)
-        if function := self._functions.called_by(node):
-            return self._call(function, name, inputs, attributes, scope)
-        if (domain, node.op_type) == ("", "If"):
-            return self._branch(node, inputs, attributes, scope)
-        converter = CONVERTERS.get((domain, node.op_type))
-        if converter is None:
-            remedy = "export the model without it, or define it as a model-local function"
-            raise NpusimError(f"this op is not supported; {_REMEDIES.get(domain, remedy)}")
-        if not domain:
-            require("" in scope.opsets, "the model names no opset for the standard ops")
-            _require_current(node.op_type, scope.opsets[""])
-        for x in inputs if node.op_type not in NARROW_READERS else ():
-            refuse_narrow(x)
-        values = converter.read(in_float32(attributes))
-        if _UNKNOWN in inputs:
-            return [_UNKNOWN] * len(node.output)
-        try:
-            self._b.opset, self._b.outputs = scope.opsets.get("", NEWEST_OPSET), node.output
-            with self._b.node(name, (*scope.calls, name)):
-                if self._doubles.involved(inputs, attributes):
-                    return self._doubles.apply(node.op_type, converter, inputs, attributes)
-                return converter.apply(self._b, inputs, values)
-        except (IndexError, ValueError, ArithmeticError):
-            # Converters index and unpack shapes as a valid node allows.
-            types = ", ".join(str(x.type) if x else "none" for x in inputs)
-            raise NpusimError(f"its inputs ({types}) do not fit the op and its attributes") from None
 
-    def _branch(
-        self,
-        node: NodeProto,
-        inputs: Sequence[Value | None],
-        attributes: Mapping[str, AttributeProto],
-        scope: _Scope,
-    ) -> Sequence[Value]:
-        """An If is replaced by the branch that its constant condition takes."""
-        sides = [attributes.get(side) for side in ("else_branch", "then_branch")]
-        branches = [side.g for side in sides if side is not None and side.type == AttributeProto.GRAPH]
-        condition = inputs[0] if len(inputs) == 1 else None
-        if len(branches) < 2 or condition is None or (condition.type.size, condition.dtype) != (1, BOOL):
-            raise NpusimError("it needs one bool as its condition, a then_branch and an else_branch")
-        if condition is _UNKNOWN:
-            return [_UNKNOWN] * len(node.output)
-        taken = branches[self._b.known(condition, "condition").item()]
-        inner = replace(scope, values=scope.values.new_child())
-        self._initialisers(taken, inner)
-        self._nodes(taken.node, inner)
-        return [self._read(info.name, inner) for info in taken.output]
+        lost = {name for name, value in values.items() if is_lost(value)}
+        needed = set(flow.behind(results, lambda name: name in lost and name not in cuts))
+        problems, refused = Problems(), set[str]()
+        for index, (names, found) in enumerate(self._found):
+            if not is_cut or not needed.isdisjoint(names):
+                problems.extend(found)
+                refused.update(names if index >= early else ())
+        problems.extend(self._reader.problems)
+        if problems:
+            varying = {name for name, value in values.items() if self._reader.varies(value)}
+            typed = not needed & lost & {*own, *cuts}  # or else the first thing to do is to give shapes
+            problems.raise_any(flow.proposal(list(results), refused, lost, varying, cuts) if typed else ())
+        whole = self._b.build(results)
+        if not is_cut:
+            return whole
+        used = {*whole.users, *results.values()}
+        kept = {
+            name: x
+            for name in (*inputs, *own)
+            if (x := whole.inputs.get(name)) and (name in inputs or x in used)
+        }
+        return replace(whole, inputs=kept)
 
-    def _call(
-        self,
-        function: FunctionProto,
-        name: str,
-        inputs: Sequence[Value | None],
-        attributes: Mapping[str, AttributeProto],
-        scope: _Scope,
-    ) -> Sequence[Value]:
-        require(len(inputs) <= len(function.input), f"its function takes only {len(function.input)} inputs")
-        inner = _Scope(
-            ChainMap({**dict.fromkeys(function.input), **dict(zip(function.input, inputs))}),
-            {**scope.opsets, **_opsets(function.opset_import)},
-            {**{default.name: default for default in function.attribute_proto}, **attributes},
-            (*scope.calls, name),
+    def _blame(self, names: Sequence[str]) -> None:
+        """Sets the latest problems aside, as the reason that these tensors are lost."""
+        if self._reader.problems:
+            self._found.append((names, self._reader.problems))
+            self._reader.problems = Problems()
+
+    def _inputs(self, cuts: Set[str]) -> None:
+        infos = {str(info.name): info for info in self._model.graph.input}
+        require(
+            len(infos) == len(self._model.graph.input), "two of its inputs have the same name; rename one"
         )
-        first_op = len(self._b.ops)
-        self._nodes(function.node, inner)
-        results = [self._read(output, inner) for output in function.output]
-        if self._fuse_functions and not scope.calls and _UNKNOWN not in results:
-            fused = fuse_since(self._b, first_op, results, name)
-            self._doubles.moved(results, fused)
-            return fused
-        return results
+        for name in self._constants:
+            if name not in infos and name not in cuts:
+                raise NpusimError(f"it has no input named {name!r}; {suggest(name, [*infos, *cuts])}")
+        # Old exporters list every initialiser as an input too.
+        wanted = [
+            info for name, info in infos.items() if name in self._constants or name not in self._scope.values
+        ]
+        self._bind(wanted, {name: shape for name, shape in self._shapes.items() if name not in cuts})
+
+    def _bind(self, infos: Sequence[ValueInfoProto], shapes: Shapes) -> None:
+        """Makes each an input of the graph, or a constant if the user has fixed its value."""
+        problems, values = self._reader.problems, self._scope.values
+        types = input_types([info for info in infos if info.name not in self._constants], shapes, problems)
+        for info in infos:
+            if (name := str(info.name)) not in self._constants:
+                values[name] = (
+                    self._b.input(name, known.shape, known.dtype) if (known := types.get(name)) else LOST
+                )
+                continue
+            try:
+                array = fixed_input(declared_dtype(info), declared_dims(info), self._constants[name])
+                values[name] = self._b.constant(array, name)
+            except NpusimError as error:
+                values[name] = LOST_CONSTANT
+                problems.add("input", name, error)
+
+    def _cut(self, name: str) -> None:
+        """Puts an input in a tensor's place. It has the tensor's type, as far as that is known."""
+        value = self._reader.read(name, self._scope)
+        require(self._reader.is_plain(value), f"{name!r} is a sequence or float64; cut the model elsewhere")
+        if not is_lost(value):
+            dims = [None] * value.rank if name in self._shapes else value.shape
+            info = helper.make_tensor_value_info(name, CODES[value.dtype], dims)
+        elif name in self._inferred:
+            info = self._inferred[name]
+            for dim in info.type.tensor_type.shape.dim:
+                dim.ClearField("dim_param")
+        else:
+            raise NpusimError(f"the dtype of {name!r} is not known; state it in the model's value_info")
+        self._bind(
+            [info], {name: self._shapes[name]} if name in self._shapes.keys() - self._constants.keys() else {}
+        )
+        self._blame([name])
+
+    @cached_property
+    def _inferred(self) -> dict[str, ValueInfoProto]:
+        """The types that the model states, and those that ONNX can infer."""
+        graph = GraphProto(value_info=self._model.graph.value_info, output=self._model.graph.output)
+        with suppress(ValueError, EncodeError, shape_inference.InferenceError):
+            graph = shape_inference.infer_shapes(self._model).graph
+        return {str(x.name): x for x in (*graph.value_info, *graph.output) if x.type.tensor_type.elem_type}
+
+    def _output(self, info: ValueInfoProto) -> Value:
+        try:
+            value = self._reader.read(info.name, self._scope)
+            require(value not in self._reader.doubles, "it is float64; cast it to float32 before the export")
+            require(self._reader.is_plain(value), "it is a sequence, and only tensors are supported")
+            typed = info.type.tensor_type.elem_type or info.type.WhichOneof("value") not in (
+                None,
+                "tensor_type",
+            )
+            if typed and not is_lost(value) and (declared := declared_dtype(info)) is not value.dtype:
+                raise NpusimError(f"it is declared as {declared}, but computed as {value.dtype}")
+        except NpusimError as error:
+            self._reader.problems.add("output", info.name, error)
+            return LOST
+        return value

@@ -17,7 +17,7 @@ def subgraphs(node: NodeProto) -> list[GraphProto]:
     return [a.g for a in node.attribute if a.type == AttributeProto.GRAPH and not a.ref_attr_name]
 
 
-def _reads(node: NodeProto) -> Iterator[str]:
+def reads(node: NodeProto) -> Iterator[str]:
     """The tensors that a node uses, with those that its branches take from around it."""
     yield from node.input
     for graph in subgraphs(node):
@@ -25,7 +25,7 @@ def _reads(node: NodeProto) -> Iterator[str]:
         own.update(tensor.name for tensor in graph.initializer)
         own.update(info.name for info in graph.input)
         used = [
-            *(name for inner in graph.node for name in _reads(inner)),
+            *(name for inner in graph.node for name in reads(inner)),
             *(out.name for out in graph.output),
         ]
         yield from (name for name in used if name not in own)
@@ -44,7 +44,7 @@ def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
 
     placed: dict[int, NodeProto] = {}
     for first in range(len(nodes)):
-        path = [] if first in placed else [(first, _reads(nodes[first]))]
+        path = [] if first in placed else [(first, reads(nodes[first]))]
         waiting = {first}
         while path:
             index, names = path[-1]
@@ -58,5 +58,5 @@ def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
                 raise NpusimError(f"the nodes {cycle} form a cycle; no node may depend on its own output")
             else:
                 waiting.add(before)
-                path.append((before, _reads(nodes[before])))
+                path.append((before, reads(nodes[before])))
     return list(placed.values())

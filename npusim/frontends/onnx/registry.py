@@ -2,6 +2,7 @@
 
 Positional parameters are the node's inputs, and keyword-only ones are its attributes. An input that is
 annotated as numbers rather than as a `Value` must be known at import; in old opsets it may be an attribute.
+A `TensorList` is a sequence, and `Any` may be either.
 Attributes that several ops share come as `**name: Unpack[ATypedDict]`.
 """
 
@@ -15,12 +16,13 @@ from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origi
 from onnx import AttributeProto, TensorProto
 
 from npusim.errors import NpusimError
-from npusim.frontends.onnx.builder import NodeBuilder
+from npusim.frontends.onnx.builder import NodeBuilder, TensorList
 from npusim.frontends.onnx.tensors import dtype_of
-from npusim.ir import DType, Value, require
+from npusim.ir import Array, DType, Value, require
+from npusim.ir.attributes import Floats as Floats
 
 Ints = tuple[int, ...]
-Floats = tuple[float, ...]
+Strings = tuple[str, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
@@ -39,6 +41,12 @@ _READERS: dict[Any, Reader] = {
     str: Reader(AttributeProto.STRING, "a string", lambda a: a.s.decode(errors="replace")),
     Ints: Reader(AttributeProto.INTS, "a list of integers", lambda a: tuple(a.ints)),
     Floats: Reader(AttributeProto.FLOATS, "a list of floats", lambda a: tuple(a.floats)),
+    Strings: Reader(
+        AttributeProto.STRINGS,
+        "a list of strings",
+        lambda a: tuple(s.decode(errors="replace") for s in a.strings),
+    ),
+    Array: Reader(-1, "an input", lambda a: None),
     DType: Reader(AttributeProto.INT, "an element type", lambda a: dtype_of(a.i) if a.i else None),
     TensorProto: Reader(AttributeProto.TENSOR, "a tensor", lambda a: a.t),
 }
@@ -50,6 +58,11 @@ class Parameter:
     kind: Any  # its annotation, without `| None`
     required: bool
     default: Any
+
+    @property
+    def known(self) -> bool:
+        """Whether the converter gets it as numbers."""
+        return self.kind not in (Value, TensorList, Any)
 
     @cached_property
     def choices(self) -> tuple[Any, ...]:
@@ -71,8 +84,14 @@ class Parameter:
         return value
 
     def from_input(self, b: NodeBuilder, value: Value) -> Any:
-        if self.kind is Value:
+        if self.kind is not Any and isinstance(value, TensorList) != (self.kind is TensorList):
+            raise NpusimError(
+                f"its input {self.name!r} must be a {'sequence' if self.kind is TensorList else 'tensor'}"
+            )
+        if not self.known:
             return value
+        if self.kind == Array:
+            return b.known(value, f"input {self.name!r}")
         if self.kind != Floats:
             require(not value.type.is_float, f"its input {self.name!r} must hold integers, not {value.dtype}")
         numbers = b.known(value, f"input {self.name!r}").ravel()
@@ -98,6 +117,7 @@ def _parameter(declared: inspect.Parameter) -> Parameter:
 class Converter:
     function: Callable[..., Any]
     ignores: frozenset[str]  # attributes that cannot change an inference result in the supported dtypes
+    type_only: int | None  # the input of which it reads the type, and not the values
 
     @cached_property
     def _declared(self) -> list[inspect.Parameter]:
@@ -118,7 +138,7 @@ class Converter:
         keywords = [_parameter(p) for p in self._declared if p.kind is p.KEYWORD_ONLY]
         for shared in (get_args(p.annotation)[0] for p in self._declared if p.kind is p.VAR_KEYWORD):
             keywords += [Parameter(name, kind, False, None) for name, kind in shared.__annotations__.items()]
-        return {p.name: p for p in (*self.inputs, *keywords) if p.kind is not Value}
+        return {p.name: p for p in (*self.inputs, *keywords) if p.known}
 
     def read(self, attributes: Mapping[str, AttributeProto]) -> dict[str, Any]:
         for name in attributes:
@@ -139,13 +159,16 @@ class Converter:
             if index < len(inputs) and (value := inputs[index]) is not None:
                 require(parameter.name not in attributes, f"it has {parameter.name!r} twice")
                 arguments.append(parameter.from_input(b, value))
-            elif parameter.name in attributes and parameter.kind is not Value:
+            elif parameter.name in attributes and parameter.known:
                 arguments.append(attributes.pop(parameter.name))
             else:
                 require(not parameter.required, f"its input {index} ({parameter.name}) is missing")
                 arguments.append(parameter.default)
         if self.variadic:
-            require(all(rest), "one of its inputs is missing")
+            require(
+                all(x and not isinstance(x, TensorList) for x in rest),
+                "one of its inputs is missing, or a sequence",
+            )
             arguments += rest
         elif any(rest):
             index = len(self.inputs) + next(at for at, value in enumerate(rest) if value)
@@ -160,7 +183,9 @@ class Converter:
 CONVERTERS: dict[tuple[str, str], Converter] = {}
 
 
-def converts(*ops: str, ignores: Sequence[str] = ()) -> Callable[[Function], Function]:
+def converts(
+    *ops: str, ignores: Sequence[str] = (), type_only: int | None = None
+) -> Callable[[Function], Function]:
     """Declares the converter of ops such as "Conv" or "com.microsoft.Gelu".
 
     Its docstring, if it has one, is the op's note in the support table.
@@ -169,7 +194,7 @@ def converts(*ops: str, ignores: Sequence[str] = ()) -> Callable[[Function], Fun
     def declare(function: Function) -> Function:
         for op in ops:
             domain, _, name = op.rpartition(".")
-            CONVERTERS[domain, name] = Converter(function, frozenset(ignores))
+            CONVERTERS[domain, name] = Converter(function, frozenset(ignores), type_only)
         return function
 
     return declare

@@ -13,7 +13,16 @@ REFUSED = {"Constant": {"sparse_value", "value_string", "value_strings"}}
 
 # Here a converter's default is None, and it works out from the opset or the other inputs what that means.
 DERIVED = {"Softmax": {"axis"}, "LogSoftmax": {"axis"}, "Clip": {"min", "max"}}
-DERIVED_EVERYWHERE = {"auto_pad", "output_dtype", "precision", "stash_type"}
+DERIVED |= {"Hardmax": {"axis"}, "DFT": {"axis"}, "GridSample": {"mode"}}
+DERIVED_EVERYWHERE = {
+    "auto_pad",
+    "output_dtype",
+    "precision",
+    "stash_type",
+    "direction",
+    "layout",
+    "activations",
+}
 
 
 def schemas(op):

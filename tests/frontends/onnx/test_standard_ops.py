@@ -195,6 +195,16 @@ OLD_AND_ODD = [
     ("GatherND", [X, np.int64([[[-1, 2]], [[0, -3]]])], {"fed": 2, "batch_dims": 1}),
     ("Celu", [X], {"alpha": -2.0}),
     ("Softplus", [X * 50], {}),
+    (
+        "LpPool",
+        [X],
+        {"kernel_shape": [2, 2], "p": 3, "pads": [1, 0, 0, 1], "strides": [2, 2], "ceil_mode": 1},
+    ),
+    ("Hardmax", [np.round(X)], {"opset": 11, "axis": 2}),
+    ("ReduceLogSumExp", [X * 100], {"opset": 13, "axes": [0, 2]}),
+    ("OneHot", [np.int64([[-1, 7], [2, -9]]), np.int64(4), np.float32([2, 5])], {"axis": 1}),
+    ("Shrink", [X], {"bias": 0.2}),
+    ("ThresholdedRelu", [X], {}),
     ("Tile", [X, [1, 2, 1, 3]], {}),
 ]
 

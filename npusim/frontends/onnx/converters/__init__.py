@@ -15,8 +15,12 @@ from npusim.frontends.onnx.converters import (  # noqa: F401
     norms,
     products,
     quantised_operators,
+    random,
+    recurrent,
     reductions,
     resize,
+    sequences,
     shapes,
+    signals,
     windows,
 )

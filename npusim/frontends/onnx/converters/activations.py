@@ -1,31 +1,41 @@
 """Activation functions that have attributes."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from npusim.frontends.onnx.builder import NodeBuilder
 from npusim.frontends.onnx.converters.common import plus
 from npusim.frontends.onnx.registry import converts
 from npusim.ir import Value
+from npusim.ops.elements import places
 from npusim.ops.idioms import reshaped
 from npusim.ops.layout import as_matrix, axis_of
 
 
-def normalising(b: NodeBuilder, kind: str, x: Value, axis: int | None, opset: int) -> Value:
+def normalising(b: NodeBuilder, apply: Callable[..., Value], x: Value, axis: int | None, opset: int) -> Value:
     """Before opset 13 these ops work on all axes from `axis` on, taken together."""
     axis = axis_of((-1 if opset >= 13 else 1) if axis is None else axis, max(x.rank, 1))
     if opset >= 13 or axis >= x.rank - 1:
-        return b.op(kind, x, axis=axis)
-    return reshaped(b, b.op(kind, as_matrix(b, x, axis), axis=1), x.shape)
+        return apply(x, axis=axis)
+    return reshaped(b, apply(as_matrix(b, x, axis), axis=1), x.shape)
 
 
 @converts("Softmax")
 def softmax(b: NodeBuilder, x: Value, *, axis: int | None = None) -> Value:
-    return normalising(b, "softmax", x, axis, b.opset)
+    return normalising(b, b.softmax, x, axis, b.opset)
 
 
 @converts("LogSoftmax")
 def log_softmax(b: NodeBuilder, x: Value, *, axis: int | None = None) -> Value:
-    return normalising(b, "log_softmax", x, axis, b.opset)
+    return normalising(b, b.log_softmax, x, axis, b.opset)
+
+
+@converts("Hardmax")
+def hardmax(b: NodeBuilder, x: Value, *, axis: int | None = None) -> Value:
+    def marked(x: Value, axis: int) -> Value:
+        return b.cast(b.eq(b.arg_reduce(x, kind="max", axis=axis), places(b, x.shape, axis)), to=x.dtype)
+
+    return normalising(b, marked, x, axis, b.opset)
 
 
 @converts("Gelu", "com.microsoft.Gelu")

@@ -7,7 +7,8 @@ from onnx import TensorProto
 
 from npusim.frontends.onnx.builder import NodeBuilder
 from npusim.frontends.onnx.registry import Floats, Ints, converts
-from npusim.ir import F32, I64, TensorType, Value, require
+from npusim.ir import F32, I64, Array, DType, TensorType, Value, require
+from npusim.ops.elements import places
 
 
 @converts("Constant")
@@ -35,27 +36,39 @@ def constant_of_shape(b: NodeBuilder, shape: Ints, *, value: TensorProto | None 
     return b.constant(np.broadcast_to(b.known(fill, "value").reshape(()), type.shape))
 
 
-@converts("Shape")
+@converts("Shape", type_only=0)
 def shape(b: NodeBuilder, x: Value, *, start: int = 0, end: int | None = None) -> Value:
     return b.table(x.shape[start:end], I64)
 
 
-@converts("Size")
+@converts("Size", type_only=0)
 def size(b: NodeBuilder, x: Value) -> Value:
     return b.scalar(x.type.size, I64)
 
 
 @converts("Range")
-def arange(b: NodeBuilder, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
-    """Its three inputs must be known at import."""
-    dtype = start.dtype
-    require(limit.dtype is dtype and delta.dtype is dtype, "expected inputs of one dtype")
+def arange(b: NodeBuilder, start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Value:
+    dtype = DType.of(start.dtype)
+    require(start.dtype == limit.dtype == delta.dtype, "expected inputs of one dtype")
     require(stash_type == TensorProto.FLOAT or not dtype.is_float, "only float32 is supported as stash_type")
     wide = F32 if dtype.is_float else I64
-    first, stop, step = (b.known(x, "range").astype(wide.numpy).item() for x in (start, limit, delta))
+    first, stop, step = (x.astype(wide.numpy).item() for x in (start, limit, delta))
     return b.convert(b.add(b.mul(b.iota(size=range_size(first, stop, step), to=wide), step), first), dtype)
 
 
 def range_size(first: float, stop: float, step: float) -> int:
     require(step, "its delta is 0")
     return max(ceil((stop - first) / step) if isinstance(step, float) else -int((first - stop) // step), 0)
+
+
+@converts("EyeLike", type_only=0)
+def eye_like(b: NodeBuilder, x: Value, *, dtype: DType | None = None, k: int = 0) -> Value:
+    require(x.rank == 2, f"expected a matrix, not {x.type}")
+    return b.convert(b.eq(b.add(places(b, x.shape, 0), k), places(b, x.shape, 1)), dtype or x.dtype)
+
+
+@converts("NonZero")
+def non_zero(b: NodeBuilder, x: Array) -> Value:
+    found = np.argwhere(np.atleast_1d(x.astype(bool))).T
+    b.reserve(found.size)
+    return b.table(found, I64)

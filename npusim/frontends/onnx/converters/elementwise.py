@@ -3,6 +3,7 @@
 import re
 from functools import partial, reduce
 from math import inf
+from typing import Any, Literal
 
 from npusim.frontends.onnx.builder import NodeBuilder
 from npusim.frontends.onnx.converters.common import as_float
@@ -12,9 +13,11 @@ from npusim.ops.idioms import floor_remainder
 from npusim.ops.layout import as_scalar, broadcast
 
 _UNARY = ["Abs", "Neg", "Not", "Sign", "Ceil", "Floor", "Round", "Sqrt", "Exp", "Log", "Sin", "Cos", "Tanh"]
-_UNARY += ["Relu", "Sigmoid", "HardSwish", "Softplus", "Mish"]
+_UNARY += ["Relu", "Sigmoid", "HardSwish", "Softplus", "Mish", "Softsign", "Log1p", "Expm1"]
+_UNARY += ["Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"]
 _BINARY = {name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "And", "Or", "Xor", "PRelu")}
 _BINARY |= {"Equal": "eq", "Less": "lt", "LessOrEqual": "le"}
+_BINARY |= {"BitwiseAnd": "and", "BitwiseOr": "or", "BitwiseXor": "xor"}
 
 
 def _unary(kind: str, b: NodeBuilder, x: Value) -> Value:
@@ -35,6 +38,7 @@ def _chain(kind: str, b: NodeBuilder, first: Value, *rest: Value) -> Value:
 
 for name in _UNARY:
     converts(name)(partial(_unary, re.sub("(?<=.)(?=[A-Z])", "_", name).lower()))
+converts("BitwiseNot")(partial(_unary, "not"))
 for name, kind in _BINARY.items():
     converts(name)(partial(_binary, kind))
 for name, kind in {"Greater": "lt", "GreaterOrEqual": "le"}.items():
@@ -70,6 +74,11 @@ def power(b: NodeBuilder, x: Value, y: Value) -> Value:
 @converts("Mod")
 def mod(b: NodeBuilder, x: Value, y: Value, *, fmod: bool = False) -> Value:
     return b.rem(x, y) if fmod else floor_remainder(b, x, y)
+
+
+@converts("BitShift")
+def bit_shift(b: NodeBuilder, x: Value, places: Value, *, direction: Literal["LEFT", "RIGHT"]) -> Value:
+    return b.op(f"shift_{direction.lower()}", x, places)
 
 
 @converts("IsNaN")
@@ -119,13 +128,13 @@ def cast(b: NodeBuilder, x: Value, *, to: DType) -> Value:
     return b.convert(x, to)
 
 
-@converts("CastLike", ignores=["saturate", "round_mode"])
+@converts("CastLike", ignores=["saturate", "round_mode"], type_only=1)
 def cast_like(b: NodeBuilder, x: Value, like: Value) -> Value:
     return cast(b, x, to=like.dtype)
 
 
 @converts("Identity")
-def identity(b: NodeBuilder, x: Value) -> Value:
+def identity(b: NodeBuilder, x: Any) -> Any:
     return x
 
 

@@ -2,12 +2,14 @@
 
 from typing import Literal
 
+import numpy as np
+
 from npusim.frontends.onnx.builder import NodeBuilder
 from npusim.frontends.onnx.registry import converts
-from npusim.ir import BOOL, F32, I64, U8, Value, require
-from npusim.ops.elements import element_indices, gathered, indexed_rows
+from npusim.ir import BOOL, F32, I32, I64, U8, Array, Value, require
+from npusim.ops.elements import element_indices, gathered, indexed_rows, reversed_prefixes
 from npusim.ops.idioms import floor_remainder, reshaped
-from npusim.ops.layout import along, axis_of, broadcast
+from npusim.ops.layout import along, as_scalar, axis_of, broadcast, split
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
@@ -57,7 +59,7 @@ def gather_nd(b: NodeBuilder, x: Value, indices: Value, *, batch_dims: int = 0) 
     return b.gather(*indexed_rows(b, x, indices, batch_dims))
 
 
-@converts("ScatterElements")
+@converts("ScatterElements", "Scatter")
 def scatter_elements(
     b: NodeBuilder, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Value:
@@ -70,3 +72,24 @@ def scatter_nd(
     b: NodeBuilder, x: Value, indices: Value, updates: Value, *, reduction: Reduction = "none"
 ) -> Value:
     return reshaped(b, _scattered(b, *indexed_rows(b, x, indices, 0), updates, reduction), x.shape)
+
+
+@converts("Compress")
+def compress(b: NodeBuilder, x: Value, condition: Array, *, axis: int | None = None) -> Value:
+    rows = reshaped(b, x, (x.type.size,)) if axis is None else x
+    return b.gather(rows, b.table(np.flatnonzero(condition), I64), axis=axis or 0)
+
+
+@converts("OneHot")
+def one_hot(b: NodeBuilder, indices: Value, depth: Array, values: Value, *, axis: int = -1) -> Value:
+    size, given = int(depth.item()), b.convert(indices, I32 if indices.dtype is I32 else I64)
+    counted = b.select(b.lt(given, 0), b.add(given, size), given) if b.opset >= 11 else given
+    return b.one_hot(counted, *(as_scalar(b, x) for x in split(b, values, 0, (1, 1))), depth=size, axis=axis)
+
+
+@converts("ReverseSequence")
+def reverse_sequence(
+    b: NodeBuilder, x: Value, lengths: Value, *, batch_axis: Literal[0, 1] = 1, time_axis: Literal[0, 1] = 0
+) -> Value:
+    require(batch_axis != time_axis, "batch_axis and time_axis must differ")
+    return reversed_prefixes(b, x, lengths, time_axis, batch_axis)

@@ -155,6 +155,11 @@ def group_norm(
     return _in_groups(b, x, gamma, beta, num_groups, epsilon)
 
 
+@converts("LpNormalization")
+def lp_normalization(b: NodeBuilder, x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
+    return b.lp_normalize(x, axis=axis, p=p)
+
+
 @converts("LRN")
 def local_response_norm(
     b: NodeBuilder, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0

@@ -183,7 +183,7 @@ def qlinear_softmax(
     opset: int,
     axis: int = -1,
 ) -> Value:
-    y = activations.normalising(b, "softmax", _decoded(b, x, x_scale, x_zero), axis, opset)
+    y = activations.normalising(b, b.softmax, _decoded(b, x, x_scale, x_zero), axis, opset)
     return _encoded(b, y, scale, zero, x.dtype)
 
 

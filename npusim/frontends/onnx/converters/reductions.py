@@ -49,6 +49,12 @@ def _l2(b: NodeBuilder, x: Value, axes: Sequence[int]) -> Value:
     return b.convert(b.sqrt(_sum_square(b, as_float(b, x), axes)), x.dtype)
 
 
+def _log_sum_exp(b: NodeBuilder, x: Value, axes: Sequence[int]) -> Value:
+    if x.type.is_float:
+        return b.log_sum_exp(x, axes=axes)
+    return b.convert(b.log_sum_exp(as_float(b, x), axes=axes), x.dtype)
+
+
 def _kept(b: NodeBuilder, x: Value, axes: Sequence[int], keepdims: bool) -> Value:
     return x if keepdims else reshaped(b, x, [size for axis, size in enumerate(x.shape) if axis not in axes])
 
@@ -67,7 +73,8 @@ def _reduce(
 
 
 _REDUCERS: dict[str, Reducer] = {name: _plain(name.lower()) for name in ("Sum", "Prod", "Max", "Min")}
-for name, reducer in (_REDUCERS | {"Mean": _mean, "L1": _l1, "L2": _l2, "SumSquare": _sum_square}).items():
+_REDUCERS |= {"Mean": _mean, "L1": _l1, "L2": _l2, "SumSquare": _sum_square, "LogSumExp": _log_sum_exp}
+for name, reducer in _REDUCERS.items():
     converts(f"Reduce{name}")(partial(_reduce, reducer))
 
 

@@ -1,4 +1,4 @@
-"""Resize and its older forms."""
+"""Ops that resample an image."""
 
 from math import floor
 from typing import Literal
@@ -10,6 +10,7 @@ from npusim.frontends.onnx.registry import Floats, Ints, converts
 from npusim.ir import Value, require
 from npusim.ops.layout import axes_of
 from npusim.ops.resize import Coordinates, Mode, Rounding
+from npusim.ops.sampling import Padding
 
 
 def _lengths(held: list[int], scales: Floats, sizes: Ints, policy: str) -> list[tuple[float, int]]:
@@ -83,4 +84,47 @@ def upsample(
 ) -> Value:
     return resize(
         b, x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
+    )
+
+
+@converts("GridSample")
+def grid_sample(
+    b: NodeBuilder,
+    x: Value,
+    grid: Value,
+    *,
+    mode: Literal["linear", "nearest", "cubic", "bilinear", "bicubic"] | None = None,
+    padding_mode: Padding = "zeros",
+    align_corners: bool = False,
+) -> Value:
+    """One to three spatial axes."""
+    return b.grid_sample(
+        x, grid, mode=(mode or "linear").removeprefix("bi"), padding=padding_mode, align_corners=align_corners
+    )
+
+
+@converts("RoiAlign")
+def roi_align(
+    b: NodeBuilder,
+    x: Value,
+    rois: Value,
+    batch_indices: Value,
+    *,
+    coordinate_transformation_mode: Literal["half_pixel", "output_half_pixel"] = "half_pixel",
+    mode: Literal["avg", "max"] = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Value:
+    """`max` needs a `sampling_ratio`. Without one, `avg` is two products with the whole image for each region."""
+    return b.roi_align(
+        x,
+        rois,
+        batch_indices,
+        bins=(output_height, output_width),
+        scale=spatial_scale,
+        ratio=max(sampling_ratio, 0),
+        aligned=b.opset >= 16 and coordinate_transformation_mode == "half_pixel",
+        kind="mean" if mode == "avg" else "max",
     )

@@ -10,7 +10,7 @@ import numpy as np
 from npusim.frontends.onnx.builder import NodeBuilder
 from npusim.frontends.onnx.converters.common import plus
 from npusim.frontends.onnx.registry import Ints, converts
-from npusim.ir import I64, Value, require
+from npusim.ir import BOOL, I32, I64, Value, require
 from npusim.ops.extremes import equal_or_nan
 from npusim.ops.idioms import reshaped
 from npusim.ops.layout import along
@@ -156,6 +156,39 @@ def average_pool(
     )
     counted = _placement(axes)["pads"] if count_include_pad else ()
     return b.average_pool(x, counted=counted, **_pooling(axes, _rounds_up(ceil_mode, window)))
+
+
+@converts("LpPool")
+def lp_pool(
+    b: NodeBuilder, x: Value, *, p: int = 2, ceil_mode: bool = False, **window: Unpack[Window]
+) -> Value:
+    """One to three spatial axes."""
+    return b.lp_pool(x, p=p, **_pooling(_axes(x, window), _rounds_up(ceil_mode, window)))
+
+
+@converts("GlobalLpPool")
+def global_lp_pool(b: NodeBuilder, x: Value, *, p: int = 2) -> Value:
+    rows = reshaped(b, x, (*x.shape[:2], prod(x.shape[2:])))
+    return reshaped(
+        b, lp_pool(b, rows, p=p, kernel_shape=rows.shape[2:]), (*x.shape[:2], *[1] * (x.rank - 2))
+    )
+
+
+@converts("Col2Im")
+def col2im(
+    b: NodeBuilder,
+    x: Value,
+    image_shape: Ints,
+    block_shape: Ints,
+    *,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    ones, none = (1,) * len(image_shape), (0,) * 2 * len(image_shape)
+    place = {"strides": strides or ones, "dilations": dilations or ones, "pads": pads or none}
+    codes = b.cast(x, to=I32) if x.dtype is BOOL else x
+    return b.convert(b.col2im(codes, image=image_shape, window=block_shape, **place), x.dtype)
 
 
 @converts("MaxPool")
