@@ -1,84 +1,88 @@
-"""Scratchpad addresses: which tensors stay on chip, and where each step's buffers lie."""
+"""Addresses in on-chip memories, for tensors that stay there and for the buffers of each step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from math import inf
 
-from npusim.errors import NpusimError
-from npusim.ir import Op, Value
-from npusim.schedule.plans import FREE, Pin
+from npusim.ir import Value
 from npusim.target import Target
-from npusim.tiles import Routine, allocated_bytes
+from npusim.target.memories import memories
+from npusim.tiles import Place, allocated_bytes
 from npusim.tiles.tensors import TensorLayouts
 
-_MAX_RESIDENT = 32  # tensors at a time, which keeps placing them linear in the size of the graph
+Span = tuple[int, int]
+Holes = tuple[Span, ...]
+"""The free spans of a memory, rising."""
+
+
+def without(holes: Holes, taken: Iterable[Span]) -> Holes:
+    for start, stop in taken:
+        parts = (part for low, high in holes for part in ((low, min(high, start)), (max(low, stop), high)))
+        holes = tuple((low, high) for low, high in parts if low < high) if start < stop else holes
+    return holes
+
+
+def common(these: Holes, those: Holes) -> Holes:
+    overlaps = ((max(a, c), min(b, d)) for a, b in these for c, d in those)
+    return tuple((low, high) for low, high in overlaps if low < high)
+
+
+def largest(holes: Holes) -> int:
+    return max((high - low for low, high in holes), default=0)
+
+
+def fit(size: int, holes: Holes, high_end: bool) -> Span | None:
+    """A span at one end of the smallest hole that has space for it."""
+    fitting = [
+        (high - low, -low if high_end else low, low, high) for low, high in holes if high - low >= size
+    ]
+    if not fitting:
+        return None if size else (0, 0)
+    *_, low, high = min(fitting)
+    return (high - size, high) if high_end else (low, low + size)
 
 
 def place_tensors(
-    tensors: TensorLayouts, least_bytes: Sequence[int], pins: Mapping[Op, Pin], target: Target
-) -> tuple[dict[Value, int], list[int]]:
-    """Keep results at the top of the scratchpad, first come first served.
+    tensors: TensorLayouts, resident: Mapping[Value, str], least_bytes: Sequence[int], target: Target
+) -> tuple[dict[Value, Place], list[Holes]]:
+    """Where each tensor lies, and the holes that they leave in the scratchpad during each step.
 
-    Returns their addresses, and for each step the budget that they leave below them, which is never
-    less than its `least_bytes`.
+    `resident` is in the order of birth. A tensor that finds no hole, or would leave a step none of its
+    `least_bytes`, goes to DRAM after all.
     """
-    top = target.scratchpad.bytes
-    needed_off_chip = tensors.outputs | {
-        tensors.base(x) for op in tensors.working if op.host for x in (*op.operands, *op.results)
-    }
-    allocation: dict[Value, int] = {}
-    alive: list[Value] = []
-    budgets = []
-    for index, op in enumerate(tensors.working):
-        alive = [tensor for tensor in alive if index in tensors.lifetimes[tensor]]
-        pinned = pins.get(op, FREE).resident
-        for tensor in op.results if pinned is not False else ():
-            life, size = tensors.lifetimes[tensor], allocated_bytes(tensor, target)
-            address = _highest_gap([(allocation[x], allocated_bytes(x, target)) for x in alive], size, top)
-            fits = pinned or (
-                top - address <= target.scratchpad.resident_share * top and len(alive) < _MAX_RESIDENT
-            )
-            if fits and tensor not in needed_off_chip and address >= max(least_bytes[life.start : life.stop]):
-                allocation[tensor] = address
-                alive.append(tensor)
-            elif pinned and tensor not in needed_off_chip:
-                raise NpusimError(f"the result of {op!r} is pinned on chip, but does not fit there")
-        budgets.append(min((allocation[tensor] for tensor in alive), default=top))
-    return allocation, budgets
-
-
-def _highest_gap(taken: list[tuple[int, int]], size: int, top: int) -> int:
-    for address, length in sorted(taken, reverse=True):
-        if address + length <= top - size:
+    sizes = {name: memory.bytes for name, memory in memories(target).items()}
+    holes: list[Holes] = [((0, sizes["scratchpad"]),)] * len(tensors.working)
+    allocation: dict[Value, Place] = {}
+    recent: list[Value] = []
+    for tensor, memory in resident.items():
+        life, size = tensors.lifetimes[tensor], allocated_bytes(tensor, memory, target)
+        recent = [x for x in recent if tensors.lifetimes[x].stop >= life.start]
+        others = {
+            allocation[x][1:]: tensors.lifetimes[x].stop for x in recent if allocation[x].memory == memory
+        }
+        live = {span: death for span, death in others.items() if death > life.start}
+        # An op can overlap the one before only if its result keeps clear of what that one still reads.
+        avoided = [others, live] if target.policy.overlap_ops else [live]
+        for span in (span for taken in avoided for span in _spans(size, taken, sizes[memory], life.stop)):
+            if memory == "scratchpad":
+                left = {free: without(free, [span]) for free in {*holes[life.start : life.stop]}}
+                if any(largest(left[holes[step]]) < least_bytes[step] for step in life):
+                    continue
+                holes[life.start : life.stop] = [left[holes[step]] for step in life]
+            allocation[tensor] = Place(memory, *span)
+            recent.append(tensor)
             break
-        top = address
-    return top - size
+    return allocation, holes
 
 
-class Buffers:
-    """Places the buffers of one step after another.
-
-    Buffers for weights go where the step before has none of its own, if there is such a place,
-    so that they can be filled while that step still runs.
-    """
-
-    def __init__(self) -> None:
-        self._used = range(0)
-        self._budget = 0
-
-    def place(self, routine: Routine, weights: Sequence[str], budget: int) -> tuple[dict[str, int], bool]:
-        """The address of each buffer, and whether those for weights are free during the step before."""
-        total, early = routine.bytes_in("scratchpad"), sum(routine.buffers[name].bytes for name in weights)
-        others = [name for name in routine.buffers if name not in weights]
-        top = min(budget, self._budget)
-        if weights and early <= self._used.start:
-            start, names, free = 0, [*weights, *others], True
-        elif weights and total <= top and top - early >= self._used.stop:
-            start, names, free = top - total, [*others, *weights], True
-        else:
-            start, names, free = 0, [*others, *weights], False
-        self._used, self._budget = range(start, start + total), budget
-        addresses, ends = {}, {"scratchpad": start, "accumulator": 0}
-        for name in names:
-            buffer = routine.buffers[name]
-            addresses[name] = ends[buffer.memory]
-            ends[buffer.memory] += buffer.bytes
-        return addresses, free
+def _spans(size: int, deaths: Mapping[Span, int], top: int, death: int) -> list[Span]:
+    """The places for a tensor, the best first: beside one that outlives it, so that no hole opens between them."""
+    neighbours = {0: inf, top: inf} | {
+        edge: when for span, when in deaths.items() for edge in span if 0 < edge < top
+    }
+    ranked = [
+        (-min(neighbours[edge], death), high - low, -neighbours[edge], -edge, span)
+        for low, high in without(((0, top),), deaths)
+        for edge, span in ((low, (low, low + size)), (high, (high - size, high)))
+        if high - low >= size
+    ]
+    return [span for *_, span in sorted(ranked)]

@@ -1,19 +1,22 @@
 """The tilings worth a look, as a table with one row for each."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import permutations
-from math import isqrt, lcm, prod
+from math import lcm, prod
 from typing import NamedTuple
 
 import numpy as np
 
 from npusim.errors import NpusimError, suggest
-from npusim.ir import Array, Extent
+from npusim.ir import Array
 from npusim.ops.tiling import SUMMED, Dim, Tiling
 from npusim.schedule.plans import Pin
+from npusim.schedule.spreads import spreads
 from npusim.target import Target
+from npusim.timing.costs import CostModel
 
-_MAX_TILINGS = 2500
+_MAX_TILINGS = 1200
+_FEW_TILINGS = 400
 _MAX_IN_FAMILY = 160
 _FEW_BLOCKS = 8
 _EVERY_COUNT_UP_TO = 12  # tiles of a dimension; above that the counts that are tried thin out
@@ -22,6 +25,10 @@ _EVERY_COUNT_UP_TO = 12  # tiles of a dimension; above that the counts that are 
 class Candidates(NamedTuple):
     steps: dict[str, Array]
     cores: dict[str, Array]
+
+    @property
+    def rows(self) -> int:
+        return len(next(iter(self.steps.values()), [0]))
 
 
 def check_pin(tiling: Tiling, pin: Pin, target: Target) -> None:
@@ -73,44 +80,68 @@ def orders(tiling: Tiling, pin: Pin, target: Target) -> list[tuple[str, ...]]:
     return list(dict.fromkeys((*outer, *rest, *summed) for rest in flat))
 
 
-def candidates(tiling: Tiling, pin: Pin, target: Target, fine: bool) -> Candidates:
+def candidates(model: CostModel, pin: Pin, fine: bool) -> Candidates:
     """With `fine`, tiles may be smaller than the array."""
-    grain = grains(tiling, target)
+    tiling, target = model.pipeline.tiling, model.target
+    grain = {name: lcm(size, tiling.dims[name].shared) for name, size in grains(tiling, target).items()}
+    pinned = {name: min(step, int(tiling.dims[name].size)) for name, step in pin.tile.items()}
+    if not grain:
+        return Candidates({}, {})
+    base = np.concatenate([_tilings(tiling, pinned, grain, target, small) for small in {False, fine}], axis=1)
+    units = {name: dim.unit for name, dim in tiling.dims.items()} | pinned
+    tables = []
+    for spread in [pin.cores] if pin.cores is not None else spreads(model, units, grain | pinned):
+        for evened in (True, False) if base.shape[1] <= _FEW_TILINGS and pin.cores is None else (True,):
+            columns = []
+            for (name, dim), steps in zip(tiling.dims.items(), base):
+                wanted = spread.get(name, 1)
+                if evened and wanted > 1 and name not in pinned:
+                    steps = _evened(steps, dim, grain[name], wanted)
+                tiles = np.ceil(int(dim.size) / steps)
+                # A core that would shorten nobody's work is left idle.
+                useful = (
+                    np.ceil(tiles / np.ceil(tiles / wanted))
+                    if pin.cores is None
+                    else np.minimum(wanted, tiles)
+                )
+                columns += [steps, useful]
+            tables.append(np.stack(columns))
+    table = np.concatenate(tables, axis=1)
+    _, distinct = np.unique(np.log(np.arange(len(table)) + np.pi) @ np.sqrt(table), return_index=True)
+    table = table[:, np.sort(distinct)]
+    return Candidates(dict(zip(tiling.dims, table[0::2])), dict(zip(tiling.dims, table[1::2])))
+
+
+def _tilings(
+    tiling: Tiling, pinned: Mapping[str, int], grain: Mapping[str, int], target: Target, fine: bool
+) -> Array:
+    """A row of steps for each dimension, and a column for each tiling."""
     ladders = {
-        name: [min(pin.tile[name], int(dim.size))]
-        if name in pin.tile
-        else _ladder(dim, grain[name], target, fine)
+        name: [pinned[name]] if name in pinned else _ladder(dim, grain[name], fine)
         for name, dim in tiling.dims.items()
     }
     if _positions_first(tiling, target):
         batch, _, *image = map(int, tiling.matrix_ops[0].result.shape)
-        passes = max(1, target.policy.conv_positions // (batch * prod(image)))
-        ladders["n"] = [step for step in ladders["n"] if step <= passes * target.matrix.columns] or ladders[
-            "n"
-        ][:1]
+        most = max(1, target.policy.conv_positions // (batch * prod(image))) * target.matrix.columns
+        ladders["n"] = [step for step in ladders["n"] if step <= most] or ladders["n"][:1]
     families = _families(tiling)
-    options = [
-        _thinned(list(_staircase([ladders[dim] for dim in family])), _MAX_IN_FAMILY) for family in families
-    ]
-    while prod(map(len, options)) > _MAX_TILINGS:
-        longest = max(range(len(options)), key=lambda index: len(options[index]))
-        options[longest] = _thinned(options[longest], len(options[longest]) * 9 // 10)
-    spreads = [pin.cores] if pin.cores is not None else _spreads(tiling, grain, target.cores)
+    options = [list(_staircase([ladders[dim] for dim in family])) for family in families]
+    counts = [min(len(option), _MAX_IN_FAMILY) for option in options]
+    while prod(counts) > _MAX_TILINGS:
+        counts[counts.index(max(counts))] -= 1
+    steps: dict[str, Array] = {}
+    for family, option, count, pick in zip(families, options, counts, np.indices(counts)):
+        steps |= dict(zip(family, np.array(_thinned(option, count), float)[pick.ravel()].T))
+    return np.stack([steps[name] for name in tiling.dims])
 
-    *picks, spread = (index.ravel() for index in np.indices([*map(len, options), len(spreads)]))
-    steps, cores = {}, {}
-    useful = np.ones(len(spread), bool)
-    for family, option, pick in zip(families, options, picks):
-        for dim, column in zip(family, np.array(option, float).T):
-            steps[dim] = column[pick]
-            tiles = np.ceil(int(tiling.dims[dim].size) / steps[dim])
-            wanted = np.array([entry.get(dim, 1) for entry in spreads], float)[spread]
-            # A core that would shorten nobody's work only takes bandwidth from the others.
-            cores[dim] = (
-                np.ceil(tiles / np.ceil(tiles / wanted)) if pin.cores is None else np.minimum(wanted, tiles)
-            )
-            useful &= (wanted == 1) | (tiles > 1) | (pin.cores is not None)
-    return Candidates(*({dim: column[useful] for dim, column in side.items()} for side in (steps, cores)))
+
+def _evened(steps: Array, dim: Dim, grain: int, cores: int) -> Array:
+    """The smallest steps that need no more rounds of `cores` tiles than these do."""
+    size = int(dim.size)
+    share = np.ceil(size / (np.ceil(size / (steps * cores)) * cores))
+    block = np.where(share >= grain, grain, dim.unit)
+    even = np.minimum(np.ceil(share / block) * block, steps)
+    return np.where((even % dim.shared == 0) | (dim.shared % even == 0), even, steps)
 
 
 def _positions_first(tiling: Tiling, target: Target) -> bool:
@@ -128,18 +159,17 @@ def _families(tiling: Tiling) -> list[list[str]]:
     return [families[part] for part in sorted(families)]
 
 
-def _ladder(dim: Dim, grain: int, target: Target, fine: bool) -> list[int]:
+def _ladder(dim: Dim, grain: int, fine: bool) -> list[int]:
     """Steps, rising. Each is the smallest that makes its number of tiles, so tiles are even."""
-    size, grain = int(dim.size), lcm(grain, dim.shared)
+    size = int(dim.size)
     blocks = -(-size // grain)
     counts = {*range(1, _EVERY_COUNT_UP_TO + 1), blocks}
     counts |= {base << power for base in (2, 3) for power in range(blocks.bit_length())}
-    counts |= {count * target.cores for count in counts if count & (count - 1) == 0 or count == 3}
     steps = {dim.unit, *(-(-blocks // count) * grain for count in counts)}
     if blocks <= _FEW_BLOCKS:  # here the first and the last tile decide, and need not fill the array
         steps |= set(range(grain, size, grain))
         steps |= {-(-size // (count * dim.unit)) * dim.unit for count in range(2, _FEW_BLOCKS + 1)}
-    if fine or dim.shared > 1 or blocks < target.cores:
+    if fine or dim.shared > 1:
         steps |= {dim.unit << power for power in range(grain.bit_length()) if dim.unit << power < grain}
     return sorted({min(step, size) for step in steps if dim.allows(step)})
 
@@ -161,19 +191,3 @@ def _thinned(options: list[tuple[int, ...]], count: int) -> list[tuple[int, ...]
         crowded = min(range(1, len(sizes) - 1), key=lambda index: sizes[index + 1] / sizes[index - 1])
         del options[crowded], sizes[crowded]
     return options
-
-
-def _spreads(tiling: Tiling, grain: dict[str, int], cores: int) -> list[dict[str, int]]:
-    """Ways to deal out work: none, along one dimension, or along two."""
-    blocks = {name: -(-dim.size // grain[name]) for name, dim in tiling.dims.items() if name != SUMMED}
-    # An extent may turn out short at run time, and would then leave cores idle.
-    fixed = [name for name in blocks if not isinstance(tiling.dims[name].size, Extent)]
-    usable = fixed if tiling.matrix_ops and any(blocks[name] >= cores for name in fixed) else list(blocks)
-    dims = sorted(usable, key=lambda name: -blocks[name])[:3]
-    spreads: list[dict[str, int]] = [{}, *({dim: cores} for dim in dims if cores > 1)]
-    spreads += [{dim: cores - 1} for dim in dims[:2] if 2 < cores <= _FEW_BLOCKS]  # it may divide more evenly
-    root = isqrt(cores)
-    factors = [factor for factor in range(2, root + 1) if cores % factor == 0 or factor == root][-2:]
-    for first, second in permutations(dims[:2], 2):
-        spreads += [{first: factor, second: cores // factor} for factor in factors]
-    return [spread for index, spread in enumerate(spreads) if spread not in spreads[:index]]

@@ -5,13 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from npusim.errors import NpusimError, suggest
 from npusim.ir import Op
 from npusim.schedule.plans import FREE
+from npusim.schedule.residency import Wish
 from npusim.schedule.routines import STREAM
 from npusim.schedule.search import Search
+from npusim.schedule.steps import Opening, best_step
 from npusim.target import Target, flatten, load_target
 from npusim.tiles import Command, Loop, Step, TileProgram
 from npusim.tiles.printer import summary
 from npusim.timing import time_program
-from npusim.timing.costs import Costs
+from npusim.timing.costs import CostModel
 from npusim.timing.events import Timer
 from npusim.timing.timeline import Timed, Timeline
 
@@ -24,6 +26,10 @@ _KNOBS = {
     "scratchpad.bytes": 2,
     "scratchpad.bytes_per_cycle": 2,
     "accumulator.bytes": 2,
+    "shared.bytes_per_cycle": 2,
+    "flash.bytes_per_second": 2,
+    "output.elements_per_cycle": 2,
+    "output.lookups_per_cycle": 2,
     "weights.unpack_per_cycle": 2,
     "weights.scales_per_cycle": 2,
     "matrix.load_cycles": 0.5,
@@ -40,6 +46,7 @@ _LIMITS = {
     "overhead": "launch and latency",
     "host": "the host, whose own time is not counted",
 }
+_MEMORIES = {"dram": "DRAM", "scratchpad": "the scratchpad", "shared": "shared memory"}
 _MAX_ROWS = 24
 
 
@@ -86,11 +93,11 @@ def _tiling(step: Step, timed: Timed) -> Iterator[str]:
             loop.cores > 1
         )
     if not loops:
-        yield "  one tile" if routine.buffers else "  none: it streams from memory to memory"
-    rows = []
+        yield "  none: it streams from memory to memory" if routine.body == STREAM.body else "  one tile"
+    rows = [(f"{name} {step.task.pipeline.values[name].type}", "used in place") for name in routine.direct]
     for name, buffer in routine.buffers.items():
         storage, type = step.task.storage.get(name), step.task.pipeline.values[name].type
-        kept = "between stages" if not storage else "kept on chip" if storage.on_chip else "in DRAM"
+        kept = "between stages" if not storage else f"in {_MEMORIES.get(storage.memory, storage.memory)}"
         rows.append(
             (f"{name} {type}, {kept}", f"{buffer.slots} x {buffer.slot_bytes:,} bytes of {buffer.memory}")
         )
@@ -98,13 +105,14 @@ def _tiling(step: Step, timed: Timed) -> Iterator[str]:
 
 
 def _sums(timed: Timed) -> Iterator[str]:
-    timer, outcome = timed.timer, timed.outcome
-    yield "Work of the first core"
+    timer, outcome = timed.timer, timed.time
+    yield "Work of the slowest core, with the bytes of all"
     rows = []
-    for (command, cost), times in timer.cores[0].tally.items():
-        size = cost.dram_bytes + cost.onchip_bytes
+    for (command, cost), times in timer.tally.items():
+        size = sum(size for _, size in cost.traffic)
         notes = [f"{size:,} bytes each, after {cost.latency:,} cycles of latency"] * bool(size)
         notes += [f"matrix {cost.matrix:,}, vector {cost.vector:,}"] * bool(cost.matrix and cost.vector)
+        notes += [f"of which the output stage needs {cost.output:,}"] * bool(cost.output)
         if command.verb != "sync":
             product = f"{times:,} x {cost.work:,} = {times * cost.work:,}"
             rows.append((str(Command(*command[:2])), product, *notes[:1]))
@@ -115,8 +123,10 @@ def _sums(timed: Timed) -> Iterator[str]:
     terms = " + ".join(f"{cycles:,} {cause}" for cause, cycles in outcome.causes.items() if cycles)
     yield "These overlap. The longest chain of them is"
     yield f"  {terms or 0} = {outcome.cycles:,} cycles"
-    if timed.lead:
-        yield f"  with weights fetched from {timed.lead:,} cycles before the op begins"
+    if timed.lead.fetch:
+        yield f"  with weights fetched from {timed.lead.fetch:,} cycles before the op begins"
+    if timed.lead.step:
+        yield f"  after {timed.lead.step:,} cycles in which it runs beside the op before it"
 
 
 def _advice(parts: Sequence[tuple[Step, Timed]], target: Target) -> Iterator[str]:
@@ -135,11 +145,12 @@ def _advice(parts: Sequence[tuple[Step, Timed]], target: Target) -> Iterator[str
 
 def _alone(parts: Sequence[tuple[Step, Timed]], target: Target) -> int:
     """The cycles of some steps when each is scheduled freely, with the whole scratchpad."""
-    total = 0
+    total, empty = 0, Opening(((0, target.scratchpad.bytes),), (), None, (), (), Wish())
     for step, timed in parts:
-        costs = Costs(step.task, target)
-        choice = Search(costs, FREE).best(target.scratchpad.bytes) if step.routine.buffers else None
-        total += Timer(costs, choice.routine if choice else STREAM, timed.timer.extents).outcome().cycles
+        task, routine, extents = step.task, step.routine, timed.timer.extents
+        model = CostModel(task.pipeline, target)
+        placed = best_step(Search(model, FREE), task, empty) if routine.body != STREAM.body else None
+        total += Timer(model, task, placed.routine if placed else STREAM, extents).time().cycles
     return total
 
 

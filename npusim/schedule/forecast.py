@@ -1,4 +1,4 @@
-"""A quick forecast of every candidate's cycles, from timing's own costs.
+"""A quick forecast of every candidate's cycles, from the costs and demands that events use too.
 
 Each resource needs the time until its first instruction can start, then all its work, then the
 time from its last instruction to the end. The slowest one decides. This leaves some waits out,
@@ -6,10 +6,9 @@ so it tends to be low. It only ranks candidates: no report holds a forecast.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, reduce
-from math import prod
+from math import inf, prod
 from operator import or_
 from typing import NamedTuple
 
@@ -18,189 +17,257 @@ import numpy as np
 from npusim.ir import Array, Op, Value
 from npusim.ops.tiling import SUMMED, visible_keys
 from npusim.schedule.candidates import Candidates, grains
-from npusim.schedule.routines import commands, memory_of, slot_bytes
-from npusim.tiles.program import Memory
-from npusim.timing.costs import Cost, Costs
+from npusim.schedule.routines import direct_values, memory_of, slot_bytes, transfers
+from npusim.target.memories import constant_memory
+from npusim.tiles.stages import Stage
+from npusim.tiles.tasks import Storage, Task
+from npusim.timing.costs import Boxes, CommandCost, CostModel
 from npusim.timing.counts import Count, larger, smaller, tile_shape
-from npusim.timing.engines import matrix_op_cycles
 
 _SAMPLES = (np.arange(8)[:, None] + 0.5) / 8
 
 
-class Variant(NamedTuple):
-    """A loop order and a number of buffers, applied to every candidate."""
+class Prospects(NamedTuple):
+    """What each of some ways to run a task needs and promises."""
 
-    order: tuple[str, ...]
-    buffers: int
-    cycles: Array
-    needs: dict[Memory, Count]
-    """Bytes, by memory."""
+    bytes: Array
+    """Of each core's scratchpad."""
+    early: Array
+    """The part of them that is for weights."""
+    cold: Array
+    """Cycles, if nothing starts before the step does."""
+    warm: Array
+    """Cycles, if the buffers for weights are full by then."""
+    busy: Array
+    """Cycles on the bus that weights come over."""
+    spare: Array
+    """The longest that this bus can be idle before the step ends, since full buffers hold its loads back."""
+
+    def take(self, rows: Array) -> "Prospects":
+        return Prospects(*(column[rows] for column in self))
+
+    def timed(self, ahead: Count) -> tuple[Array, Array]:
+        """The cycles, and for how long before the end the bus is idle, if fetching begins `ahead` of the rest."""
+        cycles = np.maximum(self.cold - ahead, self.warm)
+        return cycles, np.maximum(np.minimum(self.spare, cycles + ahead - self.busy), 0)
 
 
-@dataclass(eq=False)
-class _Node:
-    """A command. Every count is for the busiest core, and has one entry for each candidate."""
+class _Node(NamedTuple):
+    """A command, on the busiest core. Counts have an entry for each candidate, and some for each loop order."""
 
-    queue: str
-    resource: str
-    """Its queue, or the port to DRAM, which the DMA queues share."""
-    dims: frozenset[str]
-    cost: Cost
-    sources: list["_Node"] = field(default_factory=list)
-    head: Count = 0
-    """When its work on the first tile can begin."""
-    tail: Count = 0
-    """What is left to do after its work on the last tile."""
+    cost: CommandCost
+    times: Count
+    first: Count
+    """Its work on the first tile, then on the last, then on all but the first."""
+    last: Count
+    rest: Count
+    totals: Mapping[str, Count]
+    """What it takes of each resource in all."""
 
 
 class Forecast:
-    def __init__(self, costs: Costs, table: Candidates) -> None:
-        self.target, self.pipeline, self.launch = costs.target, costs.pipeline, costs.launch
-        tiling, steps = self.pipeline.tiling, table.steps
-        self.rows = len(next(iter(steps.values()), [0]))
-        self.slots = {
-            x: slot_bytes(self.pipeline, x, steps, self.target) for x in self.pipeline.values.values()
+    """The candidates of one pipeline, in each loop order and with each number of buffers."""
+
+    def __init__(
+        self, model: CostModel, table: Candidates, orders: Sequence[Sequence[str]], buffers: Sequence[int]
+    ) -> None:
+        self.model, self.pipeline, self.table, self.orders = model, model.pipeline, table, orders
+        self.buffers = np.array(buffers, float)[:, None, None]
+        self.shape = len(buffers), len(orders), table.rows
+        self._shape_of = cache(lambda value: tile_shape(self.pipeline.tiling, value, table.steps))
+        self._times, self._transfer, self._bytes = (
+            cache(self._repeats),
+            cache(self._moved),
+            cache(self._buffer),
+        )
+        self._count_tiles()
+        self._runs = {stage: self._run(stage) for stage in self.pipeline.stages.values()}
+        runs = list(self._runs.values())
+        self._first, self._last = sum(run.first for run in runs), sum(run.last for run in runs)
+        self._computing = self._engines(runs)
+
+    def of(self, task: Task) -> Prospects:
+        """One entry for each number of buffers, loop order and candidate, in that order."""
+        target, values = self.model.target, self.pipeline.values
+        moves = {
+            values[x.subject]: self._transfer(x.verb, x.subject, task.storage[x.subject])
+            for x in transfers(task, target)
         }
-        self.trips: dict[str, Count] = {}
-        self.last: dict[bool, dict[str, Count]] = {False: {}, True: {}}
-        """The last tile as a share of the others: by size, and by passes through the array."""
-        conv = next((op for op in tiling.matrix_ops if op.kind == "conv"), None)
-        whole = self._on_array(conv, steps) if conv else 1
-        for name, grain in grains(tiling, self.target).items():
-            size, step = int(tiling.dims[name].size), steps[name]
-            before = np.ceil(np.ceil(size / step) / table.cores[name]) - 1
-            last = np.minimum(size - before * table.cores[name] * step, step)
-            self.trips[name], self.last[False][name] = before + 1, last / step
-            if conv and name not in ("n", SUMMED):  # positions share passes across dimensions
-                share = self._on_array(conv, {**steps, name: last}) / whole
+        direct, needs = direct_values(task, target), defaultdict[str, Count](int)
+        for name, value in values.items():
+            memory = memory_of(self.pipeline, value, target)
+            needs[memory] = needs[memory] + self._bytes(value, name in direct)
+        weights = [value for value, node in moves.items() if node.cost.queue == "fetch"]
+        early = sum(self._bytes(value, False) for value in weights)
+
+        launch = self.model.launch() + np.where(needs["accumulator"] > target.accumulator.bytes, inf, 0)
+        cold = warm = self._cycles(moves)
+        if weights and target.dma.prefetch:
+            warm = self._cycles(moves | {value: self._prefetched(moves[value]) for value in weights})
+        bus, busy, spare = constant_memory(target), 0, inf
+        for node in moves.values():
+            busy = busy + node.totals.get(bus, 0)
+            if bus in node.cost.holds:
+                waiting = self.buffers * (cold / node.times) + self._last
+                spare = smaller(spare, np.where(node.times > self.buffers, waiting, inf))
+        columns = (
+            needs["scratchpad"],
+            early,
+            cold + launch,
+            warm + launch,
+            busy + launch * bool(weights),
+            spare,
+        )
+        return Prospects(*(np.broadcast_to(column, self.shape).ravel() for column in columns))
+
+    def _cycles(self, moves: Mapping[Value, _Node]) -> Count:
+        loads = [node for node in moves.values() if node.cost.queue != "store"]
+        stores = [node for node in moves.values() if node.cost.queue == "store"]
+        opening = next(iter(self._runs)).inputs
+        head = _longest(
+            (node, node.first)
+            for value, node in moves.items()
+            if value in opening or node.cost.queue == "fetch"
+        )
+        tail = _longest((node, node.last) for node in stores)
+        bounds = [head + self._computing + tail]
+        loaded, stored = _totals(loads), _totals(stores)
+        latency = reduce(larger, (node.cost.latency for node in loads), 0)
+        for resource, total in loaded.items():
+            if resource in stored:  # all stores but the last come before the last load
+                both = latency + total + stored[resource]
+                bounds.append(both + larger(0, self._last + tail - sum(node.first for node in stores)))
             else:
-                share = np.ceil(last / grain) / np.ceil(step / grain) if grain > 1 else last / step
-            self.last[True][name] = share
-        self.loops = {name: trips > 1 for name, trips in self.trips.items()}
-        if tiling.band:
-            self._skip_hidden_keys(tiling.band, steps)
-        self.nodes = self._nodes(costs, table)
-        self._heads_and_tails()
+                bounds.append(latency + total + self._last + tail)
+        if stores:
+            bounds.append(head + self._first + stores[0].cost.latency + reduce(larger, stored.values()))
+        turns = reduce(larger, (self._turns(stage, moves) for stage in self._runs))
+        return larger(reduce(larger, bounds), head + self._first + tail + turns / self.buffers)
 
-    def variants(self, order: tuple[str, ...], buffers: Sequence[int]) -> Iterator[Variant]:
-        @cache
-        def repeats(dims: frozenset[str], on_array: bool) -> Count:
-            return self._repeats(dims, order, self.last[on_array])
+    def _turns(self, stage: Stage, moves: Mapping[Value, _Node]) -> Count:
+        """A stage takes turns at its slots with what feeds and drains it. More slots divide that time."""
+        others: dict[str, Count] = defaultdict(int)
+        latency: Count = 0
+        for value in (*stage.inputs, *stage.outputs):
+            if node := moves.get(value):
+                resource = node.cost.bottleneck
+                others[resource] = others[resource] + node.rest
+                latency = larger(latency, (node.times - 1) * node.cost.latency)
+            elif (maker := self.pipeline.makers.get(value, stage)).queue != stage.queue:
+                others[maker.queue] = self._runs[maker].rest
+        return self._runs[stage].rest + latency + reduce(larger, others.values(), 0)
 
-        times = {node: repeats(node.dims, node.queue == "matrix") for node in self.nodes}
-        work = {node: times[node] * node.cost.work for node in self.nodes}
-        busiest, turns = reduce(larger, self._resources(times, work)), list(self._turns(times, work))
-        once: dict[Memory, Count] = defaultdict(int)
-        again: dict[Memory, Count] = defaultdict(int)
-        for value, size in self.slots.items():
-            memory = memory_of(self.pipeline, value, self.target)
-            once[memory] = once[memory] + size
-            refilled = reduce(or_, (self.loops[dim] for dim in self.pipeline.filled_by(value)), False)
-            again[memory] = again[memory] + size * refilled
-        for count in buffers:
-            cycles = reduce(larger, (ends + rest / count for ends, rest in turns), busiest)
-            needs = {memory: once[memory] + (count - 1) * again[memory] for memory in once}
-            yield Variant(order, count, np.full(self.rows, cycles + self.launch, float), needs)
-
-    def _on_array(self, op: Op, steps: Mapping[str, Count]) -> Count:
-        cycles, _ = matrix_op_cycles(op, lambda x: tile_shape(self.pipeline.tiling, x, steps), self.target)
-        return cycles
-
-    def _nodes(self, costs: Costs, table: Candidates) -> list[_Node]:
-        @cache
-        def shape_of(value: Value) -> list[Count]:
-            return tile_shape(self.pipeline.tiling, value, table.steps)
-
-        cores, nodes = prod(table.cores.values()), []
-        writers: dict[str, _Node] = {}
-        for command in commands(costs.task):
-            queue, (reads, writes) = command.queue(self.pipeline), command.buffers(self.pipeline)
-            off_chip = command.verb != "run" and not costs.task.storage[command.subject].on_chip
-            cost = costs.cost(command, shape_of, cores)
-            nodes.append(_Node(queue, "port" if off_chip else queue, command.dims(self.pipeline), cost))
-            nodes[-1].sources = list(dict.fromkeys(writers[name] for name in reads))
-            writers |= dict.fromkeys(writes, nodes[-1])
-        return nodes
-
-    def _heads_and_tails(self) -> None:
-        free: dict[str, Count] = {}
-        for node in self.nodes:
-            ready = reduce(larger, (source.head + source.cost.work for source in node.sources), 0)
-            node.head = larger(ready + node.cost.latency, free.get(node.resource, 0))
-            free[node.resource] = node.head + node.cost.work
-        for node in reversed(self.nodes):
-            last = self.last[node.queue == "matrix"]
-            after = (
-                node.cost.latency + prod((last[dim] for dim in node.dims), start=node.cost.work) + node.tail
+    def _engines(self, runs: Sequence[_Node]) -> Count:
+        """The time from the first operands to the last result, if no engine waits for a transfer."""
+        bounds = []
+        for resource, total in _totals(runs).items():
+            users = [index for index, run in enumerate(runs) if run.cost.queue == resource]
+            if not users:  # a product that borrows an engine is no quicker than its loan
+                continue
+            first, last = users[0], users[-1]
+            # The queue sits in an epilogue's wait, with the next prologue behind it.
+            rounds = smaller(reduce(larger, (runs[index].times for index in users[:-1]), 0), runs[last].times)
+            blocked = sum(
+                rounds * (x.first - x.cost.vector) for x in runs[first:last] if x.cost.queue != resource
             )
-            for source in node.sources:
-                source.tail = larger(source.tail, after)
+            before, after = sum(run.first for run in runs[:first]), sum(run.last for run in runs[last + 1 :])
+            bounds.append(before + total + blocked + after)
+        return reduce(larger, bounds)
 
-    def _resources(self, times: Mapping[_Node, Count], work: Mapping[_Node, Count]) -> Iterator[Count]:
-        """For each resource, the time from the start to the end if it never waits in between."""
-        users = defaultdict(list)
-        for node in self.nodes:
-            for resource in {node.queue, node.resource}:
-                users[resource].append(node)
-        for resource, nodes in users.items():
-            total = sum(work[node] for node in nodes)
-            if resource == "vector":
-                total += sum((times[x] - 1) * x.cost.vector for x in users.get("matrix", ()))
-                total += self._blocked(nodes, times)
-            elif resource not in ("port", "matrix"):
-                total += sum(larger(times[node] - 1, 0) * node.cost.gap for node in nodes)
-            yield nodes[0].head + total + nodes[-1].tail
-            if resource == "port" and (loads := [node for node in nodes if node.queue != "store"]):
-                # All stores but the last one come before the last load.
-                stored = sum(node.cost.work for node in nodes if node.queue == "store")
-                yield nodes[0].head + total - stored + reduce(larger, (node.tail for node in loads))
+    def _prefetched(self, node: _Node) -> _Node:
+        left = larger(0, 1 - self.buffers / node.times)
+        totals = {resource: total * left for resource, total in node.totals.items()}
+        return node._replace(
+            cost=node.cost._replace(latency=0), first=0, rest=node.first * node.times * left, totals=totals
+        )
 
-    def _blocked(self, vector: Sequence[_Node], times: Mapping[_Node, Count]) -> Count:
-        """How long the vector queue sits in an epilogue's wait, with the next prologue behind it."""
-        between = self.nodes[self.nodes.index(vector[0]) : self.nodes.index(vector[-1])]
-        rounds = smaller(reduce(larger, (times[node] for node in vector[:-1]), 0), times[vector[-1]])
-        return sum(rounds * (x.cost.work - x.cost.vector) for x in between if x.queue == "matrix")
+    def _run(self, stage: Stage) -> _Node:
+        return self._node(self.model.run(stage, self._shape_of), stage.dims, stage.engine == "matrix")
 
-    def _turns(
-        self, times: Mapping[_Node, Count], work: Mapping[_Node, Count]
-    ) -> Iterator[tuple[Count, Count]]:
-        """A command and those that feed it take turns at a slot. For each command, the time of one
-        tile from start to end, and that of the others, which more slots divide."""
-        for node in self.nodes:
-            feeding: dict[str, Count] = defaultdict(int)
-            latency: Count = 0
-            for source in node.sources:
-                if source.queue != node.queue:
-                    feeding[source.resource] = feeding[source.resource] + work[source] - source.cost.work
-                    latency = larger(latency, (times[source] - 1) * source.cost.latency)
-            if feeding:
-                own = (times[node] - 1) * (node.cost.latency + node.cost.work)
-                yield (
-                    node.head + node.cost.work + node.tail,
-                    reduce(larger, feeding.values()) + latency + own,
-                )
+    def _moved(self, queue: str, name: str, storage: Storage) -> _Node:
+        value = self.pipeline.values[name]
+        dims = self.pipeline.tiling.dims_of(value)
+        distinct = prod(self._mean_cores[dim] for dim in dims)
+        cores = prod((count for dim, count in self.table.cores.items() if dim not in dims), start=distinct)
+        boxes = [Boxes(self._shape_of(value), distinct, cores)]
+        multicast = self.model.target.dma.multicast and queue != "store"
+        return self._node(self.model.transfer(queue, value, storage, boxes, multicast), dims, False)
 
-    def _skip_hidden_keys(self, band: Op, steps: Mapping[str, Array]) -> None:
-        """Average the tiles of keys over a few evenly spread tiles of queries."""
+    def _node(self, cost: CommandCost, dims: frozenset[str], on_array: bool) -> _Node:
+        times = self._times(dims, on_array)
+        last = prod((self._last_share[on_array][dim] for dim in dims), start=cost.work)
+        totals = {resource: times * cycles for resource, cycles in cost.demands()}
+        totals[cost.queue] = totals[cost.queue] - cost.gap  # the first transfer's is part of its latency
+        return _Node(cost, times, cost.work, last, (times - 1) * cost.work, totals)
+
+    def _buffer(self, value: Value, direct: bool) -> Count:
+        size = slot_bytes(self.pipeline, value, self.table.steps, self.model.target, direct)
+        refilled = reduce(or_, (self._loops[dim] for dim in self.pipeline.filled_by(value)), False)
+        return size if direct else size + (self.buffers - 1) * (size * refilled)
+
+    def _count_tiles(self) -> None:
+        tiling, (steps, cores) = self.pipeline.tiling, self.table
+        self._trips: dict[str, Count] = {}
+        self._mean_cores: dict[str, Count] = {}
+        self._last_share: tuple[dict[str, Count], ...] = {}, {}
+        """The last tile as a share of the others: by size, and by passes through the array."""
+        for name, grain in grains(tiling, self.model.target).items():
+            tiles, step = int(tiling.dims[name].size) / steps[name], steps[name]
+            before = np.ceil(np.ceil(tiles) / cores[name]) - 1
+            last = np.minimum(tiles - before * cores[name], 1)
+            self._trips[name], self._mean_cores[name] = before + 1, tiles / (before + last)
+            self._last_share[False][name] = last
+            self._last_share[True][name] = np.ceil(last * step / grain - 1e-9) / np.ceil(step / grain)
+        self._loops = {name: trips > 1 for name, trips in self._trips.items()}
+        if tiling.band:
+            self._skip_hidden_keys(tiling.band)
+
+    def _skip_hidden_keys(self, band: Op) -> None:
+        """Average the tiles of keys over a few evenly spread rounds of queries. A round's last core sees most."""
+        (steps, cores), dim = self.table, self.pipeline.tiling.band_dim
         queries, length = (int(operand.shape[2]) for operand in band.operands[:2])
-        rows = steps.get(self.pipeline.tiling.band_dim or "", np.full(self.rows, queries))
-        starts, keys = np.floor(_SAMPLES * np.ceil(queries / rows)) * rows, steps[SUMMED]
+        rows, spread = (steps[dim], cores[dim]) if dim else (np.full(self.table.rows, queries), 1)
+        tiles, keys = np.ceil(queries / rows), steps[SUMMED]
+        starts = np.minimum((np.floor(_SAMPLES * np.ceil(tiles / spread)) + 1) * spread - 1, tiles - 1) * rows
         first, stop = visible_keys(band, starts, np.minimum(starts + rows, queries), self.pipeline.capacities)
         covered = np.minimum(np.ceil(stop / keys), length / keys) - np.floor(first / keys)
-        self.trips[SUMMED] = np.mean(covered, axis=0)
-        for last in self.last.values():
+        self._trips[SUMMED], self._mean_cores[SUMMED] = np.mean(covered, axis=0), 1
+        for last in self._last_share:
             last[SUMMED] = 1
 
-    def _repeats(self, dims: frozenset[str], order: Sequence[str], last: Mapping[str, Count]) -> Count:
+    def _repeats(self, dims: frozenset[str], on_array: bool) -> Count:
         """How often something that depends on `dims` is done, when it is hoisted as far as it can be.
 
         A ragged last tile counts as the fraction that it is.
         """
-        times: Count = 1
-        inside: Count = False
-        for dim in reversed(order):
-            if dim in dims:
-                times, inside = times * (self.trips[dim] - 1 + last[dim]), inside | self.loops[dim]
-            elif inside is not False:
-                times = times * np.where(inside, self.trips[dim], 1)
-        return times
+        own = prod(self._trips[dim] - 1 + self._last_share[on_array][dim] for dim in dims)
+        again = []
+        for order in self.orders:
+            times: Count = 1
+            inside: Count = False
+            for dim in reversed(order):
+                if dim in dims:
+                    inside = inside | self._loops[dim]
+                elif inside is not False:
+                    times = times * np.where(inside, self._trips[dim], 1)
+            again.append(times)
+        if not any(isinstance(times, np.ndarray) for times in again):
+            return own
+        return own * np.stack(np.broadcast_arrays(*again))
+
+
+def _totals(nodes: Iterable[_Node]) -> dict[str, Count]:
+    totals: dict[str, Count] = {}
+    for node in nodes:
+        for resource, total in node.totals.items():
+            totals[resource] = totals[resource] + total if resource in totals else total
+    return totals
+
+
+def _longest(transfers: Iterable[tuple[_Node, Count]]) -> Count:
+    """The time of some transfers that begin together, each with its work. Those that share a resource queue up."""
+    ends: dict[str, Count] = {}
+    for node, work in transfers:
+        resource = node.cost.bottleneck
+        ends[resource] = larger(ends.get(resource, 0), node.cost.latency) + work
+    return reduce(larger, ends.values(), 0)

@@ -1,7 +1,7 @@
 """From a plan to a routine: each command at the outermost place that it can have, and its tokens."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from npusim.ir import Value
@@ -9,7 +9,6 @@ from npusim.ops.tiling import SUMMED
 from npusim.schedule.plans import LoopNest
 from npusim.target import Target
 from npusim.tiles import Buffer, Command, Loop, Routine
-from npusim.tiles.program import Memory
 from npusim.tiles.stages import Pipeline
 from npusim.tiles.tasks import Task
 from npusim.timing.counts import Count, larger, nbytes, tile_shape, up
@@ -19,33 +18,48 @@ STREAM = Routine({}, {}, (Command("stream"),))
 _ALIGNMENT = 4  # bytes, the widest element that an engine computes on
 
 
-def commands(task: Task) -> list[Command]:
-    """All that must happen for one tile, in order. Weights come first, so that they can be early."""
-    pipeline = task.pipeline
-    names = [value.name for value in pipeline.operands if value.name in pipeline.values]
+def direct_values(task: Task, target: Target) -> tuple[str, ...]:
+    """The operands and results that engines can use where they lie."""
+    pipeline, found = task.pipeline, []
+    for name, (memory, _, layout) in task.storage.items() if target.scratchpad.direct else ():
+        value = pipeline.values.get(name)
+        if value is None or memory != "scratchpad" or memory_of(pipeline, value, target) != memory:
+            continue
+        # Engines step over rows, but a view that breaks them up must be copied.
+        in_rows = not layout or (layout.strides[-1:] == (1,) and layout.longest_run >= value.shape[-1])
+        if in_rows and not (value in pipeline.makers and value in pipeline.used):
+            found.append(name)
+    return tuple(found)
+
+
+def transfers(task: Task, target: Target) -> list[Command]:
+    """What moves the tiles of operands and results. Weights come first, so that they can be early."""
+    pipeline, direct = task.pipeline, direct_values(task, target)
+    moved = [name for name in task.storage if name in pipeline.values and name not in direct]
+    results = [name for name in moved if pipeline.values[name] in pipeline.results]
     return [
-        *(Command("fetch", name) for name in names if task.storage[name].constant),
-        *(Command("load", name) for name in names if not task.storage[name].constant),
-        *(Command("run", name) for name in pipeline.stages),
-        *(Command("store", value.name) for value in pipeline.results),
+        *(Command("fetch", name) for name in moved if task.storage[name].constant),
+        *(Command("load", name) for name in moved if not task.storage[name].constant and name not in results),
+        *(Command("store", name) for name in results),
     ]
 
 
-def memory_of(pipeline: Pipeline, value: Value, target: Target) -> Memory:
-    summed = value.producer in pipeline.tiling.matrix_ops
+def memory_of(pipeline: Pipeline, value: Value, target: Target) -> str:
+    summed = value in pipeline.makers and pipeline.makers[value].engine == "matrix"
     return "accumulator" if summed and target.accumulator.bytes else "scratchpad"
 
 
-def slot_bytes(pipeline: Pipeline, value: Value, steps: Mapping[str, Count], target: Target) -> Count:
-    """The room for one tile of a value, or for the accumulator from which it is made."""
+def slot_bytes(
+    pipeline: Pipeline, value: Value, steps: Mapping[str, Count], target: Target, direct: bool = False
+) -> Count:
+    """The space for one tile of a value, or for the unfinished sums from which it is made."""
     tiling = pipeline.tiling
-    shape = tile_shape(tiling, value, steps)
-    size = nbytes(value.type.element, shape)
-    if tiling.accumulator and value.producer is tiling.anchor and SUMMED in steps:
-        raw = nbytes(tiling.accumulator.dtype, tile_shape(tiling, tiling.accumulator, steps))
-        size = larger(size, raw * (steps[SUMMED] < int(tiling.dims[SUMMED].size)))
+    size = 0 if direct else nbytes(value.type.element, tile_shape(tiling, value, steps))
     if memory_of(pipeline, value, target) == "accumulator":
         size = larger(size, size * 32 // value.type.element.bits)
+    if tiling.accumulator and pipeline.holds_sums(value) and SUMMED in steps:
+        raw = nbytes(tiling.accumulator.dtype, tile_shape(tiling, tiling.accumulator, steps))
+        size = larger(size, raw * (steps[SUMMED] < int(tiling.dims[SUMMED].size)))
     return up(size / _ALIGNMENT) * _ALIGNMENT
 
 
@@ -74,12 +88,15 @@ class _Item:
 
 
 class _Nest:
-    def __init__(self, task: Task, plan: LoopNest) -> None:
-        self.plan, self.pipeline = plan, task.pipeline
+    def __init__(
+        self, pipeline: Pipeline, plan: LoopNest, commands: Sequence[Command], direct: Collection[str]
+    ) -> None:
+        self.plan, self.pipeline = plan, pipeline
         self.tokens: dict[str, int] = {}
-        self.items = [self._item(command) for command in commands(task)]
+        self.items = [self._item(command) for command in commands]
         self.writers = {name: item for item in self.items for name in item.writes}
         for item in self.items:
+            item.reads = [name for name in item.reads if name not in direct]
             sources = [self.writers[name] for name in item.reads]
             item.late = any(source.late or source.depth > item.depth for source in sources)
             item.depth = max(item.depth, *(self.fill_depth(name) for name in item.reads), 0)
@@ -147,13 +164,25 @@ class _Nest:
 
 
 def build_routine(task: Task, plan: LoopNest, target: Target) -> Routine:
-    nest, steps = _Nest(task, plan), {cut.dim: cut.step for cut in plan.loops}
-    dims = task.pipeline.tiling.dims
+    pipeline, direct = task.pipeline, direct_values(task, target)
+    dims, steps = pipeline.tiling.dims, {loop.dim: loop.step for loop in plan.loops}
+    loads, stores = [], []
+    for command in transfers(task, target):
+        if command.verb == "store":
+            stores.append(command)
+        else:
+            shared = any(loop.cores > 1 and loop.dim not in command.dims(pipeline) for loop in plan.loops)
+            loads.append(command._replace(multicast=shared and target.dma.multicast))
+    nest = _Nest(
+        pipeline, plan, [*loads, *(Command("run", name) for name in pipeline.stages), *stores], direct
+    )
     buffers = {}
-    for name, value in task.pipeline.values.items():
-        nest.connect(name)
-        loops = plan.loops[: nest.fill_depth(name)]
-        refilled = any(cut.step * cut.cores < dims[cut.dim].size for cut in loops)
-        size = slot_bytes(task.pipeline, value, steps, target)
-        buffers[name] = Buffer(memory_of(task.pipeline, value, target), size, plan.buffers if refilled else 1)
-    return Routine(buffers, nest.tokens, nest.body())
+    for name, value in pipeline.values.items():
+        size = slot_bytes(pipeline, value, steps, target, name in direct)
+        if name not in direct:
+            nest.connect(name)
+            refilled = any(x.step * x.cores < dims[x.dim].size for x in plan.loops[: nest.fill_depth(name)])
+            buffers[name] = Buffer(memory_of(pipeline, value, target), size, plan.buffers if refilled else 1)
+        elif size:
+            buffers[name] = Buffer("scratchpad", size, 1)
+    return Routine(buffers, nest.tokens, nest.body(), direct)

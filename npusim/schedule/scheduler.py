@@ -1,30 +1,39 @@
 """From a lowered graph to a tile program."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from math import inf
+
+import numpy as np
 
 from npusim.errors import NpusimError
-from npusim.ir import Builder, Graph, Op, definition
+from npusim.ir import Builder, Graph, Op, Value, definition
 from npusim.ir.graph import SMALL
 from npusim.ir.traits import only_moves
-from npusim.schedule.allocation import Buffers, place_tensors
+from npusim.schedule.allocation import Holes, common, place_tensors, without
 from npusim.schedule.candidates import check_pin
+from npusim.schedule.forecast import Prospects
 from npusim.schedule.plans import FREE, Pin, Pins, match_pins, require_matches
+from npusim.schedule.residency import Wish, plan_residency
 from npusim.schedule.routines import STREAM, needs
-from npusim.schedule.search import Choice, Search, cramped
+from npusim.schedule.search import Search, cramped
+from npusim.schedule.steps import HeadStart, Opening, Placed, best_step
 from npusim.target import Target
-from npusim.tiles import Routine, Step, TileProgram
+from npusim.target.memories import constant_memory, memories
+from npusim.tiles import Place, Step, TileProgram
+from npusim.tiles.splits import split_ops
 from npusim.tiles.stages import Pipeline
-from npusim.tiles.tasks import Task, Tasks, split_ops
+from npusim.tiles.tasks import Task, Tasks
 from npusim.tiles.tensors import TensorLayouts
 from npusim.timing import time_program
-from npusim.timing.costs import Costs
-
-_BUDGET_STEPS = 16
+from npusim.timing.costs import CostModel
+from npusim.timing.events import NO_LEAD, Timer
+from npusim.timing.timeline import Progress
 
 
 def schedule(graph: Graph, target: Target, pins: Pins | None = None) -> TileProgram:
     """Choose tiles, loop orders, buffers, cores and addresses for every op. It is deterministic."""
-    scheduler = _Scheduler(target, Tasks(graph))
+    scheduler = _Scheduler(target, Tasks(graph, target))
     return scheduler.program(graph, scheduler.splits, pins or {})
 
 
@@ -33,31 +42,89 @@ class _Scheduler:
 
     def __init__(self, target: Target, tasks: Tasks) -> None:
         self.target, self.tasks = target, tasks
-        self.searches: dict[Hashable, Search] = {}
-        self.choices: dict[Hashable, Choice | None] = {}
+        self.model = cache(lambda pipeline: CostModel(pipeline, target))
+        self.search = cache(lambda pipeline, pin: Search(self.model(pipeline), pin))
+        self.stream = cache(
+            lambda task: Timer(self.model(task.pipeline), task, STREAM, task.pipeline.capacities)
+        )
+        self.place = cache(self._place)
         self.least: dict[Hashable, int | None] = {}
         self.split: dict[Pipeline, bool] = {}
 
     def program(self, graph: Graph, splits: Callable[[Op], bool], pins: Pins) -> TileProgram:
         # An op whose loops are pinned is run as it is.
         whole = {op for op, pin in match_pins(pins, graph.ops, self._dims).items() if pin.dims}
-        split = split_ops(graph, lambda op: op not in whole and splits(op))
-        tensors, target = TensorLayouts(split.graph), self.target
+        split, target = split_ops(graph, lambda op: op not in whole and splits(op)), self.target
+        tensors = TensorLayouts(split.graph, lambda _: target.policy.concat_in_place)
         require_matches(pins, tensors.working)
         pinned = match_pins(pins, tensors.working, self._dims)
-        least = [self._least_bytes(op, pinned.get(op, FREE)) for op in tensors.working]
-        allocation, budgets = place_tensors(tensors, [budget or 0 for budget in least], pinned, target)
-        buffers, steps = Buffers(), []
-        for op, needed, budget in zip(tensors.working, least, budgets):
-            task, pin = self.tasks.task(op, tensors, allocation), pinned.get(op, FREE)
-            routine = self._routine(op, task, pin, needed, budget)
-            weights = [
-                name for name, storage in task.storage.items() if storage.constant and name in routine.buffers
-            ]
-            addresses, free = buffers.place(routine, weights, budget)
-            prefetch = free and target.dma.prefetch and pin.prefetch is not False
-            steps.append(Step(op, task, routine, addresses, prefetch))
-        return TileProgram(graph, target, split, tensors, tuple(steps), allocation)
+        least = {op: self._least_bytes(op, pinned.get(op, FREE)) for op in tensors.working}
+        for op in (op for op, needed in least.items() if needed is None):
+            self._check_streams(op, pinned.get(op, FREE))
+
+        def shortlist(op: Op, resident: Mapping[Value, str]) -> tuple[Prospects, float]:
+            task = self.tasks.task(op, tensors, resident)
+            if least[op] is None:
+                return self._streaming(task), 0
+            search = self.search(task.pipeline, pinned.get(op, FREE))
+            return search.shortlist(task), search.model.launch()
+
+        resident, wishes = plan_residency(tensors, self.tasks, shortlist, pinned, target)
+        allocation, holes = place_tensors(tensors, resident, [size or 0 for size in least.values()], target)
+        for op, pin in pinned.items():
+            if pin.resident and any(
+                x in resident and x not in allocation for x in map(tensors.base, op.results)
+            ):
+                raise NpusimError(f"the result of {op!r} is pinned on chip, but does not fit there")
+        choices = [None if needed is None else pinned.get(op, FREE) for op, needed in least.items()]
+        steps = tuple(self._steps(tensors, allocation, holes, choices, wishes))
+        return TileProgram(graph, target, split, tensors, steps, allocation)
+
+    def _steps(
+        self,
+        tensors: TensorLayouts,
+        allocation: Mapping[Value, Place],
+        holes: Sequence[Holes],
+        pins: Sequence[Pin | None],
+        wishes: Sequence[Wish],
+    ) -> Iterator[Step]:
+        """An op whose pin is None streams."""
+        target, resident = self.target, {tensor: place.memory for tensor, place in allocation.items()}
+        progress, left, accumulator = Progress(target), list[Holes](), Holes()
+        following = zip([*holes[1:], ()], [*wishes[1:], Wish()])
+        for index, (op, pin, own, after) in enumerate(zip(tensors.working, pins, holes, following)):
+            task, prefetches, overlap = self.tasks.task(op, tensors, resident), list[HeadStart](), None
+            fetches = pin and pin.prefetch is not False and task.pipeline.constants and target.dma.prefetch
+            clear = own
+            for steps in range(1, min(index, target.policy.prefetch_ops) + 1) if fetches else ():
+                clear, lead = common(clear, left[-steps]), progress.lead(steps, False)
+                if not clear or (prefetches and lead == prefetches[0].lead):
+                    break
+                prefetches.insert(0, HeadStart(steps, lead, clear))
+            if target.policy.overlap_ops and index and _independent(index, tensors, allocation, left[-1]):
+                overlap = HeadStart(1, progress.lead(0, True), common(own, left[-1]))
+            opening = Opening(own, tuple(prefetches), overlap, accumulator if overlap else (), *after)
+            if (placed := self.place(task, pin, opening)) is None:
+                raise NpusimError(
+                    f"no tiling of {op!r} fits the scratchpad; pin fewer buffers, or raise scratchpad.bytes"
+                )
+            progress.advance(placed.time)
+            left.append(placed.holes)
+            accumulator = placed.accumulator
+            yield Step(op, task, placed.routine, placed.addresses, placed.prefetch, placed.overlap)
+
+    def _place(self, task: Task, pin: Pin | None, opening: Opening) -> Placed | None:
+        if pin:
+            return best_step(self.search(task.pipeline, pin), task, opening)
+        time = self.stream(task).time(opening.overlap.lead if opening.overlap else NO_LEAD)
+        return Placed(
+            STREAM, {}, 0, bool(opening.overlap), opening.holes, ((0, self.target.accumulator.bytes),), time
+        )
+
+    def _streaming(self, task: Task) -> Prospects:
+        cycles = self.stream(task).time().cycles
+        on_bus = any(storage.memory == constant_memory(self.target) for storage in task.storage.values())
+        return Prospects(*np.array([[0], [0], [cycles], [cycles], [cycles * on_bus], [inf]]))
 
     def splits(self, op: Op) -> bool:
         """Whether a composite must run as its parts, or is quicker that way because they cut better."""
@@ -66,7 +133,7 @@ class _Scheduler:
             graph = pipeline.tiling.graph
             hidden = any(constant.type.size > SMALL for constant in graph.constants)
             # These touch little of a tensor that may be huge.
-            indexes = any(definition(x.kind).access in ("reads part", "writes part") for x in graph.ops)
+            indexes = any(definition(inner.kind).access not in (None, "whole") for inner in graph.ops)
             must = hidden or indexes or self._least_bytes(op, FREE) is None
             uncut_sum = pipeline.tiling.accumulator is None and any(x.kind == "matmul" for x in graph.ops)
             hampered = uncut_sum or cramped(pipeline, self.target)
@@ -87,25 +154,6 @@ class _Scheduler:
             return False
         return time_program(parts).cycles < 0.99 * time_program(whole).cycles
 
-    def _routine(self, op: Op, task: Task, pin: Pin, needed: int | None, budget: int) -> Routine:
-        if needed is None:
-            self._check_streams(op, task, pin)
-            return STREAM
-        # Rounding lets layers whose budget differs a little share a routine.
-        size = self.target.scratchpad.bytes
-        grain = max(1, size // _BUDGET_STEPS)
-        budget = max(needed, size + (budget - size) // grain * grain)
-        if (key := (task, pin)) not in self.searches:
-            self.searches[key] = Search(Costs(task, self.target), pin)
-        if (key, budget) not in self.choices:
-            self.choices[key, budget] = self.searches[key].best(budget)
-        choice = self.choices[key, budget]
-        if choice is None:
-            raise NpusimError(
-                f"no tiling of {op!r} fits {budget:,} bytes of scratchpad; pin fewer buffers, or raise scratchpad.bytes"
-            )
-        return choice.routine
-
     def _least_bytes(self, op: Op, pin: Pin) -> int | None:
         """The scratchpad that an op's smallest tiles need. None if it is not to be cut into tiles."""
         pipeline = self.tasks.pipeline(op)
@@ -117,7 +165,7 @@ class _Scheduler:
                 except NpusimError as error:
                     raise NpusimError(f"the pin on {op!r} cannot be kept: {error}") from None
                 least = self._needs(op, pin)
-                if all(need <= getattr(self.target, memory).bytes for memory, need in least.items()):
+                if all(need <= memories(self.target)[memory].bytes for memory, need in least.items()):
                     self.least[key] = least.get("scratchpad", 0)
         return self.least[key]
 
@@ -133,17 +181,18 @@ class _Scheduler:
         pipeline = self.tasks.pipeline(op)
         return pipeline.tiling.dims if _has_tiles(op, pipeline) else ()
 
-    def _check_streams(self, op: Op, task: Task, pin: Pin) -> None:
+    def _check_streams(self, op: Op, pin: Pin) -> None:
         """Only an op whose rows cannot be cut may go without tiles for lack of memory."""
-        if not _has_tiles(op, task.pipeline):
+        pipeline = self.tasks.pipeline(op)
+        if not _has_tiles(op, pipeline):
             if pin.dims:
                 raise NpusimError(f"the pin on {op!r} cannot be kept: it streams, and has no tiles")
             return
-        tiling = task.pipeline.tiling
+        tiling = pipeline.tiling
         if not pin.dims and tiling.accumulator is None and definition(op.kind).family != "elementwise":
             return
         for memory, need in self._needs(op, pin).items():
-            if need > (size := getattr(self.target, memory).bytes):
+            if need > (size := memories(self.target)[memory].bytes):
                 smallest, remedy = ("pinned", "pin smaller tiles, or ") if pin.dims else ("smallest", "")
                 raise NpusimError(
                     f"the {smallest} tiles of {op!r} need {need:,} bytes of {memory}, and "
@@ -153,8 +202,28 @@ class _Scheduler:
 
 def _has_tiles(op: Op, pipeline: Pipeline) -> bool:
     """Moving data needs no buffers, nor does the host, nor an empty tensor."""
-    return (
-        pipeline.tileable
-        and not (op.host or only_moves(op))
-        and all(x.type.size for x in pipeline.tiling.axes)
-    )
+    moves = op.host or only_moves(op)
+    return pipeline.tileable and not moves and all(x.type.size for x in pipeline.tiling.axes)
+
+
+def _independent(index: int, tensors: TensorLayouts, allocation: Mapping[Value, Place], left: Holes) -> bool:
+    """Whether a step needs nothing of the one before, which leaves these holes: neither results nor space."""
+    before, op = tensors.working[index - 1 : index + 1]
+    if (
+        op.host
+        or before.host
+        or tensors.in_place(op)
+        or any(tensors.last_writers.get(x) == index - 1 for x in op.operands)
+    ):
+        return False
+    theirs = {tensors.base(x) for x in (*before.operands, *before.results)} & allocation.keys()
+    for result in map(tensors.base, op.results):
+        if result not in allocation or tensors.lifetimes[result].start < index - 1:
+            continue
+        memory, start, stop = allocation[result]
+        others = [allocation[x][1:] for x in theirs if allocation[x].memory == memory]
+        if common(
+            ((start, stop),), without(left if memory == "scratchpad" else ((start, stop),), others)
+        ) != ((start, stop),):
+            return False
+    return True

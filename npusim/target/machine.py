@@ -28,6 +28,9 @@ class Scratchpad(Section, frozen=True, kw_only=True):
     ] = 0.5
     bytes_per_cycle: Annotated[Rate, doc("Speed of each core's copies to and from such tensors.")] = UNLIMITED
     latency_cycles: Annotated[Amount, doc("Start-up time of such a copy.")] = 0
+    direct: Annotated[
+        bool, doc("Whether engines read and write such tensors where they lie, with no copy and no buffer.")
+    ] = False
 
 
 class Accumulator(Section, frozen=True, kw_only=True):
@@ -36,9 +39,26 @@ class Accumulator(Section, frozen=True, kw_only=True):
     ] = 0
 
 
+class Shared(Section, frozen=True, kw_only=True):
+    bytes: Annotated[
+        Size, doc("On-chip memory of all cores, which holds tensors between ops. 0 is none.")
+    ] = 0
+    bytes_per_cycle: Annotated[Rate, doc("Its bandwidth, for all cores and both directions.")] = UNLIMITED
+    latency_cycles: Annotated[Amount, doc("Start-up time of a transfer to or from it.")] = 0
+
+
 class Dram(Section, frozen=True, kw_only=True):
     bytes_per_second: Annotated[Rate, doc("Bandwidth, shared by all cores and both directions.")]
     bytes: Annotated[Size, doc("Capacity. 0 means that it is not stated.")] = 0
+
+
+class Flash(Section, frozen=True, kw_only=True):
+    bytes_per_second: Annotated[
+        Rate | None,
+        doc("Bandwidth of a second memory off chip. If this is stated, weights are there and not in DRAM."),
+    ] = None
+    bytes: Annotated[Size, doc("Its capacity. 0 means that it is not stated.")] = 0
+    latency_cycles: Annotated[Amount, doc("Start-up time of a read from it.")] = 0
 
 
 class Dma(Section, frozen=True, kw_only=True):
@@ -55,6 +75,9 @@ class Dma(Section, frozen=True, kw_only=True):
     posted_copies: Annotated[
         bool, doc("Whether a copy from memory to memory hides the latency of its write behind its read's.")
     ] = False
+    multicast: Annotated[bool, doc("Whether a tile that several cores need is sent to them all at once.")] = (
+        False
+    )
     prefetch: Annotated[bool, doc("Whether weights may load while the op before them still runs.")] = True
 
 
@@ -116,6 +139,34 @@ class Matrix(Section, frozen=True, kw_only=True):
                 "rate, or choose other types with --amp, --weights and --activations"
             )
         return self.rate[operand]
+
+
+class Output(Section, frozen=True, kw_only=True):
+    elements_per_cycle: Annotated[
+        Rate | None,
+        doc(
+            "Speed of a stage behind each core's arrays that adds biases, rescales and clamps, if there is one."
+        ),
+    ] = None
+    lookups_per_cycle: Annotated[
+        Rate | None,
+        doc("Its speed through a table, which holds any function of one value. By default it has none."),
+    ] = None
+    residual: Annotated[bool, doc("Whether it can take in a second tensor.")] = False
+    pooling: Annotated[bool, doc("Whether it can pool.")] = False
+    standalone: Annotated[
+        bool, doc("Whether it also takes ops that have no product, with the array idle.")
+    ] = True
+
+    @property
+    def abilities(self) -> frozenset[str]:
+        has = {
+            "table": self.lookups_per_cycle,
+            "residual": self.residual,
+            "pooling": self.pooling,
+            "standalone": self.standalone,
+        }
+        return frozenset(["arithmetic", *filter(has.get, has)] if self.elements_per_cycle else [])
 
 
 class Vector(Section, frozen=True, kw_only=True):

@@ -10,7 +10,7 @@ from msgspec import Meta, field
 
 from npusim.ir import DType, Op, definition
 from npusim.quant import Format
-from npusim.target.machine import Accumulator, Dma, Dram, Matrix, Scratchpad, Vector
+from npusim.target.machine import Accumulator, Dma, Dram, Flash, Matrix, Output, Scratchpad, Shared, Vector
 from npusim.target.sections import (
     UNLIMITED,
     Amount,
@@ -152,6 +152,16 @@ class Policy(Section, frozen=True, kw_only=True):
         Size, doc("Run-time extents are padded to a multiple of this. 0 pads them to their capacity.")
     ] = 1
     double_buffers: Annotated[bool, doc("Whether the next tile may load while an engine works.")] = True
+    prefetch_ops: Annotated[
+        int, Meta(ge=1, le=64), doc("How many ops ahead weights may load, while the scratchpad has space.")
+    ] = 1
+    overlap_ops: Annotated[
+        bool, doc("Whether an op may start during the one before it, if it needs nothing of that one.")
+    ] = False
+    concat_in_place: Annotated[
+        bool,
+        doc("Whether ops write straight into the tensor that joins their results, which saves the copy."),
+    ] = False
     conv_positions: Annotated[
         Size,
         doc(
@@ -207,9 +217,12 @@ class Target(Section, frozen=True, kw_only=True):
     ] = 0
     scratchpad: Scratchpad
     accumulator: Accumulator = field(default_factory=Accumulator)
+    shared: Shared = field(default_factory=Shared)
     dram: Dram
+    flash: Flash = field(default_factory=Flash)
     dma: Dma = field(default_factory=Dma)
     matrix: Matrix
+    output: Output = field(default_factory=Output)
     vector: Vector
     weights: Weights = field(default_factory=Weights)
     types: Types

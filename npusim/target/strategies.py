@@ -37,7 +37,26 @@ def targets(least_scratchpad: int = 4096, most_scratchpad: int = 65536) -> st.Se
         "vector.bytes_per_cycle": st.sampled_from([8, 64]),
         "weights.unpack_engine": engines,
         "weights.scale_engine": engines,
+        "scratchpad.direct": st.booleans(),
+        "shared.bytes": st.just(0) | sizes,
+        "shared.bytes_per_cycle": st.sampled_from([32, 512]),
+        "dma.multicast": st.booleans(),
+        "policy.prefetch_ops": st.sampled_from([1, 4]),
+        "policy.overlap_ops": st.booleans(),
+        "policy.concat_in_place": st.booleans(),
         "policy.conv_positions": st.sampled_from([0, 64]),
     }
     generic = load_target("generic")
-    return st.fixed_dictionaries(keys).map(lambda overrides: load_target(generic, overrides))
+    output = {
+        "output.elements_per_cycle": st.sampled_from([4, 64]),
+        "output.lookups_per_cycle": st.sampled_from([2, 64]),
+        "output.residual": st.booleans(),
+        "output.pooling": st.booleans(),
+    }
+    flash = {"flash.bytes_per_second": st.sampled_from([5e8, 8e9]), "flash.latency_cycles": latencies}
+    tables = st.tuples(
+        st.fixed_dictionaries(keys), *(st.just({}) | st.fixed_dictionaries(x) for x in (output, flash))
+    )
+    return tables.map(
+        lambda parts: load_target(generic, {key: x for part in parts for key, x in part.items()})
+    )

@@ -2,8 +2,18 @@
 
 from npusim.tiles.parser import from_text
 from npusim.tiles.printer import to_text
-from npusim.tiles.program import QUEUES, Buffer, Command, Loop, Routine, Step, TileProgram, allocated_bytes
-from npusim.tiles.unroll import Instruction, Place, TensorBox, Tile, unroll
+from npusim.tiles.program import (
+    QUEUES,
+    Buffer,
+    Command,
+    Loop,
+    Place,
+    Routine,
+    Step,
+    TileProgram,
+    allocated_bytes,
+)
+from npusim.tiles.unroll import Instruction, TensorBox, Tile, unroll
 
 __all__ = [
     "QUEUES",

@@ -6,21 +6,35 @@ to say, so that a faulty program can be loaded and its fault shown.
 
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, cast, get_args
 
 from npusim.errors import NpusimError, suggest
 from npusim.ir import Graph, Op, Value
 from npusim.limits import MAX_NESTING, MAX_TILE_TOKENS
-from npusim.ops.tiling import SUMMED
 from npusim.target import Target
+from npusim.target.memories import resident_memories
+from npusim.tiles.checks import check_command, check_loop, check_memories
 from npusim.tiles.printer import FORMAT
-from npusim.tiles.program import QUEUES, Buffer, Command, Loop, Memory, Routine, Step, TileProgram, Verb
-from npusim.tiles.tasks import Task, Tasks, split_ops
+from npusim.tiles.program import (
+    Buffer,
+    Command,
+    Loop,
+    Place,
+    Routine,
+    Step,
+    TileProgram,
+    Verb,
+    allocated_bytes,
+)
+from npusim.tiles.splits import split_ops
+from npusim.tiles.tasks import Task, Tasks
 from npusim.tiles.tensors import TensorLayouts
 
 _WORD = re.compile(r'"(?:[^"\\]|\\.)*"|#.*|@|[^\s@#]+')
+_DECLARATIONS = ("buffer", "direct", "token")
+_BUFFER_MEMORIES = ("scratchpad", "accumulator")
 
 
 class _Line:
@@ -68,6 +82,12 @@ class _Line:
             raise NpusimError(f"expected the end of the line, but got '{self.words[-1]}'")
 
 
+class _Declared(NamedTuple):
+    buffers: dict[str, Buffer]
+    tokens: dict[str, int]
+    direct: list[str]
+
+
 class _Written(NamedTuple):
     line: _Line
     op: str
@@ -98,112 +118,111 @@ class _Parser:
         line.close()
 
     def program(self, graph: Graph, target: Target) -> TileProgram:
-        splits, written = self._statements()
-        split = split_ops(graph, lambda op: op.name in splits)
-        for name in splits.keys() - split.names:
-            self.at = splits[name]
-            raise NpusimError(f"the graph has no composite '{name}' that can be split")
-        tensors, tasks, last = TensorLayouts(split.graph), Tasks(graph), self.at
-        allocation: dict[Value, int] = {}
+        named, written = self._statements()
+        last, split = self.at, split_ops(graph, lambda op: op.name in named["split"])
+        self._all_found(named["split"], split.names, "composite '{}' that can be split")
+        tensors = TensorLayouts(split.graph, lambda op: op.name in named["join"])
+        self._all_found(
+            named["join"], [op.name for op in tensors.joins.copied], "concat '{}' that can be joined"
+        )
+        # A routine that leaves the output stage idle has the stages of a chip without one.
+        tasks = {used: Tasks(graph, target, used) for used in (False, True)}
+        allocation: dict[Value, Place] = {}
+        resident: dict[Value, str] = {}
         steps, checked = [], set()
-        for op, (line, name, routine) in zip(tensors.working, written):
+        for index, (op, (line, name, routine)) in enumerate(zip(tensors.working, written)):
             with self.reading(line):
                 if name != op.name:
                     raise NpusimError(
                         f"expected the step of '{op.name}', but got '{name}'; steps follow the lowered "
                         "graph, so give the options with which the program was written"
                     )
-                addresses, prefetch = self._bindings(line, op, routine, tensors, allocation)
-            task = tasks.task(op, tensors, allocation)
+                bindings = _Bindings(line, op, routine, tensors, target)
+                for result in op.results:
+                    base, place = tensors.base(result), bindings.kept.get(result)
+                    if tensors.lifetimes[base].start < index and place != allocation.get(base):
+                        raise NpusimError(f"all parts of '{base.name}' must be kept in the same place")
+                    if place:
+                        allocation[base], resident[base] = place, place.memory
+            task = tasks[_uses_output_stage(routine)].task(op, tensors, resident)
             if (task, routine) not in checked:
                 checked.add((task, routine))
+                check_memories(routine, task, target)
                 self._check(routine.body, routine, task, target, ())
-            steps.append(Step(op, task, routine, addresses, prefetch))
+            steps.append(Step(op, task, routine, bindings.addresses, bindings.prefetch, bindings.overlap))
         if len(written) != len(tensors.working):
             self.at = last
             raise NpusimError(f"there are {len(written)} steps, but the graph needs {len(tensors.working)}")
         return TileProgram(graph, target, split, tensors, tuple(steps), allocation)
 
-    def _statements(self) -> tuple[dict[str, int], list[_Written]]:
+    def _all_found(self, lines: Mapping[str, int], found: Collection[str], what: str) -> None:
+        for name in lines.keys() - found:
+            self.at = lines[name]
+            raise NpusimError(f"the graph has no {what.format(name)}")
+
+    def _statements(self) -> tuple[dict[str, dict[str, int]], list[_Written]]:
+        """The ops that `split` and `join` name, each with its line, and the steps."""
         with self.reading(line := next(self.lines, _Line(1, ""))):
             line.word(f"the header `tiles {FORMAT}`", ["tiles"])
             if (version := line.integer("the format", 1)) > FORMAT:
                 raise NpusimError(f"this is format {version}, and npusim reads {FORMAT}; upgrade npusim")
-        splits: dict[str, int] = {}
+        named: dict[str, dict[str, int]] = {"split": {}, "join": {}}
         routines: dict[str, Routine] = {}
         steps = []
         for line in self.lines:
             self.at = line.number
-            keyword = line.word("a statement", ["split", "routine", "step"])
+            keyword = line.word("a statement", [*named, "routine", "step"])
             if keyword == "step":
                 steps.append(_Written(line, line.name(), routines[line.word("an earlier routine", routines)]))
-            elif keyword == "split":
-                splits[line.name()] = line.number
+                if version == 1:
+                    line.words = list(_upgraded_clauses(line.words[::-1]))[::-1]
+            elif keyword in named:
+                named[keyword][line.name()] = line.number
                 line.close()
             else:
                 if (name := line.word("the routine's name")) in routines:
                     raise NpusimError(f"there are two routines named {name}")
                 line.close()
-                buffers: dict[str, Buffer] = {}
-                tokens: dict[str, int] = {}
-                routines[name] = Routine(buffers, tokens, self._body(buffers, tokens, 0))
-        return splits, steps
+                declared = _Declared({}, {}, [])
+                body = self._body(declared, 0)
+                routines[name] = Routine(declared.buffers, declared.tokens, body, tuple(declared.direct))
+        return named, steps
 
-    def _body(
-        self, buffers: dict[str, Buffer], tokens: dict[str, int], depth: int
-    ) -> tuple[Command | Loop, ...]:
+    def _body(self, declared: _Declared, depth: int) -> tuple[Command | Loop, ...]:
         if depth > MAX_NESTING:
             raise NpusimError(f"loops are nested past the limit of {MAX_NESTING}")
         body: list[Command | Loop] = []
         opened = self.at
         for line in self.lines:
             self.at = line.number
-            keyword = line.word("a command or `end`", ["end", "buffer", "token", "for", *get_args(Verb)])
+            keyword = line.word("a command or `end`", ["end", *_DECLARATIONS, "for", *get_args(Verb)])
             if keyword == "end":
                 line.close()
                 return tuple(body)
             if keyword == "buffer":
-                name, memory = line.word("a value's name"), line.word("a memory", get_args(Memory))
+                name, memory = line.word("a value's name"), line.word("a memory", _BUFFER_MEMORIES)
                 size, _ = line.integer("the bytes of a slot"), line.word("`x` and the slots", ["x"])
-                buffers[name] = Buffer(
-                    cast(Memory, memory), size, line.integer("the slots", 1, MAX_TILE_TOKENS)
-                )
+                declared.buffers[name] = Buffer(memory, size, line.integer("the slots", 1, MAX_TILE_TOKENS))
+            elif keyword == "direct":
+                declared.direct.append(line.word("a value's name"))
             elif keyword == "token":
                 name = line.word("a token's name")
-                tokens[name] = line.integer("how many there are at the start", 0, MAX_TILE_TOKENS)
+                declared.tokens[name] = line.integer("how many there are at the start", 0, MAX_TILE_TOKENS)
             elif keyword == "for":
                 dim, _ = line.word("a dimension"), line.word("`step`", ["step"])
                 step, cores = line.integer("a step", 1), line.integer("cores", 1) if line.skip("cores") else 1
                 line.close()
-                body.append(Loop(dim, step, cores, self._body(buffers, tokens, depth + 1)))
+                body.append(Loop(dim, step, cores, self._body(declared, depth + 1)))
             else:
                 subject = "" if keyword == "stream" else line.word(f"what to {keyword}")
-                body.append(Command(cast(Verb, keyword), subject, *_clauses(line, tokens)))
+                multicast = keyword in ("fetch", "load") and line.skip("multicast")
+                waits, signals = _clauses(line, declared.tokens)
+                body.append(Command(cast(Verb, keyword), subject, waits, signals, multicast))
             line.close()
-            if keyword not in ("buffer", "token"):
+            if keyword not in _DECLARATIONS:
                 self.line_of[id(body[-1])] = line.number
         self.at = opened
         raise NpusimError("this has no `end`")
-
-    def _bindings(
-        self, line: _Line, op: Op, routine: Routine, tensors: TensorLayouts, allocation: dict[Value, int]
-    ) -> tuple[dict[str, int], bool]:
-        results = {f"out{index}": result for index, result in enumerate(op.results)}
-        addresses: dict[str, int] = {}
-        prefetch = False
-        while line.words:
-            if line.skip("prefetch"):
-                prefetch = True
-            elif line.skip("keep"):
-                name, address = line.address("a result", results)
-                if results[name] in tensors.outputs:
-                    raise NpusimError(f"{name} is an output of the graph, and must go to DRAM")
-                allocation[results[name]] = address
-            else:
-                addresses.update([line.address("a buffer of the routine", routine.buffers)])
-        if absent := routine.buffers.keys() - addresses.keys():
-            raise NpusimError(f"the buffer {min(absent)} has no address; add {min(absent)}@ADDRESS")
-        return addresses, prefetch
 
     def _check(
         self,
@@ -216,18 +235,46 @@ class _Parser:
         for item in body:
             self.at = self.line_of[id(item)]
             if isinstance(item, Command):
-                _check_command(item, routine, task, outer)
-                continue
-            tiling = task.pipeline.tiling
-            _require(
-                item.dim, tiling.dims.keys() - outer, f"a dimension along which {task.op!r} can still be cut"
-            )
-            tiling.check_step(item.dim, item.step)
-            if item.cores > 1 and item.dim == SUMMED:
-                raise NpusimError(f"the tiles along {SUMMED} add up in order, so they need one core")
-            if item.cores > 1 and routine.cores > target.cores:
-                raise NpusimError(f"the routine needs {routine.cores} cores, and there are {target.cores}")
-            self._check(item.body, routine, task, target, (*outer, item.dim))
+                check_command(item, routine, task, target, outer)
+            else:
+                check_loop(item, routine, task, target, outer)
+                self._check(item.body, routine, task, target, (*outer, item.dim))
+
+
+class _Bindings:
+    """What follows the routine's name in a step."""
+
+    def __init__(self, line: _Line, op: Op, routine: Routine, tensors: TensorLayouts, target: Target) -> None:
+        results = {f"out{index}": result for index, result in enumerate(op.results)}
+        self.addresses: dict[str, int] = {}
+        self.kept: dict[Value, Place] = {}
+        self.prefetch, self.overlap = 0, False
+        while line.words:
+            if line.skip("prefetch"):
+                self.prefetch = line.integer("how many steps ahead it fetches", 1)
+            elif line.skip("overlap"):
+                self.overlap = True
+            elif line.skip("keep"):
+                name = line.word("a result", results)
+                memory, start = line.address("a memory for tensors", resident_memories(target))
+                if (base := tensors.base(results[name])) in tensors.outputs:
+                    raise NpusimError(f"{name} is an output of the graph, and must go to DRAM")
+                self.kept[results[name]] = Place(memory, start, start + allocated_bytes(base, memory, target))
+            else:
+                self.addresses.update([line.address("a buffer of the routine", routine.buffers)])
+        if absent := routine.buffers.keys() - self.addresses.keys():
+            raise NpusimError(f"the buffer {min(absent)} has no address; add {min(absent)}@ADDRESS")
+
+
+def _upgraded_clauses(words: Sequence[str]) -> Iterator[str]:
+    """Format 1 kept tensors in the scratchpad alone, and fetched just one step ahead."""
+    for before, word in zip(["", *words], words):
+        yield word
+        yield from ["scratchpad"] * (before == "keep") + ["1"] * (word == "prefetch")
+
+
+def _uses_output_stage(routine: Routine) -> bool:
+    return any(isinstance(item, Command) and "output" in item.subject for item in routine.walk())
 
 
 def _clauses(line: _Line, tokens: Collection[str]) -> Iterator[tuple[str, ...]]:
@@ -236,30 +283,3 @@ def _clauses(line: _Line, tokens: Collection[str]) -> Iterator[tuple[str, ...]]:
         while names and line.words and line.words[-1] != "signal":
             names.append(line.word("a declared token", tokens))
         yield tuple(names)
-
-
-def _check_command(command: Command, routine: Routine, task: Task, outer: tuple[str, ...]) -> None:
-    pipeline, (verb, subject, *_) = task.pipeline, command
-    if verb == "stream":
-        if outer:
-            raise NpusimError("`stream` does the whole op, so it cannot be in a loop")
-        return
-    if task.op.host or not pipeline.tileable:
-        raise NpusimError(f"{task.op!r} has no tiles, and can only `stream`")
-    operands = [value.name for value in pipeline.operands if value.name in pipeline.values]
-    choices, what = {
-        "sync": (QUEUES, "a queue"),
-        "run": (pipeline.stages, "a stage"),
-        "load": (operands, "an operand"),
-        "fetch": ([name for name in operands if task.storage[name].constant], "a constant operand"),
-        "store": ([value.name for value in pipeline.results], "a result"),
-    }[verb]
-    _require(subject, choices, f"{what} of {task.op!r}")
-    for names in command.buffers(pipeline):
-        for name in names:
-            _require(name, routine.buffers, "a declared buffer")
-
-
-def _require(name: str, choices: Collection[str], what: str) -> None:
-    if name not in choices:
-        raise NpusimError(f"'{name}' is not {what}; {suggest(name, choices) if choices else 'there is none'}")

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 
 from npusim.tiles.program import Command, Loop, Routine, Step, TileProgram
 
-FORMAT = 1
+FORMAT = 2
 
 
 def to_text(program: TileProgram) -> str:
     """Each routine stands just before the first step that uses it."""
     lines = [f"tiles {FORMAT}", *(f"split {json.dumps(name)}" for name in program.split.names)]
+    lines += [f"join {json.dumps(op.name)}" for op in program.tensors.joins.copied]
     names: dict[Routine, str] = {}
     for step in program.steps:
         if step.routine not in names:
@@ -18,11 +19,11 @@ def to_text(program: TileProgram) -> str:
             lines += ["", f"routine {name}  # {summary(step)}", *routine_lines(step.routine), "end"]
         words = ["step", json.dumps(step.op.name), names[step.routine]]
         words += [f"{name}@{address}" for name, address in step.addresses.items()]
-        for index, result in enumerate(step.op.results):
-            words += (
-                ["keep", f"out{index}@{program.allocation[result]}"] if result in program.allocation else []
-            )
-        lines.append(" ".join(words + ["prefetch"] * step.prefetch))
+        for index, base in enumerate(map(program.tensors.base, step.op.results)):
+            if place := program.allocation.get(base):
+                words += ["keep", f"out{index}", f"{place.memory}@{place.start}"]
+        words += [f"prefetch {step.prefetch}"] * bool(step.prefetch) + ["overlap"] * step.overlap
+        lines.append(" ".join(words))
     return "\n".join(lines) + "\n"
 
 
@@ -35,6 +36,8 @@ def summary(step: Step) -> str:
 def routine_lines(routine: Routine) -> Iterator[str]:
     for name, buffer in routine.buffers.items():
         yield f"  buffer {name} {buffer.memory} {buffer.slot_bytes} x {buffer.slots}"
+    for name in routine.direct:
+        yield f"  direct {name}"
     for name, count in routine.tokens.items():
         yield f"  token {name} {count}"
     yield from _body_lines(routine.body, "  ")

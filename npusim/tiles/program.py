@@ -8,15 +8,24 @@ from typing import Literal, NamedTuple
 from npusim.ir import Graph, Op, Value
 from npusim.ops.tiling import Ranges, Tiling, valid_size
 from npusim.target import Target
+from npusim.target.memories import memories
+from npusim.tiles.splits import Split
 from npusim.tiles.stages import Pipeline
-from npusim.tiles.tasks import Split, Task
+from npusim.tiles.tasks import Task
 from npusim.tiles.tensors import TensorLayouts
 
 QUEUES = ("fetch", "load", "store", "matrix", "vector")
 """Each core has these. `fetch` and `load` both bring tiles in; `fetch` may run ahead of its step."""
 
-Memory = Literal["scratchpad", "accumulator"]
 Verb = Literal["fetch", "load", "store", "run", "sync", "stream"]
+
+
+class Place(NamedTuple):
+    """Bytes of an on-chip memory."""
+
+    memory: str
+    start: int
+    stop: int
 
 
 class Command(NamedTuple):
@@ -30,20 +39,22 @@ class Command(NamedTuple):
     subject: str = ""
     waits: tuple[str, ...] = ()
     signals: tuple[str, ...] = ()
+    multicast: bool = False
+    """Whether cores that need the same tile at the same time share one transfer."""
 
     def __str__(self) -> str:
-        words = [self.verb, self.subject]
+        words = [self.verb, self.subject, "multicast" * self.multicast]
         for keyword, tokens in (("wait", self.waits), ("signal", self.signals)):
             words += [keyword, *tokens] if tokens else []
         return " ".join(filter(None, words))
 
     def queue(self, pipeline: Pipeline) -> str:
         if self.verb == "run":
-            return pipeline.stages[self.subject].engine
+            return pipeline.stages[self.subject].queue
         return {"sync": self.subject, "stream": "load"}.get(self.verb, self.verb)
 
     def buffers(self, pipeline: Pipeline) -> tuple[list[str], list[str]]:
-        """The buffers that it reads, and those that it writes."""
+        """The values that it reads, and those that it writes."""
         if self.verb == "run":
             stage = pipeline.stages[self.subject]
             return [x.name for x in stage.inputs], [x.name for x in stage.outputs]
@@ -77,9 +88,9 @@ class Loop(NamedTuple):
 
 
 class Buffer(NamedTuple):
-    """Room for the tiles of one value. Each new tile goes to the next slot."""
+    """Space for the tiles of one value. Each new tile goes to the next slot."""
 
-    memory: Memory
+    memory: str
     slot_bytes: int
     slots: int
 
@@ -96,6 +107,8 @@ class Routine:
     tokens: Mapping[str, int]
     """How many of each token there are at the start."""
     body: tuple[Command | Loop, ...]
+    direct: tuple[str, ...] = ()
+    """The operands and results that engines use where they lie in the scratchpad."""
 
     @cached_property
     def cores(self) -> int:
@@ -111,21 +124,23 @@ class Routine:
             if isinstance(item, Loop):
                 pending += reversed(item.body)
 
-    def bytes_in(self, memory: Memory) -> int:
+    def bytes_in(self, memory: str) -> int:
         return sum(buffer.bytes for buffer in self.buffers.values() if buffer.memory == memory)
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """One op. It starts when the step before it has finished on every core."""
+    """One op. It starts when all earlier steps have finished on every core, but for the exceptions below."""
 
     op: Op
     task: Task
     routine: Routine
     addresses: Mapping[str, int]
     """Of each buffer, the same on every core."""
-    prefetch: bool = False
-    """Whether the `fetch` queue may start as soon as the step before has started."""
+    prefetch: int = 0
+    """How many of the steps before it may be unfinished when its `fetch` queue starts."""
+    overlap: bool = False
+    """Whether the step before it may be unfinished when its queues start."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,8 +151,8 @@ class TileProgram:
     split: Split
     tensors: TensorLayouts
     steps: tuple[Step, ...]
-    allocation: Mapping[Value, int]
-    """The scratchpad address of each tensor that stays on chip. Every core holds an equal share."""
+    allocation: Mapping[Value, Place]
+    """Where each tensor that stays on chip lies. In the scratchpad, every core holds an equal share there."""
 
     @property
     def graph(self) -> Graph:
@@ -155,6 +170,6 @@ class TileProgram:
         return to_text(self)
 
 
-def allocated_bytes(tensor: Value, target: Target) -> int:
-    """What a tensor that stays on chip takes of each core's scratchpad."""
-    return -(-tensor.type.nbytes // target.cores)
+def allocated_bytes(tensor: Value, memory: str, target: Target) -> int:
+    """What a tensor takes of a memory, or of each core's own."""
+    return -(-tensor.type.nbytes // (target.cores if memories(target)[memory].scope == "core" else 1))

@@ -1,11 +1,13 @@
 """Where the tensors of a graph lie in memory. A view lies in the tensor that it looks at."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
 from npusim.ir import Graph, Op, Value, definition
+from npusim.ir.traits import is_view
+from npusim.tiles.joins import Joins
 
 
 class Layout(NamedTuple):
@@ -21,25 +23,33 @@ def row_major(shape: Sequence[int], longest_run: int | None = None) -> Layout:
 
 
 class TensorLayouts:
-    """Tells views, which cost nothing until a transfer reads through them, from ops that do work."""
+    """Tells views, which cost nothing until a transfer reads through them, from ops that do work.
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    `joined` picks the concats whose operands are to be written straight into their result.
+    """
+
+    def __init__(self, graph: Graph, joined: Callable[[Op], bool] = lambda op: False) -> None:
+        self.graph, self.joins = graph, Joins(graph, joined)
         self._bases: dict[Value, Value] = {}
-        self._layouts: dict[Value, Layout] = {}
+        self._layouts: dict[Value, Layout | None] = {}
         self.working: list[Op] = []
-        """The ops that need a step: all but views, and those views that must be copied to an output."""
+        """The ops that need a step: all but views and joins, and those views that must be copied to an output."""
+        for part, whole in reversed(self.joins.wholes.items()):
+            self._alias(part, whole, self.layout(whole) or row_major(whole.shape))
         outputs = set(graph.outputs.values())
         for op in graph.ops:
-            if definition(op.kind).family != "view":
+            if is_view(op):
+                layout, size = self.viewed(op), self.base(op.operands[0]).type.size
+                same_bytes = op.result.type.size == size and _is_dense(op.result.shape, layout)
+                if same_bytes or op.result not in outputs:
+                    self._alias(op.result, op.operands[0], layout)
+                    continue
+            if self.joins.copied.get(op) != ():
                 self.working.append(op)
-                continue
-            base, layout = self.base(op.operands[0]), self.viewed(op)
-            same_bytes = op.result.type.size == base.type.size and _is_dense(op.result.shape, layout)
-            if op.result in outputs and not same_bytes:
-                self.working.append(op)
-            else:
-                self._bases[op.result], self._layouts[op.result] = base, layout
+
+    def _alias(self, value: Value, holder: Value, layout: Layout) -> None:
+        self._bases[value] = self.base(holder)
+        self._layouts[value] = None if _is_dense(value.shape, layout) else layout
 
     def base(self, value: Value) -> Value:
         """The tensor that holds a value's bytes."""
@@ -71,18 +81,28 @@ class TensorLayouts:
 
     @cached_property
     def lifetimes(self) -> dict[Value, range]:
-        """For each tensor that an op makes, the indices in `working` from that op to its last reader."""
+        """For each tensor that ops make, the indices in `working` from its first writer to its last reader."""
         lives: dict[Value, range] = {}
         for index, op in enumerate(self.working):
-            lives |= dict.fromkeys(op.results, range(index, index + 1))
-            for base in map(self.base, op.operands):
+            for base in map(self.base, op.results):
+                lives.setdefault(base, range(index, index))
+            for base in map(self.base, (*op.operands, *op.results)):
                 if base in lives:
                     lives[base] = range(lives[base].start, index + 1)
         return lives
 
+    @cached_property
+    def last_writers(self) -> dict[Value, int]:
+        """For each value that ops make, the index in `working` of the last op that writes any of it."""
+        writers = {result: index for index, op in enumerate(self.working) for result in op.results}
+        for op in self.graph.ops:
+            if op.results[0] not in writers:
+                writers[op.result] = max(writers.get(x, -1) for x in op.operands)
+        return writers
+
     def in_place(self, op: Op) -> bool:
         """Whether an op only changes part of a state, and so need not copy the rest."""
-        if op.kind not in ("update", "scatter"):
+        if definition(op.kind).access != "writes part":
             return False
         cache, graph = op.operands[0], self.graph
         return graph.inputs.get(cache.name) is cache and (

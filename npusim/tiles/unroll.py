@@ -4,20 +4,11 @@ from collections import deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import NamedTuple
 
 from npusim.ir import Box, Builder, Graph, TensorType, Value, bind_extents, resolve_extents
 from npusim.ops.tiling import SUMMED, Ranges, tile_graph, valid_size
-from npusim.tiles.program import Command, Loop, Memory, Step, TileProgram, allocated_bytes
+from npusim.tiles.program import Command, Loop, Place, Step, TileProgram
 from npusim.tiles.stages import Pipeline, Stage
-
-
-class Place(NamedTuple):
-    """Bytes of an on-chip memory."""
-
-    memory: Memory
-    start: int
-    stop: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,18 +32,17 @@ class TensorBox:
     value: Value
     box: Box
     allocated: Place | None
-    """Where every core holds a share of the tensor behind the value. None if that is in DRAM."""
+    """Where the tensor behind the value lies. None if that is off chip."""
 
 
 @dataclass(frozen=True, slots=True)
 class Instruction:
-    """A load reads a region and writes a tile, and a store does the reverse.
+    """A load reads a box of a tensor and writes a tile, and a store does the reverse.
 
-    A `run` reads tiles as the inputs of `graph`, in order, and writes its outputs as tiles.
-    A `stream` does the same with regions, and a `sync` does nothing.
+    A `run` or a `stream` reads the inputs of `graph`, in order, and writes its outputs. A `sync` does nothing.
 
     It begins after the instructions in `after`, the earlier ones of its core and queue, and all of
-    earlier steps. If it is `early`, the step just before its own is exempt from that last rule.
+    earlier steps but the last `early` ones.
     """
 
     index: int
@@ -64,7 +54,7 @@ class Instruction:
     after: tuple[int, ...]
     starved: tuple[str, ...]
     """Tokens that it waits for and that no earlier instruction sends: a deadlock."""
-    early: bool
+    early: int
     reads: tuple[Tile | TensorBox, ...]
     writes: tuple[Tile | TensorBox, ...]
     graph: Graph | None
@@ -103,7 +93,7 @@ class _Unroller:
             numbers,
         )
         # The task's pipeline may be another layer's, whose constants differ.
-        self.pipeline = Pipeline(step.op)
+        self.pipeline = Pipeline(step.op, step.task.pipeline.abilities)
         self.tiling = self.pipeline.tiling
         names = [*self.tiling.graph.inputs, *self.tiling.graph.outputs]
         self.tensors = dict(zip(names, (*step.op.operands, *step.op.results)))
@@ -125,7 +115,7 @@ class _Unroller:
             for token in command.signals:
                 senders[token].append(number)
             queue = command.queue(self.pipeline)
-            early = self.step.prefetch and queue == "fetch"
+            early = max(self.step.overlap, self.step.prefetch * (queue == "fetch"))
             order = tuple(after), tuple(starved), early
             accesses = self._accesses(command, ranges)
             yield Instruction(number, self.index, core, queue, command, ranges, *order, *accesses)
@@ -158,19 +148,30 @@ class _Unroller:
         if self.tiling.anchor in stage.ops and SUMMED in ranges:
             needed, part = self.tiling.needed(SUMMED, ranges, self.extents), ranges[SUMMED]
             resume, raw = part.start > needed.start, part.stop < needed.stop
-        reads = [self._tile(value, ranges) for value in stage.inputs]
+        ops, inputs, outputs = stage.ops, stage.inputs, stage.outputs
+        if raw and stage.engine == "matrix":  # the output stage waits for the finished sums
+            ops, outputs = ops[:1], ops[0].results
+            inputs = tuple(x for x in inputs if x in ops[0].operands)
+        reads = [self._operand(value, ranges) for value in inputs]
         if resume:
             reads.append(self._tile(stage.outputs[0], ranges, summed=ranges[SUMMED].start))
-        summed = ranges[SUMMED].stop if raw else None
-        writes = [self._tile(value, ranges, fresh=not resume, summed=summed) for value in stage.outputs]
-        graph = tile_graph(
-            self.tiling, stage.ops, stage.inputs, stage.outputs, ranges, self.extents, resume=resume, raw=raw
-        )
-        crops = tuple(
-            self.tiling.box(x, ranges, self.extents) for op in stage.ops for x in op.operands if x.recipe
-        )
-        key = (stage, crops, *(tile.type for tile in reads), *(tuple(op.attrs.values()) for op in graph.ops))
+        writes = [
+            self._tile(value, ranges, fresh=not resume, summed=ranges[SUMMED].stop)
+            if raw
+            else self._operand(value, ranges, fresh=not resume)
+            for value in stage.outputs
+        ]
+        graph = tile_graph(self.tiling, ops, inputs, outputs, ranges, self.extents, resume=resume, raw=raw)
+        boxes = [self.tiling.box(x, ranges, self.extents) for op in ops for x in op.operands if x.recipe]
+        types = [x.type for x in graph.inputs.values()]
+        key = (stage, *boxes, *types, *(tuple(op.attrs.values()) for op in graph.ops))
         return tuple(reads), tuple(writes), self.graphs.setdefault(key, graph)
+
+    def _operand(self, value: Value, ranges: Ranges, *, fresh: bool = False) -> Tile | TensorBox:
+        """Where an engine finds or leaves its part of a value."""
+        if value.name in self.step.routine.direct:
+            return self._region(self.tensors[value.name], self.tiling.box(value, ranges, self.extents))
+        return self._tile(value, ranges, fresh=fresh)
 
     def _stream(self) -> _Accesses:
         b, op = Builder(), self.step.op
@@ -197,9 +198,4 @@ class _Unroller:
         return Tile(name, box, type, Place(buffer.memory, start, start + type.nbytes), summed)
 
     def _region(self, value: Value, box: Box) -> TensorBox:
-        base = self.program.tensors.base(value)
-        if (address := self.program.allocation.get(base)) is None:
-            return TensorBox(value, box, None)
-        return TensorBox(
-            value, box, Place("scratchpad", address, address + allocated_bytes(base, self.program.target))
-        )
+        return TensorBox(value, box, self.program.allocation.get(self.program.tensors.base(value)))

@@ -1,4 +1,4 @@
-"""Events on one core, with loops skipped over exactly once they reach a steady state.
+"""The events of one step, with loops skipped over exactly once they reach a steady state.
 
 A time here is one integer with several fields. The top field counts cycles, and the lower ones
 say how many of those the critical path spent on each cause. Sums add all fields at once, and
@@ -14,7 +14,8 @@ from npusim.limits import MAX_EVENTS
 from npusim.tiles import QUEUES, Command
 
 CAUSES = ("matrix", "vector", "dma", "latency", "launch")
-PORT = len(QUEUES)  # the core's path to DRAM, which the three DMA queues share
+RESOURCES = (*QUEUES, "dram", "flash", "shared")
+"""What instructions wait their turn for: the queues, and the bus of each memory that all cores use."""
 
 _BITS = 96
 _TOP = _BITS * len(CAUSES)
@@ -43,7 +44,8 @@ class Event(NamedTuple):
     gap: int
     """From the end of the work before it in the queue to the start of its own."""
     work: int
-    holds_port: bool
+    holds: tuple[int, ...]
+    """Further resources that it waits for and occupies."""
     lender: int | None
     """A resource from which it takes `loan`, in whatever gaps that resource has left."""
     loan: int
@@ -56,12 +58,11 @@ class Repeat(NamedTuple):
 
 
 class Clock:
-    """When each queue of a core is next free, and when each token was sent."""
+    """When each resource is next free, and when each token was sent."""
 
-    def __init__(self, tokens: Sequence[int], gate: int, prefetch: bool) -> None:
-        """Queues start at `gate`, but with `prefetch` the fetch queue starts at 0."""
-        self.gates = [0 if prefetch and queue == "fetch" else gate for queue in QUEUES]
-        self.done = [*self.gates, 0]
+    def __init__(self, tokens: Sequence[int], gates: Sequence[int], free: Sequence[int]) -> None:
+        """Each queue may start at its gate. `free` has a time for each resource."""
+        self.gates, self.done = gates, list(free)
         self.tokens = [deque([0] * count) for count in tokens]
         self.events = 0
 
@@ -74,7 +75,7 @@ class Clock:
 
     def issue(self, event: Event) -> tuple[int, int]:
         """Advance by one instruction, and return when its work begins and ends."""
-        queue, waits, signals, latency, gap, work, holds_port, lender, loan, command = event
+        queue, waits, signals, latency, gap, work, holds, lender, loan, command = event
         done = self.done
         ready = self.gates[queue]
         for token in waits:
@@ -82,10 +83,11 @@ class Clock:
                 raise NpusimError(f"deadlock: `{command}` waits for a token that nothing before it sends")
             ready = max(ready, self.tokens[token].popleft())
         begin = max(ready + latency, done[queue] + gap)
-        if holds_port:
-            begin = max(begin, done[PORT])
-            done[PORT] = begin + work
+        for resource in holds:
+            begin = max(begin, done[resource])
         end = begin + work
+        for resource in holds:
+            done[resource] = end
         if lender is not None:
             done[lender] += loan
             end = max(end, done[lender])

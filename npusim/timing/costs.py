@@ -1,110 +1,192 @@
-"""What one instruction costs."""
+"""What one instruction costs, and which resources it occupies. Events and the forecast both ask here."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
+
 from npusim.ir import Op, Value, definition
+from npusim.ir.traits import index_operands, is_view, only_moves
+from npusim.ops.tiling import SUMMED, Window
+from npusim.ops.tiling.rules import rule_of
 from npusim.target import Target
-from npusim.tiles import Command
-from npusim.tiles.stages import Stage
-from npusim.tiles.tasks import Task
+from npusim.target.memories import memories
+from npusim.tiles.stages import Pipeline, Stage
+from npusim.tiles.tasks import Storage, Task
 from npusim.tiles.tensors import Layout, row_major
 from npusim.timing.counts import Count, larger, nbytes, smaller, up
 from npusim.timing.engines import ShapeOf, matrix_op_cycles, vector_work
 
+ENGINE_USAGE = ("matrix", "output", "vector", "vector_bytes", "buffer_bytes")
+"""The fields of a cost that add up to what an op asks of the engines."""
 
-class Cost(NamedTuple):
+
+class CommandCost(NamedTuple):
+    """One command, on all the cores that run it together. Cycles are the slowest core's."""
+
+    queue: str
     work: Count = 0
     """The cycles for which it occupies its queue."""
     latency: Count = 0
     gap: Count = 0
     """The part of the latency that earlier transfers in its queue cannot hide."""
+    holds: tuple[str, ...] = ()
+    """The buses that it occupies as well, in program order."""
+    borrows: tuple[str, Count] | None = None
+    """A resource of which it needs so many cycles, in whatever gaps that resource has."""
     matrix: Count = 0
+    """The busy cycles of that engine with its output stage. The next three are alike."""
+    output: Count = 0
     vector: Count = 0
     dma: Count = 0
-    port: Count = 0
-    """The cycles for which it needs the core's path to DRAM."""
-    dram_bytes: Count = 0
-    onchip_bytes: Count = 0
+    traffic: tuple[tuple[str, Count], ...] = ()
+    """Bytes by memory. Like the next two, they are of all cores."""
     vector_bytes: Count = 0
     buffer_bytes: Count = 0
 
+    @property
+    def bottleneck(self) -> str:
+        """What a transfer shares with the most others: its bus, or else its queue."""
+        return self.borrows[0] if self.borrows else (self.queue, *self.holds)[-1]
 
-class Costs:
-    """The costs of one task's instructions on one target."""
+    def demands(self) -> Iterator[tuple[str, Count]]:
+        """The cycles that it takes of each resource."""
+        yield self.queue, self.work + self.gap
+        yield from ((bus, self.work) for bus in self.holds)
+        if self.borrows:
+            yield self.borrows
 
-    def __init__(self, task: Task, target: Target) -> None:
-        self.task, self.target, self.pipeline = task, target, task.pipeline
-        self._work = vector_work(task.pipeline.tiling, target)
-        self._terms = {name: self._vector_terms(stage.ops) for name, stage in task.pipeline.stages.items()}
-        reductions = 0 if task.op.host else sum(op.kind == "reduce" for op in task.pipeline.tiling.graph.ops)
-        self.launch = up(target.op_cycles + reductions * target.reduction_cycles)
 
-    def cost(self, command: Command, shape_of: ShapeOf, cores: Count) -> Cost:
-        """`cores` cores are at work, and each gets an equal share of DRAM's bandwidth."""
-        if command.verb == "sync":
-            return Cost()
-        if command.verb == "stream":
-            return self._stream(shape_of)
-        if command.verb == "run":
-            return self._run(self.pipeline.stages[command.subject], shape_of)
-        value = self.pipeline.values[command.subject]
-        return self._transfer(command.subject, value, shape_of(value), cores)
+class Boxes(NamedTuple):
+    """Some of the cores in a transfer, whose tiles all have one shape."""
 
-    def _transfer(
-        self, name: str, value: Value, shape: Sequence[Count], cores: Count, copies: int = 1
-    ) -> Cost:
-        target, storage, dma = self.target, self.task.storage[name], self.target.dma
-        layout = storage.layout or row_major(value.shape)
-        if storage.layout:  # what a view repeats is read once
-            shape = [size if stride else smaller(size, 1) for size, stride in zip(shape, layout.strides)]
-        size = nbytes(value.type.element, shape) * copies
-        if storage.on_chip:
-            work, latency = up(size / target.scratchpad.bytes_per_cycle), up(target.scratchpad.latency_cycles)
-            moved = Cost(onchip_bytes=size)
-        else:
-            # Constants are stored tile by tile, so each tile is one run.
-            runs = larger(1, copies * (1 if storage.constant else _runs(shape, layout)))
-            share = target.dram.bytes_per_second / target.clock_hz / cores
-            padded = runs * up(size / runs / dma.burst_bytes) * dma.burst_bytes
-            work = up(padded / smaller(share, dma.bytes_per_cycle) + (runs - 1) * dma.run_cycles)
-            latency = up(dma.store_latency_cycles if name.startswith("out") else dma.load_latency_cycles)
-            moved = Cost(port=work, dram_bytes=size)
+    shape: Sequence[Count]
+    distinct: Count
+    """How many different tiles they need."""
+    cores: Count
+
+
+class CostModel:
+    """The costs of one pipeline's instructions on one target."""
+
+    def __init__(self, pipeline: Pipeline, target: Target) -> None:
+        self.pipeline, self.target, self.memories = pipeline, target, memories(target)
+        self._work = vector_work(pipeline.tiling, target)
+        self._terms = {name: self._vector_terms(stage.ops) for name, stage in pipeline.stages.items()}
+
+    def launch(self, host: bool = False) -> int:
+        ops = () if host else self.pipeline.tiling.graph.ops
+        reductions = sum(bool(rule_of(op).summed) and not definition(op.kind).matrix for op in ops)
+        return int(up(self.target.op_cycles + reductions * self.target.reduction_cycles))
+
+    def transfer(
+        self, queue: str, value: Value, storage: Storage, boxes: Sequence[Boxes], multicast: bool = False
+    ) -> CommandCost:
+        """The cores that have a tile to move share the bus, and each is held to its own rate."""
+        memory, dma = self.memories[storage.memory], self.target.dma
+        slowest = carried = moved = buffered = stalled = 0
+        for shape, distinct, cores in boxes:
+            size, runs = _size_and_runs(value, storage, shape, not memory.on_chip)
+            padded = size if memory.on_chip else runs * up(size / runs / dma.burst_bytes) * dma.burst_bytes
+            sent = distinct if multicast else cores
+            slowest, stalled = larger(slowest, padded), larger(stalled, (runs - 1) * dma.run_cycles)
+            carried, moved, buffered = carried + sent * padded, moved + sent * size, buffered + cores * size
+        work = up(larger(slowest / memory.core_rate, carried / memory.bus_rate) + stalled)
+        latency = up(memory.write_latency if queue == "store" else memory.read_latency)
         gap = up(larger(0, (latency + work) / dma.channels - work))
-        return moved._replace(work=work, latency=latency, gap=gap, dma=work + gap, buffer_bytes=size)
+        cost = CommandCost(
+            queue,
+            work,
+            latency,
+            gap,
+            dma=work + gap,
+            traffic=((storage.memory, moved),),
+            buffer_bytes=buffered,
+        )
+        if not memory.has_bus:
+            return cost
+        if queue == "store":  # it is issued long before its tile is ready, and must not hold up later loads
+            return cost._replace(borrows=(storage.memory, work))
+        return cost._replace(holds=(storage.memory,))
 
-    def _run(self, stage: Stage, shape_of: ShapeOf) -> Cost:
+    def run(self, stage: Stage, shape_of: ShapeOf) -> CommandCost:
+        """On one core."""
         target = self.target
         touched = sum(nbytes(x.type.element, shape_of(x)) for x in (*stage.inputs, *stage.outputs))
         converted = self._converted(stage, shape_of) if target.vector.convert_cycles else 0
         if stage.engine == "vector":
             size = converted + sum(prod(shape_of(x)) * weight for x, weight in self._terms[stage.name])
             cycles = up(size / target.vector_bytes_per_cycle + target.vector.issue_cycles)
-            return Cost(cycles, vector=cycles, vector_bytes=size, buffer_bytes=touched)
-        matrix, vector = matrix_op_cycles(stage.ops[0], shape_of, target)
+            return CommandCost("vector", cycles, vector=cycles, vector_bytes=size, buffer_bytes=touched)
+        matrix, vector = (
+            matrix_op_cycles(stage.ops[0], shape_of, target) if stage.engine == "matrix" else (0, 0)
+        )
         vector = vector + converted / target.vector_bytes_per_cycle
-        size = vector * min(target.vector_bytes_per_cycle, 2**60)
-        matrix, vector = up(matrix + target.matrix.issue_cycles), up(vector)
+        size, output = vector * min(target.vector_bytes_per_cycle, 2**60), self._output(stage, shape_of)
+        borrows = ("vector", up(vector)) if isinstance(vector, np.ndarray) or vector else None
+        matrix, vector = up(larger(matrix, output) + target.matrix.issue_cycles), up(vector)
         work = larger(matrix, vector) if target.matrix.overlaps_vector else matrix + vector
-        return Cost(work, matrix=matrix, vector=vector, vector_bytes=size, buffer_bytes=touched)
+        busy = {"matrix": matrix, "output": up(output), "vector": vector}
+        return CommandCost("matrix", work, borrows=borrows, **busy, vector_bytes=size, buffer_bytes=touched)
+
+    def stream(self, task: Task, shape_of: ShapeOf) -> CommandCost:
+        """The transfers in turn, each dealt out to all cores, beside what one core computes."""
+        cores, dma = self.target.cores, 0.0
+        latencies, traffic = {"load": 0, "store": 0}, dict[str, int]()
+        for name, value, shape, copies in self._streamed(task, shape_of):
+            queue, storage = "store" if name.startswith("out") else "load", task.storage[name]
+            # One box is costed as if every core moved a copy, and then shared out among them.
+            cost = self.transfer(queue, value, storage, [Boxes([copies, *shape], cores, cores)])
+            dma, latencies[queue] = dma + cost.work / cores, max(latencies[queue], cost.latency)
+            traffic[storage.memory] = traffic.get(storage.memory, 0) + cost.buffer_bytes // cores
+        copy = only_moves(task.op)
+        latency = (max if copy and self.target.dma.posted_copies else sum)(latencies.values())
+        runs = [
+            self.run(stage, shape_of) for stage in self.pipeline.stages.values() if not (task.op.host or copy)
+        ]
+        busy: dict[str, Count] = {part: sum(getattr(run, part) for run in runs) for part in ENGINE_USAGE}
+        work = max(up(dma), sum(run.work for run in runs))
+        buses = [memory for memory in traffic if self.memories[memory].has_bus]
+        holds = *buses, *dict.fromkeys(run.queue for run in runs)
+        cost = CommandCost("load", work, latency, latency, holds, dma=up(dma), traffic=tuple(traffic.items()))
+        return cost._replace(**busy)
+
+    def _output(self, stage: Stage, shape_of: ShapeOf) -> Count:
+        """The cycles of the output stage."""
+        ops, output, tiling = stage.ops[stage.engine == "matrix" :], self.target.output, self.pipeline.tiling
+        if not ops:
+            return 0
+        rate = min(filter(None, (output.elements_per_cycle, stage.lookups and output.lookups_per_cycle)))
+        if stage.engine == "output":
+            visits = dict(cost.work(op) for op in ops if (cost := definition(op.kind).cost))
+            return reduce(larger, (prod(shape_of(x)) * passes for x, passes in visits.items())) / rate
+        # The tiles of a sum share the time that its results take, since they hide it behind the next sum.
+        first = stage.ops[0].operands[0]
+        summed = (
+            part / int(size)
+            for axis, part, size in zip(tiling.axes[first], shape_of(first), first.shape)
+            if axis == Window(SUMMED)
+        )
+        return prod(shape_of(stage.outputs[0])) * prod(summed) / rate
 
     def _converted(self, stage: Stage, shape_of: ShapeOf) -> Count:
         """Bytes times cycles. Each element is converted once, and the tiles that touch it share the cost."""
-        tiling, values = self.pipeline.tiling, (*stage.inputs, *stage.outputs)
+        pipeline, values = self.pipeline, (*stage.inputs, *stage.outputs)
         rates = {str(type): cycles for type, cycles in self.target.vector.convert_cycles.items()}
         shares = {
-            axis.dim: size / max(1, int(tiling.dims[axis.dim].size))
+            axis.dim: size / max(1, int(pipeline.tiling.dims[axis.dim].size))
             for x in values
-            for axis, size in zip(tiling.axes[x], shape_of(x))
+            for axis, size in zip(pipeline.tiling.axes[x], shape_of(x))
             if axis and axis.plain
         }
         return sum(
             rates.get(str(x.type.element), 0)
             * nbytes(x.type.element, shape_of(x))
-            * prod(share for dim, share in shares.items() if dim not in tiling.dims_of(x))
+            * prod(share for dim, share in shares.items() if dim not in pipeline.tiling.dims_of(x))
             for x in values
-            if x.name in self.task.storage
+            if x in (*pipeline.operands, *pipeline.results)
         )
 
     def _vector_terms(self, ops: Iterable[Op]) -> list[tuple[Value, float]]:
@@ -115,53 +197,43 @@ class Costs:
             terms[key] = value, weight + terms.get(key, (value, 0))[1]
         return list(terms.values())
 
-    def _stream(self, shape_of: ShapeOf) -> Cost:
-        """The transfers of all cores in turn, beside what one core computes."""
-        op, cores = self.task.op, self.target.cores
-        moves = {
-            name: self._transfer(name, value, shape, cores, copies)
-            for name, value, shape, copies in self._streamed(shape_of)
-        }
-        moved = Cost(*map(sum, zip(*moves.values())))
-        read, write = (
-            max((cost.latency for name, cost in moves.items() if name.startswith(side)), default=0)
-            for side in ("in", "out")
-        )
-        copy = definition(op.kind).family in ("movement", "view")
-        latency = max(read, write) if copy and self.target.dma.posted_copies else read + write
-        computes = not op.host and not copy
-        runs = [self._run(stage, shape_of) for stage in self.pipeline.stages.values() if computes]
-        ran, dma = Cost(*map(sum, zip(*runs))), up(moved.work / cores)
-        return ran._replace(
-            work=max(dma, ran.work),
-            latency=latency,
-            gap=latency,
-            dma=dma,
-            port=up(moved.port / cores),
-            dram_bytes=moved.dram_bytes,
-            onchip_bytes=moved.onchip_bytes,
-            buffer_bytes=moved.onchip_bytes,
-        )
-
-    def _streamed(self, shape_of: ShapeOf) -> Iterator[tuple[str, Value, Sequence[Count], int]]:
+    def _streamed(self, task: Task, shape_of: ShapeOf) -> Iterator[tuple[str, Value, Sequence[Count], int]]:
         """What `stream` moves: each tensor's name and value, a shape, and how many such boxes."""
-        graph, op = self.pipeline.tiling.graph, self.task.op
+        graph, op = self.pipeline.tiling.graph, task.op
         values = {**graph.inputs, **graph.outputs}
         boxes = {name: (list(shape_of(value)), 1) for name, value in values.items()}
-        if definition(op.kind).family == "view":
+        indices = [f"in{place}" for place in index_operands(op)]
+        if is_view(op):
             values["in0"], boxes["in0"] = values["out0"], boxes["out0"]
-        elif op.kind == "gather":
+        elif definition(op.kind).access == "reads part":
             boxes["in0"][0][op.attrs["axis"]] = 1
-            boxes["in0"] = boxes["in0"][0], prod(boxes["in1"][0])
-        elif self.task.in_place:
+            boxes["in0"] = boxes["in0"][0], prod(boxes[indices[0]][0])
+        elif task.in_place:
             del boxes["in0"]
-            rows = boxes["in2" if op.kind == "scatter" else "in1"][0]
-            boxes["out0"] = ([1, *rows[1:]], rows[0]) if op.kind == "scatter" else (rows, 1)
+            rows = boxes[f"in{len(op.operands) - 1}"][0]
+            boxes["out0"] = ([1, *rows[1:]], rows[0]) if indices else (rows, 1)
+        elif task.copied:
+            result, axis = boxes["out0"][0], op.attrs["axis"]
+            boxes = {f"in{place}": boxes[f"in{place}"] for place in task.copied}
+            result[axis] = sum(shape[axis] for shape, _ in boxes.values())
+            boxes["out0"] = result, 1
         return ((name, values[name], *box) for name, box in boxes.items())
 
-    @property
-    def matrix_ops(self) -> list[Op]:
-        return [] if self.task.op.host else self.pipeline.tiling.matrix_ops
+
+def _size_and_runs(
+    value: Value, storage: Storage, shape: Sequence[Count], strided: bool
+) -> tuple[Count, Count]:
+    """The bytes of a box, and the contiguous runs that it counts as. One more axis in front repeats the box."""
+    copies, shape = prod(shape[: len(shape) - value.rank]), shape[len(shape) - value.rank :]
+    if layout := storage.layout:  # what a view repeats is read once
+        shape = [size if stride else smaller(size, 1) for size, stride in zip(shape, layout.strides)]
+    size = nbytes(value.type.element, shape) * copies
+    if not strided:
+        return size, 1
+    # Constants are stored tile by tile, so each tile is one run.
+    return size, larger(
+        1, copies * (1 if storage.constant else _runs(shape, layout or row_major(value.shape)))
+    )
 
 
 def _runs(shape: Sequence[Count], layout: Layout) -> Count:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from itertools import accumulate
 from math import isfinite
 from typing import Any
@@ -11,10 +12,10 @@ from msgspec.structs import replace
 from npusim.ir import Extents, Op, Value
 from npusim.target import Target
 from npusim.target.boundary import runtime_conversions
+from npusim.target.memories import constant_memory, memories
 from npusim.target.sections import Operand
-from npusim.tiles import TileProgram, allocated_bytes
+from npusim.tiles import TileProgram
 from npusim.timing.accuracy import statement
-from npusim.timing.events import Usage
 from npusim.timing.report import OpReport, Report
 from npusim.timing.stack import stack_cycles, with_stack_time
 from npusim.timing.timeline import Timed, Timeline
@@ -42,13 +43,12 @@ def time_runs(
         for tally, timed in zip(by_step, timeline.run(extents)):
             tally[timed] += weight
 
-    resident = _held(program, {x: allocated_bytes(x, program.target) for x in program.allocation})
     parts: dict[Op, list[tuple[Timed, int]]] = defaultdict(list)
     held: dict[Op, int] = defaultdict(int)
-    for step, tally, kept in zip(program.steps, by_step, resident):
+    for step, tally, kept in zip(program.steps, by_step, _on_chip(program, "scratchpad")):
         owner = program.split.owners[step.op]
         parts[owner] += tally.items()
-        held[owner] = max(held[owner], kept + step.routine.bytes_in("scratchpad"))
+        held[owner] = max(held[owner], kept)
 
     costs: dict[tuple[tuple[Timed, int], ...], dict[str, Any]] = {}
     ops = []
@@ -70,6 +70,7 @@ def _repeated(op: OpReport, count: int) -> OpReport:
     sums = [name for name in op.__struct_fields__ if name.endswith("cycles")] + [
         "macs",
         "dram_bytes",
+        "flash_bytes",
         "onchip_bytes",
     ]
     return replace(
@@ -91,27 +92,26 @@ def _samples(runs: Sequence[Extents]) -> Iterator[tuple[Extents, int]]:
 
 def _costs(parts: Sequence[tuple[Timed, int]], target: Target) -> dict[str, Any]:
     """The fields of an op's report that its timed steps decide."""
-    usages = [[times * part for part in timed.timer.usage] for timed, times in parts]
-    usage = Usage(*map(sum, zip([0] * len(Usage._fields), *usages)))
+    usage: Counter[str] = Counter()
     causes: Counter[str] = Counter()
     for timed, times in parts:
-        causes.update({cause: cycles * times for cause, cycles in timed.outcome.causes.items() if cycles})
-    busy = {"matrix": usage.matrix, "vector": usage.vector, "dma": usage.dma}
+        usage.update({name: amount * times for name, amount in timed.timer.usage.items()})
+        causes.update({cause: cycles * times for cause, cycles in timed.time.causes.items() if cycles})
+    busy = {engine: usage[engine] for engine in ("matrix", "vector", "dma")}
     bound = busiest = max(busy, key=busy.__getitem__)
-    if any(timed.timer.costs.task.op.host for timed, _ in parts):
+    if any(timed.timer.task.op.host for timed, _ in parts):
         bound = "host"
     elif causes["launch"] + causes["latency"] >= busy[busiest]:
         bound = "overhead"
     macs = sum(timed.macs * times for timed, times in parts)
-    mac_type = next(
-        (target.operand_type(op) for timed, _ in parts for op in timed.timer.costs.matrix_ops), None
-    )
+    mac_type = next((target.operand_type(op) for timed, _ in parts for op in timed.timer.task.products), None)
     return {
         "cycles": causes.total(),
-        **{f"{engine}_cycles": cycles for engine, cycles in busy.items()},
+        **{f"{engine}_cycles": usage[engine] for engine in (*busy, "output")},
         "macs": macs,
-        "dram_bytes": usage.dram_bytes,
-        "onchip_bytes": usage.onchip_bytes,
+        "dram_bytes": usage["dram_bytes"],
+        "flash_bytes": usage["flash_bytes"],
+        "onchip_bytes": usage["scratchpad_bytes"] + usage["shared_bytes"],
         "bound": bound,
         "busy_cycles": causes[busiest],
         "stalls": {cause: cycles for cause, cycles in causes.items() if cause != busiest},
@@ -120,12 +120,14 @@ def _costs(parts: Sequence[tuple[Timed, int]], target: Target) -> dict[str, Any]
     }
 
 
-def _joules(usage: Usage, macs: int, mac_type: Operand | None, target: Target) -> float | None:
+def _joules(usage: Counter[str], macs: int, mac_type: Operand | None, target: Target) -> float | None:
     if (energy := target.energy) is None:
         return None
-    on_chip = usage.buffer_bytes + usage.onchip_bytes
-    moved = usage.dram_bytes * energy.dram_pj + on_chip * energy.scratchpad_pj
-    computed = usage.vector_bytes * energy.vector_pj + (
+    moved = usage["buffer_bytes"] * energy.scratchpad_pj + sum(
+        usage[f"{name}_bytes"] * (energy.scratchpad_pj if memory.on_chip else energy.dram_pj)
+        for name, memory in memories(target).items()
+    )
+    computed = usage["vector_bytes"] * energy.vector_pj + (
         macs * energy.mac_pj.get(mac_type, 0) if mac_type else 0
     )
     return (moved + computed) * 1e-12
@@ -146,25 +148,34 @@ def _held(program: TileProgram, sizes: Mapping[Value, int]) -> list[int]:
     return list(accumulate(changes))
 
 
-def _dram_peak(program: TileProgram) -> int:
-    """Constants, inputs and outputs are there throughout. A state is its own output."""
-    graph, tensors = program.graph, program.tensors
+def _on_chip(program: TileProgram, memory: str) -> list[int]:
+    """The bytes of a memory that tensors and buffers take at each step."""
+    places = {
+        x: place.stop - place.start for x, place in program.allocation.items() if place.memory == memory
+    }
+    buffers = cache(lambda routine: routine.bytes_in(memory))
+    return [held + buffers(step.routine) for held, step in zip(_held(program, places), program.steps)]
+
+
+def _peaks(program: TileProgram) -> dict[str, int]:
+    """Off chip, constants, inputs and outputs are there throughout. A state is its own output."""
+    graph, tensors, target = program.graph, program.tensors, program.target
     in_place = {op.result for op in tensors.working if tensors.in_place(op)}
-    lasting = {*graph.constants, *graph.inputs.values(), *tensors.outputs}
+    lasting = {*graph.inputs.values(), *tensors.outputs} - {*graph.constants}
     passing = {
         x: x.type.nbytes for x in tensors.lifetimes if x not in lasting and x not in program.allocation
     }
-    return sum(x.type.nbytes for x in lasting - in_place) + max(_held(program, passing))
+    peaks = {
+        name: max(_on_chip(program, name), default=0) if memory.on_chip else 0
+        for name, memory in memories(target).items()
+    }
+    peaks["dram"] = sum(x.type.nbytes for x in lasting - in_place) + max(_held(program, passing))
+    peaks[constant_memory(target)] += sum(x.type.nbytes for x in graph.constants)
+    return peaks
 
 
 def _report(program: TileProgram, ops: list[OpReport], runs: int, host_ops: list[str]) -> Report:
     target, cycles = program.target, sum(op.cycles for op in ops)
-    peaks = {"dram": _dram_peak(program), "scratchpad": max((op.scratchpad_bytes for op in ops), default=0)}
-    if target.accumulator.bytes:
-        peaks["accumulator"] = max(
-            (step.routine.bytes_in("accumulator") for step in program.steps), default=0
-        )
-    sizes = {memory: getattr(target, memory).bytes for memory in peaks}
     bandwidth = target.dram_bytes_per_cycle
     return Report(
         target=target.name,
@@ -172,14 +183,14 @@ def _report(program: TileProgram, ops: list[OpReport], runs: int, host_ops: list
         seconds=cycles / target.clock_hz,
         ops=ops,
         weight_bytes=sum(constant.type.nbytes for constant in program.source.constants),
-        peak_bytes=peaks,
+        peak_bytes=_peaks(program),
         host_ops=host_ops,
         complete=not host_ops,
         calibration=statement(program, ops, runs),
         stack=target.stack.name,
         stack_cycles=stack_cycles(ops, target),
         clock_hz=target.clock_hz,
-        capacity_bytes={memory: size for memory, size in sizes.items() if size},
+        capacity_bytes={name: memory.bytes for name, memory in memories(target).items() if memory.bytes},
         peak_macs_per_cycle={type: target.macs_per_cycle(type) for type in target.matrix.rate},
         peak_dram_bytes_per_cycle=bandwidth if isfinite(bandwidth) else None,
         joules=sum(op.joules or 0.0 for op in ops) if target.energy else None,

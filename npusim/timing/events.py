@@ -1,211 +1,181 @@
-"""Timing one routine: its loops become runs of equal iterations, and its commands events."""
+"""Timing one routine. Its cores go through its loops in step, so one event stands for a command on them all."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
+from math import prod
 from typing import NamedTuple
 
-from npusim.errors import NpusimError
 from npusim.ir import Value
-from npusim.limits import MAX_UNLIKE_TILES
-from npusim.ops.tiling import SUMMED, Ranges, valid_size
+from npusim.target.memories import constant_memory
 from npusim.tiles import QUEUES, Command, Loop, Routine
-from npusim.timing.clock import PORT, TICK, Clock, Event, Repeat, causes_of, cycles_of
-from npusim.timing.costs import Cost, Costs
+from npusim.tiles.tasks import Task
+from npusim.timing.clock import RESOURCES, TICK, Clock, Event, Repeat, causes_of, cycles_of
+from npusim.timing.costs import ENGINE_USAGE, Boxes, CommandCost, CostModel
+from npusim.timing.engines import ShapeOf
+from npusim.timing.rounds import Rounds, Team
 
-_DMA_QUEUES = QUEUES[:3]
+
+class Lead(NamedTuple):
+    """A step's head start, in cycles before the steps ahead of it have all finished."""
+
+    fetch: int | None = None
+    """When its `fetch` queue may start, without waiting for the launch."""
+    step: int = 0
+    """When it is launched."""
+    free: tuple[int, ...] = (0,) * len(RESOURCES)
+    """When earlier steps have done with each resource."""
+
+    @property
+    def longest(self) -> int:
+        return max(self.step, self.fetch or 0)
 
 
-class Usage(NamedTuple):
-    """The busy cycles of each engine's busiest unit, and the bytes of all cores together."""
-
-    matrix: int
-    vector: int
-    dma: int
-    dram_bytes: int
-    onchip_bytes: int
-    vector_bytes: float
-    buffer_bytes: int
+NO_LEAD = Lead()
 
 
 class StepTime(NamedTuple):
     cycles: int
+    """How much later than the steps ahead of it a step finishes."""
     causes: dict[str, int]
     """The cycles, by what the critical path spends them on."""
-    slack: int
-    """For how long before the end no core has fetched or used DRAM."""
+    idle: tuple[tuple[int, int], ...]
+    """Each resource that it uses, and for how long before the end it has done with it."""
 
 
-class Core(NamedTuple):
-    """What some of the cores do, all alike."""
-
-    copies: int
-    events: Sequence[Event | Repeat]
-    tally: Counter[tuple[Command, Cost]]
-    """How often each command runs at each cost."""
-
-
-def make_event(command: Command, queue: str, cost: Cost, tokens: Sequence[str]) -> Event:
+def make_event(command: Command, cost: CommandCost, tokens: Sequence[str]) -> Event:
     cause = "dma" if cost.dma >= cost.work else "vector" if cost.vector > cost.matrix else "matrix"
-    work = cost.work * TICK[cause]
-    lender, loan = None, 0
-    if queue == "store" and cost.port:
-        # A store is issued long before its tile is ready, and must not hold up the loads behind it.
-        lender, loan = PORT, work
-    elif queue != "vector" and cost.vector:
-        lender, loan = QUEUES.index("vector"), cost.vector * TICK["vector"]
     waits, signals = (tuple(map(tokens.index, names)) for names in (command.waits, command.signals))
-    latency, gap = cost.latency * TICK["latency"], cost.gap * TICK["latency"]
-    holds_port = bool(cost.port) and queue != "store"
-    return Event(QUEUES.index(queue), waits, signals, latency, gap, work, holds_port, lender, loan, command)
+    times = cost.latency * TICK["latency"], cost.gap * TICK["latency"], cost.work * TICK[cause]
+    lender, loan = None, 0
+    if cost.borrows:
+        resource, cycles = cost.borrows
+        lender, loan = RESOURCES.index(resource), cycles * TICK[resource if resource in TICK else "dma"]
+    holds = tuple(map(RESOURCES.index, cost.holds))
+    return Event(QUEUES.index(cost.queue), waits, signals, *times, holds, lender, loan, command)
 
 
 class Timer:
     """One routine for one task, with the extents that the chip works on."""
 
-    def __init__(self, costs: Costs, routine: Routine, extents: Mapping[str, int]) -> None:
-        self.costs, self.routine, self.extents = costs, routine, extents
-        self.tiling = costs.pipeline.tiling
-        self.launch = costs.launch
-        self._costed: dict[Hashable, tuple[Cost, Event]] = {}
-        self._outcomes: dict[int, StepTime] = {}
-        self._windows = {
-            dim: {
-                (axis, valid_size(size, extents))
-                for value, axes in self.tiling.axes.items()
-                for size, axis in zip(value.shape, axes)
-                if axis and axis.dim == dim
-            }
-            for dim in self.tiling.dims
-        }
-        loops = [item for item in routine.walk() if isinstance(item, Loop)]
-        self._banded = self.tiling.band_dim if any(loop.dim == SUMMED for loop in loops) else None
-        self.cores = list(self._distinct_cores())
+    def __init__(self, model: CostModel, task: Task, routine: Routine, extents: Mapping[str, int]) -> None:
+        self.model, self.task, self.routine, self.extents = model, task, routine, extents
+        self.launch = model.launch(task.op.host)
+        self.tally: Counter[tuple[Command, CommandCost]] = Counter()
+        """How often each command runs at each cost."""
+        self._rounds = Rounds(task.pipeline.tiling, routine, extents)
+        self._costed: dict[Hashable, tuple[CommandCost, Event]] = {}
+        self._times: dict[Lead, StepTime] = {}
+        self.events = self._events(routine.body, [Team({}, {}, {})], routine.cores, 1)
 
-    def clock(self, lead: int) -> Clock:
-        """A clock at 0 when the fetch queue may start, which is `lead` cycles before the step does."""
-        return Clock(list(self.routine.tokens.values()), (lead + self.launch) * TICK["launch"], bool(lead))
+    def clock(self, lead: Lead) -> Clock:
+        """A clock that is at 0 when the first of the queues may start."""
+        origin = lead.longest
+        gates = [origin - lead.step + self.launch] * len(QUEUES)
+        free = [origin - since for since in lead.free]
+        free[: len(QUEUES)] = map(max, free, gates)
+        if lead.fetch is not None:
+            gates[0] = free[0] = free[RESOURCES.index(constant_memory(self.model.target))] = (
+                origin - lead.fetch
+            )
+        gates, free = ([cycles * TICK["launch"] for cycles in times] for times in (gates, free))
+        return Clock(list(self.routine.tokens.values()), gates, free)
 
-    def outcome(self, lead: int = 0) -> StepTime:
-        if lead not in self._outcomes:
-            clocks = [self.clock(lead) for _ in self.cores]
-            for clock, core in zip(clocks, self.cores):
-                clock.run(core.events)
-            end = max(max(clock.done) for clock in clocks)
-            fetched = max(max(clock.done[0], clock.done[PORT]) for clock in clocks)
-            causes, early = causes_of(end), lead
+    def time(self, lead: Lead = NO_LEAD) -> StepTime:
+        if lead not in self._times:
+            clock = self.clock(lead)
+            clock.run(self.events)
+            end, early = max(*clock.done, lead.longest * TICK["launch"]), lead.longest
+            causes = causes_of(end)
             for cause in ("launch", "latency", "dma", "vector", "matrix"):
-                # What the critical path did before the step began belongs to the step before.
+                # What the critical path did during earlier steps belongs to them.
                 before = min(early, causes[cause])
                 causes[cause], early = causes[cause] - before, early - before
-            cycles = cycles_of(end) - lead
-            self._outcomes[lead] = StepTime(cycles, causes, min(cycles, cycles_of(end) - cycles_of(fetched)))
-        return self._outcomes[lead]
+            idle = tuple((index, cycles_of(end) - cycles_of(clock.done[index])) for index in self._used)
+            self._times[lead] = StepTime(cycles_of(end) - lead.longest, causes, idle)
+        return self._times[lead]
 
     @cached_property
-    def usage(self) -> Usage:
-        busy, totals = [], []
-        for core in self.cores:
-            queues: Counter[str] = Counter()
-            scaled = [Cost()]
-            for (command, cost), times in core.tally.items():
-                queues[command.queue(self.costs.pipeline)] += cost.dma * times
-                scaled.append(Cost(*(times * part for part in cost)))
-            total = Cost(*map(sum, zip(*scaled)))
-            busy.append(
-                (total.matrix, total.vector, max(total.port, *(queues[name] for name in _DMA_QUEUES)))
-            )
-            moved = total.dram_bytes, total.onchip_bytes, total.vector_bytes, total.buffer_bytes
-            totals.append([core.copies * part for part in moved])
-        return Usage(*map(max, zip(*busy)), *map(sum, zip(*totals)))
+    def _used(self) -> list[int]:
+        return sorted({RESOURCES.index(name) for _, cost in self.tally for name, _ in cost.demands()})
 
-    def _distinct_cores(self) -> Iterator[Core]:
-        alike: dict[Hashable, list[int]] = {}
-        for core in range(self.routine.cores):
-            alike.setdefault(self._share(self.routine.body, core), []).append(core)
-        for cores in alike.values():
-            tally: Counter[tuple[Command, Cost]] = Counter()
-            yield Core(len(cores), self._events(self.routine.body, {}, {}, cores[0], 1, tally), tally)
-
-    def _share(self, body: Sequence[Command | Loop], core: int) -> Hashable:
-        """All that sets one core's work apart from another's."""
-        shares: list[Hashable] = []
-        for loop in (item for item in body if isinstance(item, Loop)):
-            if loop.cores > 1 and loop.dim == self._banded:
-                shares.append(core % loop.cores)
-            elif loop.cores > 1:
-                shares.append(tuple((times, self._look(loop, x)) for times, x in self._runs(loop, {}, core)))
-            shares.append(self._share(loop.body, core // loop.cores))
-        return tuple(shares)
+    @cached_property
+    def usage(self) -> Counter[str]:
+        """The busy cycles of each engine's busiest unit, and by `MEMORY_bytes` the traffic of all cores."""
+        usage: Counter[str] = Counter()
+        moving: Counter[str] = Counter()
+        for (_, cost), times in self.tally.items():
+            for part in ENGINE_USAGE:
+                usage[part] += times * getattr(cost, part)
+            moving[cost.queue] += times * cost.dma
+            for memory, size in cost.traffic:
+                usage[f"{memory}_bytes"] += times * size
+                moving[memory] += times * min(cost.work, cost.dma) * self.model.memories[memory].has_bus
+        usage["dma"] = max(moving.values(), default=0)
+        return usage
 
     def _events(
-        self,
-        body: Sequence[Command | Loop],
-        ranges: Ranges,
-        looks: Mapping[str, Hashable],
-        core: int,
-        times: int,
-        tally: Counter[tuple[Command, Cost]],
+        self, body: Sequence[Command | Loop], teams: Sequence[Team], copies: int, times: int
     ) -> list[Event | Repeat]:
+        """`copies` cores do the same for each tile here, since only loops further in tell them apart."""
         events: list[Event | Repeat] = []
         for item in body:
             if isinstance(item, Command):
-                cost, event = self._cost(item, ranges, looks)
-                tally[item, cost] += times
+                cost, event = self._command(item, teams, copies)
+                self.tally[item, cost] += times
                 events.append(event)
                 continue
-            for repeats, tile in self._runs(item, ranges, core):
-                inside = {**ranges, item.dim: tile}, {**looks, item.dim: self._look(item, tile)}
-                inner = self._events(item.body, *inside, core // item.cores, times * repeats, tally)
+            for repeats, working in self._rounds.of(item, teams):
+                inner = self._events(item.body, working, max(1, copies // item.cores), times * repeats)
                 if len(inner) == 1 and isinstance(inner[0], Repeat):  # one long loop folds better than a nest
                     events.append(Repeat(repeats * inner[0].times, inner[0].body))
                 else:
                     events += inner if repeats == 1 else [Repeat(repeats, inner)]
         return events
 
-    def _cost(self, command: Command, ranges: Ranges, looks: Mapping[str, Hashable]) -> tuple[Cost, Event]:
-        pipeline = self.costs.pipeline
-        key = command, *map(looks.get, command.dims(pipeline))
+    def _command(self, command: Command, teams: Sequence[Team], copies: int) -> tuple[CommandCost, Event]:
+        dims = command.dims(self.task.pipeline)
+        kinds: dict[Hashable, tuple[Team, int, int]] = {}  # by look: a team, its distinct tiles and its cores
+        seen = set()
+        for team in teams if dims or command.verb != "sync" else ():
+            look, place = tuple(map(team.looks.get, dims)), tuple(map(team.ranges.get, dims))
+            _, distinct, cores = kinds.get(look, (team, 0, 0))
+            distinct += prod(team.cores.get(dim, 1) for dim in dims) * (place not in seen)
+            kinds[look] = team, distinct, cores + copies * prod(team.cores.values())
+            seen.add(place)
+        key = command, *((look, distinct, cores) for look, (_, distinct, cores) in kinds.items())
         if key not in self._costed:
-            shapes: dict[Value, list[int]] = {}
-
-            def shape_of(value: Value) -> list[int]:
-                if value not in shapes:
-                    shapes[value] = list(map(len, self.tiling.box(value, ranges, self.extents)))
-                return shapes[value]
-
-            cost = self.costs.cost(command, shape_of, self.routine.cores)
-            event = make_event(command, command.queue(pipeline), cost, list(self.routine.tokens))
-            self._costed[key] = cost, event
+            cost = self.cost(
+                command, [(self._shapes(team), tiles, cores) for team, tiles, cores in kinds.values()]
+            )
+            self._costed[key] = cost, make_event(command, cost, list(self.routine.tokens))
         return self._costed[key]
 
-    def _look(self, loop: Loop, tile: range) -> Hashable:
-        """What the cost of a tile depends on."""
-        covers = ((axis.cover(tile), size) for axis, size in self._windows[loop.dim])
-        return tuple(max(0, min(cover.stop, size) - max(cover.start, 0)) for cover, size in covers)
-
-    def _runs(self, loop: Loop, ranges: Ranges, core: int) -> list[tuple[int, range]]:
-        """A core's tiles as (count, first tile). Only those at an edge differ from the rest."""
-        starts = loop.starts(self.tiling, ranges, self.extents, core)
-
-        def tile(index: int) -> range:
-            return loop.tile(starts[index], self.tiling, self.extents)
-
-        def at_edge(index: int) -> bool:
-            part = tile(index)
-            covers = ((axis.cover(part), size) for axis, size in self._windows[loop.dim])
-            clipped = any(cover.start < 0 or cover.stop > size for cover, size in covers)
-            return clipped or len(part) < loop.step or loop.dim == self._banded
-
-        first, stop = 0, len(starts)
-        while first < stop and at_edge(first) and first <= MAX_UNLIKE_TILES:
-            first += 1
-        while first < stop and at_edge(stop - 1) and len(starts) - stop <= MAX_UNLIKE_TILES:
-            stop -= 1
-        if first + len(starts) - stop > MAX_UNLIKE_TILES:
-            raise NpusimError(f"the loop over {loop.dim} has more than {MAX_UNLIKE_TILES:,} unlike tiles")
-        middle = [(stop - first, tile(first))] if first < stop else []
-        head, tail = (
-            [(1, tile(index)) for index in edge] for edge in (range(first), range(stop, len(starts)))
+    def cost(self, command: Command, tiles: Sequence[tuple[ShapeOf, int, int]]) -> CommandCost:
+        """A command on several cores. `tiles` has shapes, how many distinct tiles have them, and on how many cores."""
+        pipeline, (verb, subject, *_) = self.task.pipeline, command
+        if verb == "sync":
+            return CommandCost(subject)
+        if verb == "stream":
+            return self.model.stream(self.task, tiles[0][0])
+        if verb != "run":
+            value = pipeline.values[subject]
+            boxes = [Boxes(shape_of(value), distinct, cores) for shape_of, distinct, cores in tiles]
+            return self.model.transfer(verb, value, self.task.storage[subject], boxes, command.multicast)
+        runs = [(self.model.run(pipeline.stages[subject], shape_of), cores) for shape_of, _, cores in tiles]
+        return max((run for run, _ in runs), key=lambda run: run.work)._replace(
+            vector_bytes=sum(run.vector_bytes * cores for run, cores in runs),
+            buffer_bytes=sum(run.buffer_bytes * cores for run, cores in runs),
         )
-        return head + middle + tail
+
+    def _shapes(self, team: Team) -> ShapeOf:
+        shapes: dict[Value, list[int]] = {}
+
+        def shape_of(value: Value) -> list[int]:
+            if value not in shapes:
+                shapes[value] = list(
+                    map(len, self.task.pipeline.tiling.box(value, team.ranges, self.extents))
+                )
+            return shapes[value]
+
+        return shape_of

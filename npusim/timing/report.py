@@ -37,7 +37,10 @@ class OpReport(msgspec.Struct, frozen=True, kw_only=True):
     stalls: dict[str, int] = {}
     """The rest of `cycles`, by what holds that engine up: another engine, `latency`, `launch` or `stack`."""
     onchip_bytes: int = 0
-    """Traffic to and from tensors that stay in the scratchpad between ops."""
+    """Traffic to and from tensors that stay on chip between ops."""
+    flash_bytes: int = 0
+    output_cycles: int = 0
+    """The busy time of the output stage, which `matrix_cycles` covers."""
     scratchpad_bytes: int = 0
     """What each core's scratchpad holds while the op runs: its buffers, and those tensors."""
     mac_type: str | None = None
@@ -56,7 +59,7 @@ class Report(msgspec.Struct, Displayed, frozen=True, kw_only=True):
     weight_bytes: int
     """Bytes of all constants, each counted once."""
     peak_bytes: dict[str, int]
-    """The most that each memory holds. On-chip memories are counted per core."""
+    """The most that each memory holds. The scratchpad and the accumulator are counted per core."""
     changes: list[str] = []
     host_ops: list[str] = []
     complete: bool = True

@@ -20,13 +20,13 @@ _Slice = tuple[str, str, int, int]  # track, name, first cycle, end
 def trace(
     program: TileProgram, extents: Mapping[str, int] | None = None, max_slices: int = MAX_SLICES
 ) -> dict[str, Any]:
-    """One track of ops, and one for each queue of the first core, which has the most to do.
+    """One track of ops, and one for each queue, which shows the slowest core.
 
     Steps share `max_slices` evenly. The instructions that a step has no room for become one slice
     on each queue, and if the steps themselves are too many, neighbours are drawn as one.
     """
     steps, timings = program.steps, list(Timeline(program).run(extents))
-    starts = [0, *accumulate(timed.outcome.cycles for timed in timings)]
+    starts = [0, *accumulate(timed.time.cycles for timed in timings)]
     merged = max(1, -(-len(steps) // max_slices))
     quota = max_slices // max(1, len(steps)) - len(_TRACKS)
     slices: list[_Slice] = []
@@ -60,7 +60,7 @@ def _microseconds(nanoseconds: int) -> float:
 
 
 def _instructions(timed: Timed, start: int, quota: int) -> Iterator[_Slice]:
-    events, origin = timed.timer.cores[0].events, start - timed.lead
+    events, origin = timed.timer.events, start - timed.lead.longest
     clock, whole = timed.timer.clock(timed.lead), timed.timer.clock(timed.lead)
     for event in islice(_unfolded(events), quota):
         begin, end = map(cycles_of, clock.issue(event))

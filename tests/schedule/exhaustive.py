@@ -5,7 +5,7 @@ from math import prod
 
 from npusim.schedule.plans import LoopNest, Tiled
 from npusim.schedule.routines import build_routine
-from npusim.timing.costs import Costs
+from npusim.timing.costs import CostModel
 from npusim.timing.events import Timer
 
 
@@ -22,11 +22,11 @@ def plans(sizes, cores, unit):
 
 def fewest_cycles(program, unit=1):
     (step,), target = program.steps, program.target
-    costs = Costs(step.task, target)
+    model = CostModel(step.task.pipeline, target)
     sizes = {name: dim.size for name, dim in step.task.pipeline.tiling.dims.items()}
     routines = (build_routine(step.task, plan, target) for plan in plans(sizes, target.cores, unit))
     return min(
-        Timer(costs, routine, {}).outcome().cycles
+        Timer(model, step.task, routine, {}).time().cycles
         for routine in routines
         if all(
             routine.bytes_in(name) <= getattr(target, name).bytes for name in ("scratchpad", "accumulator")

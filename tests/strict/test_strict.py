@@ -213,7 +213,7 @@ def test_any_two_buffers_that_overlap_are_caught():
 
 def test_a_buffer_over_a_tensor_on_chip_is_caught():
     program = two_layers()
-    (place,) = program.tiles.allocation.values()
+    ((_, place, _),) = program.tiles.allocation.values()
     for index, step in enumerate(program.tiles.steps):
         with pytest.raises(HazardError, match="race|overwritten"):
             run_changed(program, index, addresses={**step.addresses, "in1": place})

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npusim.ir.recipes import as_slices
+from npusim.ir.traits import is_view
 from npusim.ops import evaluate
 from npusim.ops.reference import constant_data
 from npusim.schedule import schedule
@@ -22,8 +23,9 @@ def replay(program, inputs, extents):
     def tensor(value):
         if value.recipe is not None:
             return constant_data(value)
-        if value not in tensors and program.tensors.base(value) is not value:
-            op = value.producer
+        if program.tensors.joins.copied.get(value.producer) == ():
+            return np.concatenate([*map(tensor, value.producer.operands)], value.producer.attrs["axis"])
+        if (op := value.producer) and is_view(op) and op not in program.tensors.working:
             source, attrs = tensor(op.operands[0]), op.attrs
             if op.kind == "slice":
                 axes = zip(attrs["starts"], attrs["sizes"], attrs["steps"])

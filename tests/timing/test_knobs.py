@@ -12,6 +12,17 @@ from tests.timing.toy import estimate, linear, weights
 
 # These decide what is legal or what is reported, and reach cycles only through the lowered graph.
 NOT_TIMING = ("name", "description", "sources", "calibration.", "energy.", "types.", "ops.", "stack")
+# test_machine.py works these out by hand.
+MACHINE = (
+    "shared.",
+    "flash.",
+    "output.",
+    "scratchpad.direct",
+    "dma.multicast",
+    "policy.prefetch_ops",
+    "policy.overlap_ops",
+    "policy.concat_in_place",
+)
 # These need work or keys of their own, and are tested in test_convolutions.py and test_mechanisms.py.
 ELSEWHERE = {
     "matrix.image_channels",
@@ -112,7 +123,8 @@ def baseline(index):
 
 
 @pytest.mark.parametrize(
-    "key", [key for key in target_keys() if not key.startswith(NOT_TIMING) and key not in NOT_TIMING_KEYS]
+    "key",
+    [key for key in target_keys() if not key.startswith(NOT_TIMING + MACHINE) and key not in NOT_TIMING_KEYS],
 )
 def test_the_key_changes_cycles(key):
     target = load_target("generic", {key: CHANGES[key]})

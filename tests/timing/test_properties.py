@@ -10,33 +10,56 @@ from npusim.target import flatten, load_target
 from npusim.target.strategies import targets
 from npusim.tiles import Command, unroll
 from npusim.timing import time_program
-from npusim.timing.clock import PORT, TICK, Clock, Event, Repeat, cycles_of
-from npusim.timing.costs import Costs
-from npusim.timing.events import make_event
+from npusim.timing.clock import RESOURCES, TICK, Clock, Event, Repeat, cycles_of
+from npusim.timing.costs import CostModel
+from npusim.timing.events import Timer, make_event
+from npusim.timing.timeline import Progress
 from tests.schedule.workloads import ONE_OP, short_extents, workloads
 
 
+def positions(body, outer=()):
+    """For each command, its place in each body around it, with the loop that opens there."""
+    for index, item in enumerate(body):
+        if isinstance(item, Command):
+            yield id(item), (*outer, (index, None))
+        else:
+            yield from positions(item.body, (*outer, (index, item)))
+
+
+def in_rounds(step, instructions, extents):
+    """The instructions that cores run together, in order: those of one command in the same iterations."""
+    tiling, places, rounds = step.task.pipeline.tiling, dict(positions(step.routine.body)), defaultdict(list)
+    for one in instructions:
+        when = []
+        for index, loop in places[id(one.command)]:
+            first = loop and tiling.needed(loop.dim, one.ranges, extents).start // loop.step
+            when += [index, loop and (one.ranges[loop.dim].start // loop.step - first) // loop.cores]
+        rounds[tuple(x or 0 for x in when)].append(one)
+    return [rounds[when] for when in sorted(rounds)]
+
+
 def unrolled_timing(program, extents):
-    """The cycles and the DRAM traffic, from one event for each concrete instruction."""
-    by_step = defaultdict(lambda: defaultdict(list))
+    """The cycles and the DRAM traffic, from the concrete instructions of every core."""
+    by_step, progress = defaultdict(list), Progress(program.target)
     for instruction in unroll(program, extents):
-        by_step[instruction.step][instruction.core].append(instruction)
-    now = traffic = slack = 0
+        by_step[instruction.step].append(instruction)
+    now = traffic = 0
     for index, step in enumerate(program.steps):
-        costs, routine, lead = Costs(step.task, program.target), step.routine, slack * step.prefetch
-        tiling, gate = step.task.pipeline.tiling, (lead + int(program.target.launch_cycles)) * TICK["launch"]
-        clocks = [Clock(list(routine.tokens.values()), gate, lead > 0) for _ in range(routine.cores)]
-        for core, instructions in by_step[index].items():
-            for one in instructions:
+        pipeline, lead = step.task.pipeline, progress.lead(step.prefetch, step.overlap)
+        timer = Timer(CostModel(pipeline, program.target), step.task, step.routine, extents)
+        clock, tiling = timer.clock(lead), pipeline.tiling
+        for together in in_rounds(step, by_step[index], extents):
+            command, tiles, seen = together[0].command, [], set()
+            for one in together:
+                place = tuple(map(one.ranges.get, command.dims(pipeline)))
                 shapes = {x: list(map(len, tiling.box(x, one.ranges, extents))) for x in tiling.axes}
-                cost = costs.cost(one.command, shapes.get, routine.cores)
-                clocks[core].issue(make_event(one.command, one.queue, cost, list(routine.tokens)))
-                traffic += cost.dram_bytes
-        end = cycles_of(max(max(clock.done) for clock in clocks))
-        slack = min(
-            end - lead, *(end - cycles_of(clock.done[queue]) for clock in clocks for queue in (0, PORT))
-        )
-        now += end - lead
+                tiles.append((shapes.get, place not in seen, 1))
+                seen.add(place)
+            cost = timer.cost(command, tiles)
+            clock.issue(make_event(command, cost, list(step.routine.tokens)))
+            traffic += dict(cost.traffic).get("dram", 0)
+        now += max(0, cycles_of(max(clock.done)) - lead.longest)
+        progress.advance(timer.time(lead))
     return now, traffic
 
 
@@ -56,7 +79,7 @@ def pipelines(draw):
     def event(queue, cause, waits, signals):
         work, latency = draw(st.integers(40, 43)), draw(st.sampled_from([0, 9, 300]))
         times = latency * TICK["latency"], 0, work * TICK[cause]
-        return Event(queue, waits, signals, *times, False, None, 0, Command("sync"))
+        return Event(queue, waits, signals, *times, (), None, 0, Command("sync"))
 
     inner = [event(1, "dma", (1,), (0,)), event(3, "matrix", (0, 3), (1, 2)), event(4, "vector", (2,), (3,))]
     outer = [Repeat(draw(st.integers(1, 400)), inner), event(draw(st.integers(1, 4)), "dma", (), ())]
@@ -66,7 +89,7 @@ def pipelines(draw):
 @given(pipelines())
 def test_skipping_iterations_is_exact(pipeline):
     tokens, (loop, last), times = pipeline
-    folded, plain = Clock(tokens, 0, False), Clock(tokens, 0, False)
+    folded, plain = (Clock(tokens, [0] * 5, [0] * len(RESOURCES)) for _ in range(2))
     folded.run([Repeat(times, [loop, last])])
     plain.run([*loop.body * loop.times, last] * times)
     assert folded.done == plain.done
@@ -77,11 +100,13 @@ def test_engines_keep_to_their_floors_and_the_parts_add_up(graph, target):
     report = time_program(schedule(graph, target), short_extents(graph))
     assert report.cycles == sum(op.cycles for op in report.ops)
     assert report.cycles >= report.dram_bytes / target.dram_bytes_per_cycle
+    for engine in ("matrix", "vector"):
+        assert report.cycles >= sum(getattr(op, f"{engine}_cycles") for op in report.ops)
     assert report.fits is not False
     for op in report.ops:
         assert min(op.busy_cycles, *op.stalls.values(), 0) == 0
         assert op.busy_cycles + sum(op.stalls.values()) == op.cycles
-        assert op.cycles >= max(op.matrix_cycles, op.vector_cycles)
+        assert op.cycles >= max(op.matrix_cycles, op.vector_cycles) or target.policy.overlap_ops
         assert op.dma_cycles >= op.dram_bytes / target.dram_bytes_per_cycle - 1e-6
         assert not op.macs or op.matrix_cycles >= op.macs / target.macs_per_cycle(op.mac_type)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import lcm
 from typing import Any
 
@@ -75,6 +76,16 @@ class Tiling:
             attrs = {**self.anchor.attrs, "raw": True}
             self.accumulator = Builder().emit(self.anchor.kind, self.anchor.operands, attrs).result
             self.axes[self.accumulator] = self.axes[self.anchor.result]
+
+    @cached_property
+    def windows(self) -> dict[str, list[tuple[Window, int]]]:
+        """For each dimension, the distinct ways in which axes follow it, each with that axis's size."""
+        found: dict[str, dict[tuple[Window, int], None]] = {dim: {} for dim in self.dims}
+        for value, axes in self.axes.items():
+            for size, axis in zip(value.shape, axes):
+                if axis:
+                    found[axis.dim][axis, size] = None
+        return {dim: list(pairs) for dim, pairs in found.items()}
 
     def dims_of(self, value: Value) -> frozenset[str]:
         return frozenset(axis.dim for axis in self.axes[value] if axis)

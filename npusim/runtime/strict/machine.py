@@ -12,11 +12,12 @@ from npusim.ir import Data, Graph, Value, resolve_extents
 from npusim.quant import Quantised
 from npusim.runtime.executable import Executable
 from npusim.runtime.ports import Port, check_input_names
-from npusim.runtime.strict.memory import Memory
+from npusim.runtime.strict.memory import Contents
 from npusim.runtime.strict.order import Issued, Order
 from npusim.runtime.strict.stores import Stores
 from npusim.runtime.strict.tensors import TensorStore
-from npusim.tiles import TensorBox, Tile, TileProgram, unroll
+from npusim.target.memories import memories
+from npusim.tiles import Place, TensorBox, Tile, TileProgram, unroll
 
 
 def run_strictly(
@@ -58,17 +59,24 @@ class _Machine:
 
     def __init__(self, program: TileProgram, tensors: TensorStore | None, threads: int | None) -> None:
         self.program, self.tensors, self.threads = program, tensors, threads
-        target = program.target
-        sizes = {"scratchpad": target.scratchpad.bytes, "accumulator": target.accumulator.bytes}
-        self.cores = [{name: Memory(size) for name, size in sizes.items()} for _ in range(target.cores)]
+        target, reach = program.target, max((max(step.prefetch, 1) for step in program.steps), default=1)
+        self.memories = {
+            name: [
+                Contents(memory.bytes, reach) for _ in range(target.cores if memory.scope == "core" else 1)
+            ]
+            for name, memory in memories(target).items()
+            if memory.on_chip
+        }
+        self.readers: dict[Value, Issued] = {}
+        """The last to read each tensor, which an update in place must wait for."""
         self.executables: dict[Graph, Executable] = {}
         self.resident: set[Value] = set()
 
     def run(self, extents: Mapping[str, int]) -> None:
         program, order, dying = self.program, Order(self.program), defaultdict(list)
-        for value, life in program.tensors.lifetimes.items():
-            if value not in program.tensors.outputs:
-                dying[life[-1]].append(value)
+        for value in (result for step in program.steps for result in step.op.results):
+            if (base := program.tensors.base(value)) not in program.tensors.outputs:
+                dying[program.tensors.lifetimes[base][-1]].append(value)
         batches = groupby(unroll(program, extents), key=lambda instruction: instruction.step)
         number, instructions = next(batches, (-1, ()))
         for index, step in enumerate(program.steps):
@@ -100,20 +108,18 @@ class _Machine:
         if isinstance(source, Tile):
             if not source.type.size:
                 return np.zeros(source.type.shape, source.type.dtype.numpy)
-            memory = self.cores[event.instruction.core][source.place.memory]
-            return memory.read(event, source.place, (event.instruction.step, source))
-        base = self.program.tensors.base(source.value)
-        if (
-            base in self.program.tensors.lifetimes
-            and self.program.tensors.lifetimes[base].start > event.settled
-        ):
-            assert base.producer
+            return self._own(event, source.place).read(event, source.place, (event.instruction.step, source))
+        layouts = self.program.tensors
+        base, writer = layouts.base(source.value), layouts.last_writers.get(source.value, -1)
+        if writer > max(event.settled, -1):
             raise HazardError(
-                f"race: {event} reads '{base.name}' while op '{base.producer.name}' may be writing it"
+                f"race: {event} reads '{base.name}' while op '{layouts.working[writer].name}' may be writing it"
             )
+        if not self.program.steps[event.instruction.step].task.in_place:
+            self.readers[base] = event
         if source.allocated and base.type.size:
-            for core in self.cores:
-                core[source.allocated.memory].read(event, source.allocated, base)
+            for memory in self.memories[source.allocated.memory]:
+                memory.read(event, source.allocated, base)
         return self.tensors and self.tensors.read(source.value, source.box)
 
     def _write(self, event: Issued, destination: Tile | TensorBox, data: Data) -> None:
@@ -124,16 +130,21 @@ class _Machine:
                 raise HazardError(
                     f"overrun: {event} writes {place.stop - place.start:,} bytes to a slot of {slot:,}"
                 )
-            self.cores[event.instruction.core][place.memory].write(event, place, (step, destination), data)
+            self._own(event, place).write(event, place, (step, destination), data)
             return
         value, allocated = destination.value, destination.allocated
-        if allocated and value.type.size:
-            for core in self.cores:
-                claim = (
-                    core[allocated.memory].share if value in self.resident else core[allocated.memory].write
-                )
-                claim(event, allocated, value)
-            self.resident.add(value)
+        base, running = self.program.tensors.base(value), self.program.steps[event.instruction.step]
+        if running.task.in_place and (reader := self.readers.get(running.op.operands[0])):
+            event.must_follow(reader, f"the state '{running.op.operands[0].name}'")
+        if allocated and base.type.size:
+            for memory in self.memories[allocated.memory]:
+                (memory.share if base in self.resident else memory.write)(event, allocated, base)
+            self.resident.add(base)
         self.stores.add(event, value, destination.box)
         if self.tensors:
             self.tensors.write(value, destination.box, data)
+
+    def _own(self, event: Issued, place: Place) -> Contents:
+        if place.memory not in self.memories:
+            raise HazardError(f"overrun: {event} uses the {place.memory}, and the target has none")
+        return self.memories[place.memory][event.instruction.core]

@@ -1,4 +1,4 @@
-"""One on-chip memory of one core: what each range of bytes holds, and who last used it."""
+"""One on-chip memory: what each range of bytes holds, and who last used it."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,13 +24,14 @@ def _describe(place: Place) -> str:
     return f"bytes {place.start:,} to {place.stop:,} of the {place.memory}"
 
 
-class Memory:
-    def __init__(self, size: int | None) -> None:
-        self._size = size
+class Contents:
+    def __init__(self, size: int, reach: int) -> None:
+        """`reach` is the most steps that any instruction runs ahead."""
+        self._size, self._reach = size, reach
         self._spans: list[_Span] = []
 
     def write(self, event: Issued, place: Place, label: object, data: Any = None) -> None:
-        if place.start < 0 or (self._size is not None and place.stop > self._size):
+        if place.start < 0 or place.stop > self._size:
             raise HazardError(f"overrun: {event} writes {_describe(place)}, which has {self._size:,}")
         kept = []
         for span in self._spans:
@@ -72,9 +73,9 @@ class Memory:
             f"overwritten memory: {event} uses {_describe(place)}, which hold other data, from {writer}"
         )
 
-    @staticmethod
-    def _long_done(span: _Span, event: Issued) -> bool:
+    def _long_done(self, span: _Span, event: Issued) -> bool:
         """Whether every use is so far back that not even a prefetch could overlap it."""
         return all(
-            user.instruction.step < event.instruction.step - 1 for user in (span.writer, *span.users.values())
+            user.instruction.step < event.instruction.step - self._reach
+            for user in (span.writer, *span.users.values())
         )

@@ -12,7 +12,7 @@ from npusim.quant import Quantised
 class TensorStore:
     def __init__(self, inputs: Mapping[Value, Data]) -> None:
         self._data = dict(inputs)
-        self._borrowed: dict[Value, Data] = {}  # constants and views, for one step
+        self._borrowed: dict[Value, Data] = {}  # constants, views and joins, for one step
 
     def whole(self, value: Value) -> Data:
         if value in self._data:
@@ -50,4 +50,4 @@ class TensorStore:
         assert op
         reference = definition(op.kind).reference
         assert reference
-        return np.asarray(reference(op, self.whole(op.operands[0])))
+        return np.asarray(reference(op, *map(self.whole, op.operands)))
