@@ -16,7 +16,7 @@ import numpy as np
 
 from npusim.ir import Array, Op, Value
 from npusim.ops.tiling import SUMMED, visible_keys
-from npusim.schedule.candidates import Candidates, grains
+from npusim.schedule.candidates import Candidates
 from npusim.schedule.routines import direct_values, memory_of, slot_bytes, transfers
 from npusim.target.memories import constant_memory
 from npusim.tiles.stages import Stage
@@ -75,7 +75,7 @@ class Forecast:
         self.buffers = np.array(buffers, float)[:, None, None]
         self.shape = len(buffers), len(orders), table.rows
         self._shape_of = cache(lambda value: tile_shape(self.pipeline.tiling, value, table.steps))
-        self._times, self._transfer, self._bytes = (
+        self._again, self._transfer, self._bytes = (
             cache(self._repeats),
             cache(self._moved),
             cache(self._buffer),
@@ -182,7 +182,20 @@ class Forecast:
         )
 
     def _run(self, stage: Stage) -> _Node:
-        return self._node(self.model.run(stage, self._shape_of), stage.dims, stage.engine == "matrix")
+        cost, steps = self.model.run(stage, self._shape_of), self.table.steps
+        ragged = [dim for dim in stage.dims if np.any(self._last_share[dim] < 1)]
+        if stage.engine != "matrix" or not ragged:
+            return self._node(cost, stage.dims, self._last_share)
+        # The array pads a short last tile, so it is costed for itself: all dimensions in one table.
+        lasts = {
+            dim: np.concatenate([np.rint(step * self._last_share[dim]) if dim == x else step for x in ragged])
+            for dim, step in steps.items()
+        }
+        work = self.model.run(stage, cache(lambda value: tile_shape(self.pipeline.tiling, value, lasts))).work
+        shares = np.broadcast_to(work, len(ragged) * self.table.rows).reshape(len(ragged), -1) / larger(
+            cost.work, 1
+        )
+        return self._node(cost, stage.dims, self._last_share | dict(zip(ragged, shares)))
 
     def _moved(self, queue: str, name: str, storage: Storage) -> _Node:
         value = self.pipeline.values[name]
@@ -191,11 +204,14 @@ class Forecast:
         cores = prod((count for dim, count in self.table.cores.items() if dim not in dims), start=distinct)
         boxes = [Boxes(self._shape_of(value), distinct, cores)]
         multicast = self.model.target.dma.multicast and queue != "store"
-        return self._node(self.model.transfer(queue, value, storage, boxes, multicast), dims, False)
+        return self._node(
+            self.model.transfer(queue, value, storage, boxes, multicast), dims, self._last_share
+        )
 
-    def _node(self, cost: CommandCost, dims: frozenset[str], on_array: bool) -> _Node:
-        times = self._times(dims, on_array)
-        last = prod((self._last_share[on_array][dim] for dim in dims), start=cost.work)
+    def _node(self, cost: CommandCost, dims: frozenset[str], shares: Mapping[str, Count]) -> _Node:
+        """A ragged last tile counts as the share of a whole one that it costs."""
+        times = prod((self._trips[dim] - 1 + shares[dim] for dim in dims), start=self._again(dims))
+        last = prod((shares[dim] for dim in dims), start=cost.work)
         totals = {resource: times * cycles for resource, cycles in cost.demands()}
         totals[cost.queue] = totals[cost.queue] - cost.gap  # the first transfer's is part of its latency
         return _Node(cost, times, cost.work, last, (times - 1) * cost.work, totals)
@@ -209,15 +225,14 @@ class Forecast:
         tiling, (steps, cores) = self.pipeline.tiling, self.table
         self._trips: dict[str, Count] = {}
         self._mean_cores: dict[str, Count] = {}
-        self._last_share: tuple[dict[str, Count], ...] = {}, {}
-        """The last tile as a share of the others: by size, and by passes through the array."""
-        for name, grain in grains(tiling, self.model.target).items():
-            tiles, step = int(tiling.dims[name].size) / steps[name], steps[name]
+        self._last_share: dict[str, Count] = {}
+        """The size of the busiest core's last tile, as a share of the others'."""
+        for name, dim in tiling.dims.items():
+            tiles = int(dim.size) / steps[name]
             before = np.ceil(np.ceil(tiles) / cores[name]) - 1
             last = np.minimum(tiles - before * cores[name], 1)
             self._trips[name], self._mean_cores[name] = before + 1, tiles / (before + last)
-            self._last_share[False][name] = last
-            self._last_share[True][name] = np.ceil(last * step / grain - 1e-9) / np.ceil(step / grain)
+            self._last_share[name] = last
         self._loops = {name: trips > 1 for name, trips in self._trips.items()}
         if tiling.band:
             self._skip_hidden_keys(tiling.band)
@@ -232,15 +247,10 @@ class Forecast:
         first, stop = visible_keys(band, starts, np.minimum(starts + rows, queries), self.pipeline.capacities)
         covered = np.minimum(np.ceil(stop / keys), length / keys) - np.floor(first / keys)
         self._trips[SUMMED], self._mean_cores[SUMMED] = np.mean(covered, axis=0), 1
-        for last in self._last_share:
-            last[SUMMED] = 1
+        self._last_share[SUMMED] = 1
 
-    def _repeats(self, dims: frozenset[str], on_array: bool) -> Count:
-        """How often something that depends on `dims` is done, when it is hoisted as far as it can be.
-
-        A ragged last tile counts as the fraction that it is.
-        """
-        own = prod(self._trips[dim] - 1 + self._last_share[on_array][dim] for dim in dims)
+    def _repeats(self, dims: frozenset[str]) -> Count:
+        """How often each tile along `dims` comes round, when its command is hoisted as far as it can be."""
         again = []
         for order in self.orders:
             times: Count = 1
@@ -252,8 +262,8 @@ class Forecast:
                     times = times * np.where(inside, self._trips[dim], 1)
             again.append(times)
         if not any(isinstance(times, np.ndarray) for times in again):
-            return own
-        return own * np.stack(np.broadcast_arrays(*again))
+            return 1
+        return np.stack(np.broadcast_arrays(*again))
 
 
 def _totals(nodes: Iterable[_Node]) -> dict[str, Count]:
