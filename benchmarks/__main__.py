@@ -1,4 +1,4 @@
-"""Races npusim with ONNX Runtime, onnxruntime-genai and llama.cpp, and prints a Markdown table."""
+"""Races npusim with other CPU runtimes, and prints a Markdown table."""
 
 import argparse
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-SUITES = ("decoders", "matmul", "models", "ops", "system")
+SUITES = ("cnns", "decoders", "matmul", "models", "ops", "system")
 
 
 def main() -> None:
@@ -18,6 +18,14 @@ def main() -> None:
     parser.add_argument("--threads", type=int, nargs="+", default=(1, 2))
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10_000), help="of the drawn shapes")
     parser.add_argument("--peers", type=Path, default=Path(".peers"), help="where peers and models are kept")
+    parser.add_argument(
+        "--networks",
+        type=Path,
+        nargs="+",
+        default=[],
+        metavar="FILE",
+        help="ONNX and TFLite files for `cnns`",
+    )
     parser.add_argument("--avx2", action="store_true", help="build our kernels and llama.cpp for AVX2 alone")
     options = parser.parse_args()
     if options.avx2:
@@ -26,7 +34,7 @@ def main() -> None:
     from benchmarks.peers import Peers
     from npusim.kernels.isa import current_isa, host
 
-    peers = Peers(options.peers.absolute(), options.avx2)
+    peers = Peers(options.peers.absolute(), options.avx2, options.networks)
     print(f"{host.cpu_name()}, {host.cores()} cores, {current_isa().name} kernels, seed {options.seed}\n")
     print("| Work | Threads | Against | Speed | Goal | Met | Measured |\n|---|---|---|---|---|---|---|")
     for suite in options.suites:

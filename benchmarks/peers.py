@@ -17,7 +17,7 @@ from benchmarks.contest import Row, median_seconds, race, require_agreement
 from npusim.ir import Array
 
 ROOT = Path(__file__).parent.parent
-PACKAGES = ["onnxruntime", "onnxruntime-genai", "llama-cpp-python", "gguf"]
+PACKAGES = ["onnxruntime", "onnxruntime-genai", "llama-cpp-python", "gguf", "ai-edge-litert"]
 EXPORTERS = ["torch==2.13.0", "transformers", "onnx", "onnx-ir", "onnxscript"]
 
 
@@ -38,12 +38,12 @@ class Peer:
 
 
 class Peers:
-    def __init__(self, folder: Path, avx2: bool) -> None:
+    def __init__(self, folder: Path, avx2: bool, networks: list[Path]) -> None:
         """Installs the peers if need be. llama.cpp is built from source, for this host or else for AVX2."""
-        self.folder = folder
+        self.folder, self.networks = folder, networks
         environment = folder / ("env-avx2" if avx2 else "env")
         self._python = environment / ("Scripts" if os.name == "nt" else "bin") / "python"
-        if not (stamp := environment / "installed").exists():
+        if not (stamp := environment / "installed-2").exists():
             print(f"Installing the peers in {environment}; this takes some minutes.", file=sys.stderr)
             venv.create(environment, with_pip=True)
             cpu = (
@@ -55,14 +55,21 @@ class Peers:
             pip = ["-m", "pip", "install", "--quiet", "--no-cache-dir", "--no-binary", "llama-cpp-python"]
             variables = os.environ | {"CMAKE_ARGS": f"{cpu} -DLLAVA_BUILD=OFF"}
             subprocess.run([self._python, *pip, *PACKAGES, *EXPORTERS], env=variables, check=True)
+            # Its only other dependency is a telemetry client, which running a model does not need.
+            subprocess.run([self._python, *pip, "--no-deps", "openvino"], check=True)
             stamp.touch()
 
-    def model(self, name: str) -> Path:
+    def model(self, name: str, *source: Path) -> Path:
         """A file or folder of `peer/export.py`, which is made once."""
         path = self.folder / "models" / name
         if not path.exists():
             print(f"Making {path}", file=sys.stderr)
-            command = [str(self._python), "-m", "benchmarks.peer.export", str(path.resolve())]
+            command = [
+                str(self._python),
+                "-m",
+                "benchmarks.peer.export",
+                *(str(x.resolve()) for x in (path, *source)),
+            ]
             subprocess.run(command, cwd=ROOT, stdout=sys.stderr, check=True)
         return path
 

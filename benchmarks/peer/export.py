@@ -57,20 +57,39 @@ def export_float(name: str, path: Path) -> None:
     torch.onnx.export(model, tuple(inputs.values()), str(path), **options)
 
 
+def export_drawn(source: Path, path: Path) -> None:
+    """A network with the weights that its file lacks drawn at random, at sizes that keep its values in range."""
+    import onnx
+
+    model, rng = onnx.load(source, load_external_data=False), np.random.default_rng(0)
+    norms = [node.input for node in model.graph.node if node.op_type.endswith("Normalization")]
+    near_one = {name for names in norms for name in (names[1], *names[4:])}  # gains and variances
+    for tensor in model.graph.initializer:
+        if tensor.data_location == tensor.EXTERNAL:
+            spread = (1.5 / np.prod(tensor.dims[1:])) ** 0.5 if len(tensor.dims) > 1 else 0.1
+            values = rng.normal(tensor.name in near_one, spread, tuple(tensor.dims)).astype(np.float32)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
+    onnx.save(model, path)
+
+
 def export_int8(source: Path, path: Path) -> None:
     """Dynamic for text, and QDQ for images. Weights keep 7 bits, since ONNX Runtime saturates on AVX2 with 8."""
+    import onnx
     from onnxruntime import quantization
 
     if source.stem == "bert":
         quantization.quantize_dynamic(source, path, reduce_range=True)
         return
 
+    (port,) = onnx.load(source).graph.input
+    shape = [axis.dim_value for axis in port.type.tensor_type.shape.dim]
+
     class Images(quantization.CalibrationDataReader):
-        images = iter(np.random.default_rng(0).standard_normal((4, 1, 3, 224, 224), np.float32))
+        images = iter(np.random.default_rng(0).standard_normal((4, *shape), np.float32))
 
         def get_next(self) -> Any:
             image = next(self.images, None)
-            return None if image is None else {"pixel_values": image}
+            return None if image is None else {port.name: image}
 
     options = {"per_channel": True, "reduce_range": True, "activation_type": quantization.QuantType.QUInt8}
     quantization.quantize_static(source, path, Images(), **options)
@@ -128,7 +147,7 @@ def export_genai(checkpoint: Path, path: Path) -> None:
     subprocess.run([*builder, *places, "--extra_options", "prune_lm_head=true"], check=True)
 
 
-def make(path: Path) -> Path:
+def make(path: Path, source: Path | None = None) -> Path:
     """`NAME.onnx`, `NAME.int8.onnx`, a checkpoint `NAME`, `NAME.gguf` or `NAME.genai`."""
     if path.exists():
         return path
@@ -142,14 +161,16 @@ def make(path: Path) -> Path:
             shutil.copy(
                 hf_hub_download(MINILM, f"onnx/model{'' if form == 'onnx' else '_quantized'}.onnx"), draft
             )
+        elif source and form == "onnx":
+            export_drawn(source, draft)
         elif form in ("", "onnx"):
             (export_float if form else export_checkpoint)(name, draft)
         elif form == "int8.onnx":
-            export_int8(make(path.with_name(f"{name}.onnx")), draft)
+            export_int8(make(path.with_name(f"{name}.onnx"), source), draft)
         else:
             {"gguf": export_gguf, "genai": export_genai}[form](make(path.with_name(name)), draft)
         return draft.rename(path)
 
 
 if __name__ == "__main__":
-    make(Path(sys.argv[1]))
+    make(*map(Path, sys.argv[1:]))

@@ -12,7 +12,17 @@ import numpy as np
 from benchmarks.contest import median_seconds
 
 
-class OnnxRuntime:
+class Network:
+    """A turn gives the seconds of one run."""
+
+    def outputs(self) -> Any:
+        raise NotImplementedError
+
+    def turn(self) -> float:
+        return median_seconds(self.outputs)
+
+
+class OnnxRuntime(Network):
     def __init__(self, model: str | bytes, inputs: dict[str, Any], threads: int) -> None:
         import onnxruntime
 
@@ -23,9 +33,41 @@ class OnnxRuntime:
     def outputs(self) -> Any:
         return self._session.run(None, self._inputs)
 
-    def turn(self) -> float:
-        session, inputs = self._session, self._inputs
-        return median_seconds(lambda: session.run(None, inputs))
+
+class OpenVino(Network):
+    def __init__(self, model: str, inputs: dict[str, Any], threads: int) -> None:
+        import openvino
+
+        # Left alone, it computes float models in bf16 where the CPU has that.
+        settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+        compiled = openvino.Core().compile_model(model, "CPU", {"PERFORMANCE_HINT": "LATENCY", **settings})
+        self._request, self._inputs = compiled.create_infer_request(), inputs
+
+    def outputs(self) -> Any:
+        return list(self._request.infer(self._inputs, share_inputs=True).values())
+
+
+class LiteRt(Network):
+    resolver = "AUTO"
+
+    def __init__(self, model: str, inputs: dict[str, Any], threads: int) -> None:
+        from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+        resolver = OpResolverType[self.resolver]
+        self._lite = lite = Interpreter(model, num_threads=threads, experimental_op_resolver_type=resolver)
+        lite.allocate_tensors()
+        self._inputs = [(port["index"], x) for port, x in zip(lite.get_input_details(), inputs.values())]
+        self._outputs = [port["index"] for port in lite.get_output_details()]
+
+    def outputs(self) -> Any:
+        for index, array in self._inputs:
+            self._lite.set_tensor(index, array)
+        self._lite.invoke()
+        return list(map(self._lite.get_tensor, self._outputs))
+
+
+class LiteRtReference(LiteRt):
+    resolver = "BUILTIN_REF"
 
 
 class Decoder:
@@ -104,9 +146,7 @@ def main() -> None:
     while sys.stdin.buffer.peek():
         method, arguments = pickle.load(sys.stdin.buffer)
         if method != "turn":
-            contestant = {"OnnxRuntime": OnnxRuntime, "LlamaCpp": LlamaCpp, "Genai": Genai}[method](
-                *arguments
-            )
+            contestant = globals()[method](*arguments)
         pickle.dump(contestant.turn() if method == "turn" else contestant.outputs(), answers)
         answers.flush()
 
