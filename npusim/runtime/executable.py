@@ -19,6 +19,7 @@ from npusim.runtime.execution.image import Image, Workspace
 from npusim.runtime.execution.team import MAX_THREADS
 from npusim.runtime.graph.flatten import flatten
 from npusim.runtime.planner import make_plan
+from npusim.runtime.planning.plan import Plan
 from npusim.runtime.planning.weights import Progress, make_weights
 from npusim.runtime.ports import Port, as_dict, check_input_names
 
@@ -95,7 +96,8 @@ class Executable:
         updates = set(graph.states.values())
         inputs = [Port(name, value.type, name in graph.states) for name, value in graph.inputs.items()]
         outputs = [Port(name, value.type) for name, value in graph.outputs.items() if name not in updates]
-        plan = make_plan(flatten(graph, _evaluate if self._fold else None), inputs, outputs)
+        evaluate = _evaluate if self._fold else None
+        plan = make_plan(Plan(flatten(graph, evaluate), evaluate), inputs, outputs)
         for slot, address in zip(plan.weights.values(), make_weights(list(plan.weights), threads, progress)):
             slot.value = address
         image = Image(

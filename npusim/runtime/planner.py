@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from npusim.ir import Graph, Op, Value
+from npusim.ir import Op, Value
 from npusim.runtime.graph.fusion import FusedOps, fuse, overwrites
 from npusim.runtime.lowering.registry import LOWERINGS
 from npusim.runtime.planning.plan import Plan
@@ -10,17 +10,17 @@ from npusim.runtime.planning.views import View
 from npusim.runtime.ports import Port
 
 
-def make_plan(graph: Graph, inputs: Sequence[Port], outputs: Sequence[Port]) -> Plan:
+def make_plan(plan: Plan, inputs: Sequence[Port], outputs: Sequence[Port]) -> Plan:
     """`outputs` leaves out those that update a state."""
-    plan, groups = Plan(graph), list(fuse(graph.ops))
+    graph, groups = plan.graph, list(fuse(plan.graph.ops))
     for port in inputs:
         plan.bind(graph.inputs[port.name], *_views(plan, port, graph.inputs[port.name]))
     for port in outputs:
         value = graph.outputs[port.name]
-        plan.homes.setdefault(value, _views(plan, port, value))
+        plan.destinations.setdefault(value, _views(plan, port, value))
         while value.producer and value.producer.kind == "reshape":
             value = value.producer.operands[0]
-            plan.homes.setdefault(value, _views(plan, port, value))
+            plan.destinations.setdefault(value, _views(plan, port, value))
     owners = _follow_states(plan, groups)
 
     for group in groups:

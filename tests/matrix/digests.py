@@ -46,6 +46,12 @@ def results():
         x = draw(rng, (1, 21, 7, 9), dtype)
         yield f"conv {dtype}", run("conv", x, draw(rng, (70, 21, 3, 3), dtype), **window)
         yield f"depthwise {dtype}", run("conv", x, draw(rng, (21, 1, 3, 3), dtype), groups=21, **window)
+        for size, step in ((3, 1), (5, 2)):
+            place = {**window, "strides": (step, step)}
+            yield (
+                f"depthwise {size} {dtype}",
+                run("conv", x, draw(rng, (21, 1, size, size), dtype), groups=21, **place),
+            )
     for cache in ("f32", activation_format(16)):
         q, (k, v) = draw(rng, (1, 3, 31, 40)), (draw(rng, (1, 1, 83, 40), cache) for _ in "kv")
         yield f"attention {cache}", run("attention", q, k, v, scale=0.2, causal=True, key_block=50)

@@ -3,7 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from npusim.ir import F32
+from npusim.ir import F32, Builder
+from npusim.runtime import Executable
 from tests.matrix.cases import EPSILON, assert_same_bits, assert_within, draw, reference, run, seeds
 
 
@@ -92,3 +93,30 @@ def test_signed_pixels_without_a_fill_are_padded_with_zeros(shift):
     rng, attrs = np.random.default_rng(0), {"strides": (1, 1), "pads": (1, 2, 1, 0), "dilations": (1, 1)}
     x, w = draw(rng, (1, 4, 6, 6), "i8"), draw(rng, (16, 4, 3, 3), "i8") >> shift
     np.testing.assert_array_equal(run("conv", x, w, constant=(1,), **attrs), reference("conv", x, w, **attrs))
+
+
+@settings(max_examples=60)
+@given(
+    seeds,
+    st.sampled_from([(3, 3, 1), (3, 3, 2), (5, 5, 1), (2, 5, 2), (7, 7, 1), (6, 4, 3)]),
+    st.sampled_from([5, 16, 40, 170]),
+    st.integers(1, 30),
+    st.sampled_from([("f32", "f32"), ("i8", "i8"), ("u8", "i8"), ("u8", "u8")]),
+    st.booleans(),
+)
+def test_depthwise_with_channels_last_has_the_bits_of_each_channel_alone(
+    rng, shape, channels, width, dtypes, resume
+):
+    *window, step = shape
+    attrs = {"strides": (step, step), "pads": (3, 3, 2, 3), "dilations": (1, 1), "resume": resume}
+    x, w = draw(rng, (2, 6, width, channels), dtypes[0]), draw(rng, (channels, 1, *window), dtypes[1])
+    b, fill = Builder(), draw(rng, (), dtypes[0])
+    pixels = b.transpose(b.input("x", x.shape, dtypes[0]), perm=(0, 3, 1, 2))
+    operands = pixels, b.constant(w), b.constant(fill)
+    plain = b.conv(*operands, groups=channels, **{**attrs, "resume": False})
+    start = [draw(rng, plain.shape, plain.dtype)] if resume else []
+    y = b.conv(*operands, *map(b.constant, start), groups=channels, **attrs)
+    got = Executable(b.build({"y": y})).run({"x": x})["y"]
+    for c in (slice(0, 1), slice(channels // 2, channels // 2 + 1), slice(-1, None)):
+        alone = run("conv", x.transpose(0, 3, 1, 2)[:, c], w[c], fill, *(s[:, c] for s in start), **attrs)
+        assert_same_bits(got[:, c].copy(), alone)

@@ -1,7 +1,9 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
-from npusim.ir import Builder, DType
+from npusim.ir import F32, I8, U8, Builder, DType
 from npusim.kernels.elementwise.chains import CHAINS
 from npusim.runtime import Executable
 from npusim.runtime.planning import selection
@@ -51,6 +53,8 @@ def test_a_value_that_is_read_again_is_not_swallowed(agrees):
     b = Builder()
     x = b.input("x", (5, 40))
     kept, shared = b.mul(x, 3), b.mul(x, 5)
+    twice = b.mul(x, 7)
+    agrees(b.build({"twice": b.add(twice, twice)}))
     agrees(b.build({"kept": kept, "y": b.add(kept, x), "z": b.sub(b.add(shared, x), shared)}))
 
 
@@ -60,3 +64,24 @@ def test_a_chain_keeps_the_order_of_a_maximum_of_zeros():
     outputs = {"chained": b.max(0, b.add(x, y)), "alone": b.max(0, x)}
     got = Executable(b.build(outputs)).run(dict.fromkeys("xy", np.full(3, -0.0, np.float32)))
     assert got["chained"].tobytes() == got["alone"].tobytes()
+
+
+@pytest.mark.parametrize("dtype", [I8, U8])
+def test_a_function_of_bytes_becomes_a_table_with_the_same_bits(dtype):
+    def swish_of(codes):
+        b = Builder()
+        zero = b.scalar(3, dtype)
+        x = b.dequantize_linear(b.input("x", codes.shape, dtype), b.scalar(0.05, F32), zero)
+        gate = b.dequantize_linear(
+            b.quantize_linear(b.sigmoid(x), b.scalar(0.01, F32), zero), b.scalar(0.01, F32), zero
+        )
+        graph = b.build({"y": b.quantize_linear(b.mul(x, gate), b.scalar(0.03, F32), zero)})
+        return Executable(graph).run({"x": codes})["y"]
+
+    every = np.arange(dtype.range[0], dtype.range[1] + 1).astype(dtype.numpy)
+    picks = np.random.default_rng(0).integers(0, 256, (70, 83))
+    direct = swish_of(every)  # too few to repay a table
+    with mock.patch.object(selection, "_tabulated", wraps=selection._tabulated) as tabulated:
+        np.testing.assert_array_equal(swish_of(every[picks]), direct[picks])
+    assert tabulated.call_count == 1
+    assert len(set(direct)) > 50

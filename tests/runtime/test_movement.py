@@ -159,3 +159,27 @@ def test_padding_a_constant_is_not_repeated_in_each_run(agrees):
     graph = b.build({"y": b.add(b.input("x", (100,)), padded)})
     agrees(graph, tolerance=1e-7)
     assert len(Executable(graph).profile({"x": np.zeros(100, np.float32)})) == 1
+
+
+@pytest.mark.parametrize("dtype", [F32, I8])
+def test_branches_are_made_inside_their_concatenation_with_channels_last(agrees, draw, dtype):
+    b, rng = Builder(), np.random.default_rng(0)
+    place = {"strides": (1, 1), "pads": (0, 0, 0, 0), "dilations": (1, 1)}
+
+    def layer(x, filters):
+        return b.convert(b.conv(x, b.constant(draw(rng, (filters, x.shape[1], 1, 1), dtype)), **place), dtype)
+
+    x = b.transpose(b.input("x", (2, 9, 11, 20), dtype), perm=(0, 3, 1, 2))
+    first, second = layer(x, 32), layer(x, 20)
+    inner = b.concat(first, b.neg(second), axis=1)
+    graph = b.build({"y": layer(b.concat(inner, layer(first, 16), axis=1), 24)})
+    agrees(graph, tolerance=1e-5)
+    steps = Executable(graph).profile({"x": draw(rng, (2, 9, 11, 20), dtype)}, runs=1)
+    assert not [step for step in steps if "concat" in step.op]
+
+
+def test_a_part_that_is_joined_twice_or_elsewhere_too(agrees):
+    b = Builder()
+    x = b.neg(b.input("x", (5, 40)))
+    y = b.abs(x)
+    agrees(b.build({"twice": b.concat(x, y, x, axis=1), "again": b.concat(y, x, axis=0), "sum": b.add(x, y)}))

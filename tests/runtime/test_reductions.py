@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npusim.ir import BF16, F16, F32, I8, I32, I64, U8, Builder, Extent, decomposition
+from npusim.ir import BF16, F16, F32, I8, I32, I64, U8, Builder, DType, Extent, decomposition
 from npusim.ops.idioms import sliced
 from npusim.runtime import Executable
 
@@ -190,3 +190,15 @@ def test_norms_of_short_rows_read_a_state_as_it_was_before_its_update():
     x, row = rng.standard_normal((4, 64), np.float32), rng.standard_normal((1, 64), np.float32)
     found = Executable(graph).run({"state": x.copy(), "row": row})["after"]
     np.testing.assert_allclose(found, ((x - x.mean(0)) / np.sqrt(x.var(0) + 1e-5)).T, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8", "int64"])
+@pytest.mark.parametrize("length", [5, 16, 49, 200])
+def test_interleaved_rows_get_the_bits_of_contiguous_ones(dtype, length):
+    data, b = (np.random.default_rng(0).standard_normal((2, length, 37)) * 50).astype(dtype), Builder()
+    across = b.transpose(b.input("across", data.shape, DType.of(data.dtype)), perm=(0, 2, 1))
+    along = b.input("along", across.shape, across.dtype)
+    for kind in ("sum", "max"):
+        graph = b.build({x.name: b.reduce(x, kind=kind, axis=2) for x in (across, along)})
+        first, second = Executable(graph).run({"across": data, "along": data.swapaxes(1, 2)}).values()
+        assert first.tobytes() == second.tobytes()

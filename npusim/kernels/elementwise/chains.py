@@ -36,7 +36,7 @@ def _linear_codes(dtype: str) -> Iterator[Term]:
         (operand(name, dtype).to("f32") - zero) * scale for name, zero, scale in (("x", A, B), ("y", C, D))
     )
     for steps in (
-        ((i - J).to("f32") * A + B) / C,
+        ((i + J).to("f32") * A + B) / C,
         (i + J).to("f32") * A,
         (x + y) / E,
         (x + c) / D,
@@ -58,15 +58,9 @@ def _fixed_point(rounding: str) -> Iterator[Term]:
 
 def _sums() -> Iterator[Term]:
     """From the sums of an integer product to floats."""
-    scaled = (i - j).to("f32") * a
-    yield from (
-        scaled + b + c,
-        scaled + b,
-        scaled,
-        (i + j).to("f32") * a,
-        i.to("f32") * a + b,
-        i.to("f32") * a,
-    )
+    for sums in (i - j, i + j, i):
+        scaled = sums.to("f32") * a
+        yield from (scaled + b + c, scaled + b, scaled)
 
 
 CHAINS = (

@@ -88,5 +88,5 @@ for _rounding in ROUNDINGS:
     define("apply_scale", partial(_apply_scale, rounding=_rounding), _takes, "i32", 1, rounding=_rounding)
 for _dtype, _least in (("i8", -128), ("u8", 0)):
     for _to in ("i8", "u8", "i16", "u16", "i32"):
-        define("table", partial(_look_up, least=_least, to=_to), [(_dtype, "i64")], _to, 1, to=_to)
+        define("table", partial(_look_up, least=_least, to=_to), [(_dtype, "i64")], _to, to=_to)
 define("table", _interpolate, [("i16", "i64")], "i32", 1, to="i32")

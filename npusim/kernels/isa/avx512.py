@@ -1,7 +1,8 @@
 """x86 with AVX-512 and its VNNI dot products."""
 
 from npusim.kernels.codegen.emitter import Ptr
-from npusim.kernels.codegen.vector import I16, I32, Kind, Val
+from npusim.kernels.codegen.vector import I16, U8, Kind, Val
+from npusim.kernels.isa import host
 from npusim.kernels.isa.avx2 import Avx2
 from npusim.kernels.isa.portable import Isa
 
@@ -22,15 +23,16 @@ class Vnni(Isa):
         )
 
     def gather(self, table: Ptr, indices: Val) -> Val:
-        """Bytes fit four registers, which two permutes search."""
-        if table.kind.bits > 8:
+        """Bytes fit four registers, which two of VBMI's permutes search."""
+        if table.kind.bits > 8 or "avx512vbmi" not in host.features():
             return super().gather(table, indices)
-        parts = [(table.cast(I32) + first).load(16) for first in range(0, 64, 16)]
+        wanted = indices.to(U8).shuffle(lane % indices.lanes for lane in range(64))
+        parts = [(table + first).load(64) for first in range(0, 256, 64)]
         low, high = (
-            indices.instruction("llvm.x86.avx512.vpermi2var.d.512", first, indices >> 2, second)
+            first.instruction("llvm.x86.avx512.vpermi2var.qi.512", first, wanted, second)
             for first, second in (parts[:2], parts[2:])
         )
-        return ((indices < 128).select(low, high) >> (indices << 3 & 24)).to(table.kind)
+        return (wanted < 128).select(low, high).shuffle(range(indices.lanes))
 
     def lookup(self, table: Val, indices: Val) -> Val:
         return table.instruction("llvm.x86.avx512.permvar.sf.512", table, indices)

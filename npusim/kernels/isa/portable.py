@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from npusim.kernels.codegen.emitter import Ptr
-from npusim.kernels.codegen.vector import I32, Kind, Val
+from npusim.kernels.codegen.vector import I8, I32, U8, Kind, Val
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,10 @@ class Isa:
     register_class: ClassVar[str] = ""  # of vectors, as a constraint of inline assembly
     multiplies_bytes: ClassVar[bool] = True  # exactly. Otherwise full bytes are widened to int16 first.
     nibble_sums: ClassVar[Kind] = I32  # what products of 4-bit codes are best added up in
+
+    def partner(self, weights: Kind) -> Kind:
+        """The bytes that these are multiplied by most quickly."""
+        return U8 if weights.signed == self.mixed_signs else I8
 
     def has_masks(self, kind: Kind) -> bool:
         """Whether one instruction loads or stores some of the lanes of a vector of this kind."""

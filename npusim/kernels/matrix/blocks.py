@@ -62,13 +62,14 @@ class Tile(NamedTuple):
         zero = self.e.const(0, self.corner.kind, self.e.lanes)
         return [[self.e.var(zero) for _ in range(self.width)] for _ in range(self.height)]
 
-    def load(self, written: Val | None = None) -> list[list[Var]]:
-        """The accumulators, or zeros if they have not been `written` yet."""
-        sums = self.zeros()
+    def load(self, written: Val | None = None, offsets: list[Val] | None = None) -> list[list[Var]]:
+        """The accumulators, or zeros if they have not been `written` yet, plus an offset for each column."""
+        sums = [list(map(self.e.var, offsets)) for _ in range(self.height)] if offsets else self.zeros()
         with nullcontext() if written is None else self.e.when(written):
             for r, row in enumerate(sums):
                 for v, total in enumerate(row):
-                    total.set(self.cell(r, v).load(self.e.lanes))
+                    held = self.cell(r, v).load(self.e.lanes)
+                    total.set(held + total if offsets else held)
         return sums
 
     def store(self, sums: list[list[Var]]) -> None:
@@ -154,15 +155,15 @@ class Block:
     ) -> Iterator[Stack]:
         """Loops that cover a strip with stacks, of `width` vectors if that is given.
 
-        With `narrow`, the tallest tile also comes in half its width, for a panel that is half empty.
+        With `narrow`, the tallest tile comes in every width, for a panel that is partly empty.
         """
         e, end = self.e, self.columns.min(strip + STRIP * self.e.lanes)
         for height, first, stop in row_ranges(e, self.rows, heights):
             full = width or tile_width(e.isa, height)
             for column in e.range(strip, end, full * e.lanes):
-                fits = end - column <= full // 2 * e.lanes
-                for half in e.either(fits) if narrow and height == heights[0] else [False]:
-                    yield Stack(column, full // 2 if half else full, height, first, stop)
+                needed, widths = (end - column).ceil_div(e.lanes), list(range(1, full + 1))
+                for vectors in e.switch(needed, widths, True) if narrow and height == heights[0] else [full]:
+                    yield Stack(column, vectors, height, first, stop)
 
     def tiles(self, stack: Stack) -> Iterator[tuple[Tile, list[Ptr]]]:
         """A loop that gives each tile, with its rows of the left matrix."""

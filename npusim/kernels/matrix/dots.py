@@ -32,7 +32,7 @@ class Dot:
     @property
     def partner(self) -> Kind:
         """How activations are stored where 128 may be added to them or taken from them."""
-        return U8 if self.activation == I8 and self.signed == self.isa.mixed_signs else self.activation
+        return self.isa.partner(I8 if self.signed else U8) if self.activation == I8 else I16
 
     @property
     def narrow(self) -> bool:

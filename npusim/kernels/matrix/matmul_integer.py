@@ -29,11 +29,7 @@ def integer_matmul(signed: bool) -> Kernel:
             for strip in block.strips():
                 for tile, rows, _, vectors, ahead in block.sites(strip, heights(dot), narrow=True):
                     right = [panel.cast(I32) + at for panel, at in vectors]
-                    excess = [totals.load(e.lanes) * bias.to(I32) for totals in right]
-                    sums = tile.load(block.resumed)
-                    for row in sums:
-                        for total, extra in zip(row, excess):
-                            total.set(total - extra)
+                    sums = tile.load(block.resumed, [x.load(e.lanes) * -bias.to(I32) for x in right])
                     for line in e.range(lines):
                         place = e.pointer(places, I32)[line]
                         left = [row.cast(dot.partner) + place for row in rows]

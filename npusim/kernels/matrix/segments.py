@@ -38,12 +38,9 @@ def segmented_matmul(e: Emitter, chunk: Val, scratch: Val, product: Product, bia
                 few = block.rows < _FEW_ROWS  # Then the next panel is prefetched line by line.
                 ahead = Lookahead(end, few.select(stack.passes, 1))
                 for tile, rows in block.tiles(stack):
-                    sums = tile.load(block.resumed)
-                    for v in range(tile.width):
-                        totals, starts = ((lines + (i * width + v * e.lanes)).load(e.lanes) for i in range(2))
-                        for row in sums:
-                            row[v].set(row[v] - (totals * bias.to(I32) + starts))
-                    tile.store(sums)
+                    vectors = (lines + v * e.lanes for v in range(tile.width))
+                    excess = [x.load(e.lanes) * bias.to(I32) + (x + width).load(e.lanes) for x in vectors]
+                    tile.store(tile.load(block.resumed, [-x for x in excess]))
                     for eager in e.either(few):
                         _add_segments(tile, rows, lines + 2 * width, script, end, ahead, eager)
 

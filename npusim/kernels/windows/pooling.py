@@ -28,7 +28,7 @@ class Slide(NamedTuple):
         return first * self.stride, end * self.stride, self.dilation * self.stride
 
 
-@variants(kind=("max", "sum"), dtype=("f32", "i32", "i64"))
+@variants(kind=("max", "sum"), dtype=("f32", "i32", "i64", "i8", "u8"))
 def pool(kind: str, dtype: str) -> Kernel:
     """Both tensors are dense with channels last. A line is one batch entry, depth and height of the result."""
     element, combine = KINDS[dtype], COMBINE[kind]

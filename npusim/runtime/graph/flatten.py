@@ -1,6 +1,6 @@
 """From any graph to one of ops that have a lowering, with its constant parts set aside."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from itertools import count
 from math import inf
 from weakref import WeakValueDictionary
@@ -12,9 +12,8 @@ from npusim.ir.traits import is_composite
 from npusim.ops.elementwise import saturation
 from npusim.ops.folding import folded, viewed
 from npusim.runtime.lowering.registry import HOST_RULES, LOWERINGS
+from npusim.runtime.planning.selection import Evaluate
 from npusim.runtime.planning.views import has_extent
-
-Evaluate = Callable[[Graph], Data]
 
 # Their results would be far larger than their operands, so they are never stored as constants.
 _EXPANDING = ("broadcast", "dequantize")

@@ -9,12 +9,12 @@ from math import prod
 
 import numpy as np
 
-from npusim.ir import F32, I16, I32, Array, DType, Op, Shape, TensorType, Value
+from npusim.ir import F32, Array, DType, Op, Shape, TensorType, Value
 from npusim.kernels.matrix.panels import round_up
-from npusim.kernels.windows.depthwise import depthwise
 from npusim.ops.rules import split_start
+from npusim.runtime.lowering.depthwise import is_depthwise, lower_depthwise
 from npusim.runtime.lowering.integers import IntegerProduct
-from npusim.runtime.lowering.panels import Constant, Matrices, Variable, pack
+from npusim.runtime.lowering.panels import Constant, Matrices, Variable
 from npusim.runtime.lowering.planes import Patch, slide_over_planes
 from npusim.runtime.lowering.products import Multiplier, Rows, float_multiplier, lookup, multiply
 from npusim.runtime.lowering.registry import lowers
@@ -28,16 +28,16 @@ _SLACK = 256  # Bytes after the padded input, since kernels read channels in who
 def conv(plan: Plan, op: Op) -> None:
     x, w = op.operands[:2]
     groups, (filters, channels, *_) = op.attrs["groups"], w.type.capacity
-    by_channel = channels == 1 and groups > 1
+    by_channel = is_depthwise(op)
     plain = not op.attrs["resume"] and op.attrs["acc"] is F32
     breadth = filters if by_channel else filters // groups
     if plain and (patch := Patch.of(op, plan.view(x), w.shape[2:], channels, breadth)):
         _over_planes(plan, op, patch)
         return
     if by_channel:
-        (pixels, multiplier), groups = _depthwise(plan, op), 1
-    else:
-        pixels, multiplier = (_floats if x.type.is_float else _integers)(plan, op)
+        lower_depthwise(plan, op)
+        return
+    pixels, multiplier = (_floats if x.type.is_float else _integers)(plan, op)
     left, right = channels * pixels.strides[1] * pixels.itemsize, multiplier.panels.matrices.strides[0]
     batch = Axis(groups, groups, (left, right, 0, filters // groups))
     order = (0, *range(2, x.rank), 1)
@@ -59,29 +59,16 @@ def _over_planes(plan: Plan, op: Op, patch: Patch) -> None:
 def _floats(plan: Plan, op: Op) -> tuple[View, Multiplier]:
     w, pixels = op.operands[1], _padded(plan, op, F32)
     places = offsets(w.shape[1:], (pixels.strides[1], *_tap_strides(op, pixels)))
-    filters = _filters(plan, w, op.attrs["groups"], w.dtype)
+    filters = _filters(plan, w, op.attrs["groups"])
     return pixels, float_multiplier(plan, op, filters, len(places), places)
 
 
 def _integers(plan: Plan, op: Op) -> tuple[View, Multiplier]:
     x, w = op.operands[:2]
-    product = IntegerProduct.of(x.dtype, _filters(plan, w, op.attrs["groups"], w.dtype))
+    product = IntegerProduct.of(x.dtype, _filters(plan, w, op.attrs["groups"]))
     pixels = _padded(plan, op, product.dtype, product.bias)
     places = offsets((*w.shape[2:], -(-w.shape[1] // 4)), (*_tap_strides(op, pixels), 4))
     return pixels, product.multiplier(plan, len(places), places)
-
-
-def _depthwise(plan: Plan, op: Op) -> tuple[View, Multiplier]:
-    w, real = op.operands[1], op.result.type.is_float
-    pixels = _padded(plan, op, F32 if real else I16, repeats=w.shape[0] // op.attrs["groups"])
-    taps = offsets(w.shape[2:], _tap_strides(op, pixels))
-    return pixels, Multiplier(
-        depthwise(op.attrs["acc"].value if real else "i32"),
-        pack(plan, _filters(plan, w, 1, F32 if real else I32)),
-        {"depth": len(taps), "places": lookup(plan, taps.astype(np.int32))},
-        height=2,
-        row_bytes=4 * w.shape[0],
-    )
 
 
 def _tap_strides(op: Op, pixels: View) -> list[int]:
@@ -99,20 +86,22 @@ def _windows(plan: Plan, op: Op, pixels: View) -> Rows:
     return rows._replace(table=lookup(plan, table))
 
 
-def _padded(plan: Plan, op: Op, dtype: DType, bias: int = 0, repeats: int = 1) -> View:
-    """The input with its padding, `bias` added, and each channel there `repeats` times in a row."""
+def _padded(plan: Plan, op: Op, dtype: DType, bias: int = 0) -> View:
+    """The input with its padding and `bias` added."""
     x, pads, count = plan.view(op.operands[0]), op.attrs["pads"], op.result.rank - 2
     group = op.operands[1].shape[1]
     if not any(pads) and (x.dtype, x.zero) == (dtype, bias) and x.strides[1] == 1 and group % 4 == 0:
         return x
     space = tuple(size + before + after for size, before, after in zip(x.shape[2:], pads, pads[count:]))
-    shape, sizes = (x.shape[0], x.shape[1] * repeats, *space), (x.sizes[0], x.shape[1] * repeats, *space)
+    shape, sizes = (x.shape[0], x.shape[1], *space), (x.sizes[0], x.shape[1], *space)
     # Floats may lie in any order, so the few planes of an image stay planes.
     planar = dtype is F32 and x.strides[1] != 1 and x.shape[1] == group < 8
     pitch = shape[1] + (16 if host_bytes(shape[1:2], dtype) % 512 == 0 else 0)  # to spread over the cache
-    room = (shape[0], pitch, *space)
-    strides = dense_strides(room, None if planar else (0, *range(2, count + 2), 1))
-    inside = padded = View(plan.buffer(host_bytes(room, dtype) + _SLACK), dtype, shape, strides, sizes, bias)
+    capacity = (shape[0], pitch, *space)
+    strides = dense_strides(capacity, None if planar else (0, *range(2, count + 2), 1))
+    inside = padded = View(
+        plan.buffer(host_bytes(capacity, dtype) + _SLACK), dtype, shape, strides, sizes, bias
+    )
 
     fill, _ = split_start(op.operands[2:], op.attrs["resume"])
     border = plan.view(fill) if fill else plan.scalar(bias, dtype)._replace(zero=bias)
@@ -121,19 +110,17 @@ def _padded(plan: Plan, op: Op, dtype: DType, bias: int = 0, repeats: int = 1) -
             strip = inside.cropped(axis, start, size)
             plan.copy(border.broadcast(strip.shape, strip.sizes), strip)
         inside = inside.cropped(axis, before, x.shape[axis])
-    for copy in range(repeats):
-        target = inside.part(1, copy, x)
-        plan.copy(x, target._replace(strides=(strides[0], strides[1] * repeats, *strides[2:])))
+    plan.copy(x, inside)
     return padded
 
 
-def _filters(plan: Plan, w: Value, groups: int, dtype: DType) -> Matrices:
+def _filters(plan: Plan, w: Value, groups: int) -> Matrices:
     """A matrix for each group.
 
     Floats keep the order of `w`, which is the order of their sum. Bytes go tap by tap, with the channels
     of each filled up with zeros to a multiple of four.
     """
-    filters, channels, *window = w.type.capacity
+    (filters, channels, *window), dtype = w.type.capacity, w.dtype
     by_taps = dtype.bits == 8
     order = (0, *range(2, w.rank), 1) if by_taps else tuple(range(w.rank))
     row = (*window, round_up(channels, 4)) if by_taps else (channels, *window)
@@ -147,7 +134,7 @@ def _filters(plan: Plan, w: Value, groups: int, dtype: DType) -> Matrices:
             rows[..., : block.shape[-1]] = block
             return rows.reshape(len(block), prod(row))
 
-        return Constant(w, ("filters", groups, dtype), type, read)
+        return Constant(w, ("filters", groups), type, read)
     source = plan.view(w).transpose(order)
     rows = plan.at(plan.buffer(type.nbytes), TensorType((filters, *row), dtype))
     if rows.shape != source.shape:

@@ -72,6 +72,14 @@ def join_offsets(b: Builder, m: Match) -> Value:
     return b.add(m["x"], b.op(m.root.kind, first, m["second"]))
 
 
+@host_rule(
+    op("sub", op(PRODUCTS, shared=True).named("sums"), constant("offset")), lambda m: m["sums"].dtype is I32
+)
+def add_offset(b: Builder, m: Match) -> Value:
+    """Chains then need only one of the two."""
+    return b.add(m["sums"], b.neg(m["offset"]))
+
+
 _CLAMPED = op("min", op("max", "steps", scalar("low")), scalar("high"))
 _CODES = op("cast", op("add", _CLAMPED, scalar("zero"))).named("codes")
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npusim.ir import I8, I16, I32, U8, Array, Builder, DType, Op, Value
-from npusim.ir.rewrite import Match, either, op
+from npusim.ir.rewrite import Match, op
 from npusim.kernels.isa import current_isa
 from npusim.kernels.matrix import segmenting, segments
 from npusim.kernels.matrix.dots import Dot
@@ -85,7 +85,7 @@ def _make_segments(weights: Constant, places: Array) -> Array:
 @host_op
 def lowered_by_128(b: Builder, x: Value) -> Value:
     """Unsigned codes as signed ones. Only products read it, and they take the unsigned codes where they lie."""
-    return b.cast(b.sub(b.cast(x, to=I32), 128), to=I8)
+    return with_other_sign(b, x)
 
 
 @lowers(lowered_by_128, may_alias=True)
@@ -93,17 +93,31 @@ def keep_unsigned(plan: Plan, op: Op) -> None:
     plan.bind(op.result, plan.view(op.operands[0])._replace(zero=128))
 
 
-_SHIFTED = op(
-    "cast", op("sub", op("cast", "codes", to=I32, shared=True), 128, shared=True), to=I8, shared=True
+def with_other_sign(b: Builder, codes: Value) -> Value:
+    """Signed bytes plus 128, or unsigned ones less 128. As ops, that joins the region that makes them."""
+    wide = b.cast(codes, to=I32)
+    return b.cast(b.add(wide, 128), to=U8) if codes.dtype is I8 else b.cast(b.sub(wide, 128), to=I8)
+
+
+_WIDE_CODES = op("cast", "codes", to=I32, shared=True)
+_SHIFTED = op("cast", op("sub", _WIDE_CODES, 128, shared=True), to=I8, shared=True).named("x")
+_WAS_UNSIGNED = _SHIFTED.given(lambda m: m["codes"].type == m["x"].type.with_element(U8))
+
+
+@host_rule(
+    op("cast", op("add", op("cast", _WAS_UNSIGNED, to=I32, shared=True), 128, shared=True), to=U8),
+    lambda m: m["codes"].type == m.root.result.type,
 )
-_WAS_UNSIGNED = _SHIFTED.named("x").given(lambda m: m["codes"].type == m["x"].type.with_element(U8))
-_LEFT = either(_WAS_UNSIGNED, "x")
+def stay_unsigned(b: Builder, m: Match) -> Value:
+    return m["codes"]
+
+
 PRODUCTS = ("matmul", "conv")
 
 
 def _wants_unsigned(m: Match) -> bool:
     """Whether this is a wide product of signed bytes with constant ones, on a host that mixes signs."""
-    product, x, w = m.root, m["x"], m.root.operands[1]
+    product, (x, w, *_) = m.root, m.root.operands
     if (x.type.element, w.type.element) != (I8, I8) or not w.recipe or has_extent(w):
         return False
     if not current_isa().mixed_signs or (x.producer and x.producer.kind == lowered_by_128):
@@ -113,11 +127,10 @@ def _wants_unsigned(m: Match) -> bool:
     return w.shape[0] >= _WIDE * product.attrs["groups"] and w.shape[1] > 1
 
 
-@host_rule(either(*(op(PRODUCTS, _LEFT, *"wfs"[:count]) for count in (1, 2, 3))), _wants_unsigned)
+@host_rule(op(PRODUCTS), _wants_unsigned)
 def unsigned_activations(b: Builder, m: Match) -> Value:
-    """As ops, the change of sign joins the region that makes the codes, or undoes an earlier one."""
-    codes = m.get("codes") or b.cast(b.add(b.cast(m["x"], to=I32), 128), to=U8)
-    return b.op(m.root.kind, b.op(lowered_by_128, codes), *m.root.operands[1:], **m.root.attrs)
+    x, *others = m.root.operands
+    return b.op(m.root.kind, b.op(lowered_by_128, with_other_sign(b, x)), *others, **m.root.attrs)
 
 
 _PRODUCT = op("matmul", _WAS_UNSIGNED, "w", transpose_b=False).named("product")

@@ -5,7 +5,7 @@ from math import prod
 from typing import Any
 
 from npusim.ir import F32, I64, Builder, Op, Shape, Value
-from npusim.ir.rewrite import Match, op
+from npusim.ir.rewrite import Match, op, scalar
 from npusim.kernels.codegen.jit import Kernel
 from npusim.kernels.rows import indexing
 from npusim.runtime.lowering.quantised import gather_quantised
@@ -22,13 +22,23 @@ _MANY_ROWS = 8  # So many repay a look at how near together their indices lie.
 
 @lowers("concat")
 def concat(plan: Plan, op: Op) -> None:
-    whole = plan.concatenation(op.result)
+    whole = plan.concatenation(op.result, _layout(plan.view(op.operands[0])))
     axis, start = op.attrs["axis"], 0
     for operand in op.operands:
         part = plan.view(operand)
-        if operand not in plan.joined:
+        if (op, operand) not in plan.joined:
             plan.copy(part, whole.part(axis, start, part))
         start += part.shape[axis]
+
+
+@host_rule(
+    op("quantize_linear", op("concat").named("joined"), scalar("scale"), scalar("zero")),
+    lambda m: m["joined"].shape == m.root.result.shape,
+)
+def quantise_parts(b: Builder, m: Match) -> Value:
+    """Each part is then quantised where it is made, and only codes are moved."""
+    concat = m.op("joined")
+    return b.concat(*(b.quantize_linear(x, m["scale"], m["zero"]) for x in concat.operands), **concat.attrs)
 
 
 def _bounds(plan: Plan, op: Op, axis: int) -> tuple[Word, Word, Word]:

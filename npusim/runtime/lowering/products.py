@@ -64,7 +64,7 @@ def multiply(
     panels = multiplier.panels
     loops, matrices = nest_of(batch, [rows.address, panels.matrices.address, 0, 0])
     block_rows, block_columns = _block_shape(multiplier, matrices, rows, columns, depth, plan.threads)
-    prefetched = epilogue.matrices[::-1] if depth <= _SHALLOW else []
+    prefetched = [x for x in epilogue.matrices[::-1] if x[2] > 1] if depth <= _SHALLOW else []
     product = (
         *(loops, rows.stride, rows.table, panels.apart, rows.valid, columns),
         *(block_rows, block_columns, start, int(op.result.shape[order[-1]]), epilogue.address),

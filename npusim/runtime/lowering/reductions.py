@@ -14,7 +14,7 @@ from npusim.ops.reductions import identity
 from npusim.runtime.lowering.planes import Patch, slide_over_planes, slides
 from npusim.runtime.lowering.registry import host_op, host_rule, lowers
 from npusim.runtime.planning.arguments import Word, ceil_div, maximum, minimum
-from npusim.runtime.planning.plan import Plan
+from npusim.runtime.planning.plan import Plan, memory_order
 from npusim.runtime.planning.region import Region, computed_in
 from npusim.runtime.planning.steps import CHUNK_ELEMENTS, Share, nest, nest_of, share
 from npusim.runtime.planning.views import Axis, View, axes_of, has_extent, merged
@@ -54,9 +54,14 @@ def reduce(plan: Plan, op: Op) -> None:
     wide = computed_in(source.dtype)
     form = source.dtype.value if source.dtype.value in reductions.BYTES else wide.value
     form = "f16" if wide is F32 and op.attrs["acc"] is F16 else form
-    if axis == source.rank - 1 and has_short_rows(source.shape) and _is_whole(op) and form != "f16":
-        _across_short_rows(plan, op, kind)
-        return
+    if axis == source.rank - 1 and _is_whole(op) and form != "f16":
+        given = plan.view(source)
+        if has_short_rows(source.shape):
+            _across_rows(plan, op, kind, form, by_columns(plan, given))
+            return
+        if _lies_across(given) and given.dtype.value == form:
+            _across_rows(plan, op, kind, form, given)
+            return
     x = plan.rows(source, source.dtype if form in reductions.BYTES else wide)
     start = plan.dense(op.operands[1], wide) if op.attrs.get("resume") else None
     with plan.wide_output(op.result) as out:
@@ -112,11 +117,31 @@ def by_columns(plan: Plan, x: View) -> View:
     return plan.arranged(x.transpose((last, *range(last)))).transpose((*range(1, last + 1), 0))
 
 
-def _across_short_rows(plan: Plan, op: Op, kind: str) -> None:
-    """Folds the columns as `reduce_rows` folds its lanes, but elementwise, so that rows fill the vectors."""
-    x, out = by_columns(plan, plan.view(op.operands[0])), plan.output(op.result)
+def _lies_across(x: View) -> bool:
+    """Whether rows are interleaved in memory, as the planes of an image are when its channels lie last."""
+    wide = any(stride == 1 and size >= reductions.LANES for size, stride in zip(x.shape, x.strides))
+    return wide and not x.has_dense_rows and isinstance(x.sizes[-1], int) and 0 not in x.shape
+
+
+def _across_rows(plan: Plan, op: Op, kind: str, form: str, x: View) -> None:
+    """Sums and folds as `reduce_rows` does its lanes, but with a tensor for each, so that rows fill the vectors."""
+    out, count, rows = plan.output(op.result), reductions.LANES, range(len(x.shape) - 1)
     region, wide, combine = Region(), computed_in(x.dtype), {"sum": "add", "prod": "mul"}.get(kind, kind)
-    lanes = [region.cast(region.load(x.part(-1, i, out)), wide) for i in range(x.shape[-1])]
+    rounds, left = divmod(x.shape[-1], count)
+    lanes = [region.cast(region.load(x.part(-1, rounds * count + i, out)), wide) for i in range(left)]
+    if rounds:
+        order = [axis for axis in memory_order(x) if axis in rows]
+        inner, step = x.transpose(order), x.strides[-1]
+        shape, sizes = (rounds, count, *inner.shape), (rounds, count, *inner.sizes)
+        dealt = View(x.address, x.dtype, shape, (count * step, step, *inner.strides), sizes)
+        partial = plan.temporary(dealt.cropped(0, 0, 1), wide)
+        _down_columns(plan, kind, form, x.dtype, dealt, None, partial, 0, running=False)
+        each = (
+            partial.cropped(1, i, 1).transpose([*(2 + order.index(axis) for axis in rows), 1])
+            for i in range(count)
+        )
+        sums = list(map(region.load, each))
+        lanes = [region.apply(combine, pair, wide) for pair in zip(sums, lanes)] + sums[left:]
     while len(lanes) > 1:
         half = 1 << (len(lanes) - 1).bit_length() - 1
         folded = [region.apply(combine, pair, wide) for pair in zip(lanes, lanes[half:])]
@@ -288,8 +313,10 @@ def pool(plan: Plan, op: Op) -> None:
             slide_over_planes(plan, op, patch, window, out, initial, initial, None)
         return
     order = [0, *range(2, source.rank), 1]
-    x = plan.arranged(plan.view(source).transpose(order), computed_in(source.dtype))
-    with plan.wide_output(op.result, order) as out:
+    dtype = source.dtype if source.dtype.value in reductions.BYTES else computed_in(source.dtype)
+    x = plan.arranged(plan.view(source).transpose(order), dtype)
+    initial = plan.scalar(identity(attrs["kind"], source.dtype), dtype).address
+    with plan.wide_output(op.result, order, dtype) as out:
         depth, height, width = slides(op, x.transpose(np.argsort(order)), window)
         lines = share(x.sizes[0] * prod(out.shape[1:-2]), prod(out.shape[-2:]) * prod(window) // 2)
         plan.call(

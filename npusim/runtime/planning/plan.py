@@ -12,7 +12,7 @@ from npusim.kernels.elementwise.chains import rebiased
 from npusim.quant import Quantised
 from npusim.runtime.planning.arguments import Slot, Word
 from npusim.runtime.planning.region import Node, Region, computed_in
-from npusim.runtime.planning.selection import select
+from npusim.runtime.planning.selection import Evaluate, select
 from npusim.runtime.planning.steps import Steps
 from npusim.runtime.planning.views import View, dense_strides, host_bytes
 from npusim.runtime.planning.weights import Weight, shared_weight
@@ -30,17 +30,17 @@ class Epilogue(NamedTuple):
 
 
 class Plan(Steps):
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, evaluate: Evaluate | None) -> None:
         super().__init__()
-        self.graph = graph
+        self.graph, self._evaluate = graph, evaluate
         self.extents: dict[str, Slot] = {}
         self.weights: dict[Weight, Slot] = {}
         self.memo: dict[Hashable, Any] = {}  # For forms of values that several lowerings can share.
         self.followers: list[Op] = []  # Elementwise ops that the present op's epilogue may take on.
         self.in_place: set[Op] = set()  # Ops that may overwrite their first operand.
         self.overwrites = 0  # How many have done so. After one, the same view may hold other values.
-        self.homes: dict[Value, list[View]] = {}  # Where a value should be made, to save a copy.
-        self.joined: set[Value] = set()  # Values made right inside the concatenation that reads them.
+        self.destinations: dict[Value, list[View]] = {}  # Where a value should be made, to save a copy.
+        self.joined: set[tuple[Op, Value]] = set()  # Parts that were made right inside a concatenation.
         self.ordered: dict[tuple[int, int], str] = {}  # Two sizes that must ascend, and for which op.
         self._views: dict[Value, list[View]] = {}
         self._outputs = set(graph.outputs.values())
@@ -121,8 +121,8 @@ class Plan(Steps):
     def output_parts(self, value: Value, order: Sequence[int] | None = None) -> list[View]:
         """Places a value that is about to be made."""
         row_major = order is None or list(order) == sorted(order)
-        if row_major and value in self.homes:
-            self._views[value] = self.homes[value]
+        if row_major and value in self.destinations:
+            self._views[value] = self.destinations[value]
         else:
             self._views[value] = [
                 self.at(self.buffer(host_bytes(type.shape, type.dtype)), type, order)
@@ -135,9 +135,14 @@ class Plan(Steps):
         return self.output_parts(value, order)[0]
 
     @contextmanager
-    def wide_output(self, value: Value, order: Sequence[int] | None = None) -> Iterator[View]:
+    def wide_output(
+        self, value: Value, order: Sequence[int] | None = None, wide: DType | None = None
+    ) -> Iterator[View]:
         """Where a kernel writes a value, transposed by `order`, in the dtype that it is computed in."""
-        out, wide = self.output(value, order).transpose(order or range(value.rank)), computed_in(value.dtype)
+        out, wide = (
+            self.output(value, order).transpose(order or range(value.rank)),
+            wide or computed_in(value.dtype),
+        )
         if wide is value.dtype:
             yield out
         else:
@@ -164,14 +169,12 @@ class Plan(Steps):
         made = {op.result for op in ops}
         operands = (self.view(x) for op in ops for x in op.operands if x not in made)
         whole = next((view for view in operands if view.shape == shape and all(view.strides)), None)
-        joined = {value: self._place_in_concat(value) for value in kept}
-        fixed = whole is None or any(value in self.homes or joined[value] for value in kept)
-        order = range(len(shape)) if whole is None or fixed else memory_order(whole)
+        fixed = whole is None or any(value in self.destinations for value in kept)
+        order = list(range(len(shape))) if whole is None or fixed else memory_order(whole)
         region = Region()
         nodes = self._trace(region, ops, {}, kept)
         for value in kept:
-            self.bind(value, joined[value] or self.output(value, order))
-            region.store(nodes[value], self.view(value))
+            region.store(nodes[value], self._place(value, order))
         region.run(self, order)
 
     def epilogue(self, value: Value, split: int = -1, order: Sequence[int] | None = None) -> Epilogue:
@@ -187,9 +190,9 @@ class Plan(Steps):
         kept = self._needed_later(followers, value)
         nodes = self._trace(region, followers, {value: region.cast(Node(raw), value.dtype)}, kept)
         for each in kept:
-            region.store(nodes[each], self.output(each, order))
+            region.store(nodes[each], self._place(each, order))
         table, matrices = region.epilogue(self, order, split), region.matrices(order, split)
-        if followers or value.dtype is not raw:
+        if followers or value.dtype is not raw or not self.view(value).transpose(order).is_dense:
             return Epilogue(table, None, matrices)
         stored = self.view(value).transpose(order)
         return Epilogue(table, (stored.address, host_bytes(stored.shape[split:], raw)), matrices)
@@ -202,41 +205,46 @@ class Plan(Steps):
     def _trace(
         self, region: Region, ops: Sequence[Op], nodes: dict[Value, Node], kept: list[Value]
     ) -> dict[Value, Node]:
-        for op, chain, operands in select(ops, self.graph, kept):
+        for (*_, op), term, operands, table in select(ops, self.graph, kept, self._evaluate):
             type = op.result.type
             frame = type.capacity, self.sizes(type.shape)
             for operand in operands:
                 if operand not in nodes:
                     nodes[operand] = region.load(self.view(operand).broadcast(*frame))
-            given, attrs = [nodes[operand] for operand in operands], dict(op.attrs)
-            if entries := attrs.pop("entries", None):  # The kernel takes the address of a table.
-                held = I16 if given[0].dtype is I16 else type.dtype
-                address = self.table([self.literal(np.array(entries, held.numpy))])
-                given.append(region.load(self.at(address, TensorType((), I64)).broadcast(*frame)))
+            given = [nodes[operand] for operand in operands]
+            if table:
+                address = self.at(self.table([self.view(table).address]), TensorType((), I64))
+                given.append(region.load(address.broadcast(*frame)))
             nodes[op.result] = (
-                region.compute(chain, given) if chain else region.apply(op.kind, given, type.dtype, attrs)
+                region.compute(term, given) if term else region.apply(op.kind, given, type.dtype, op.attrs)
             )
         return nodes
 
     # Concatenation in place
 
-    def concatenation(self, value: Value, depth: int = 0) -> View:
-        """The memory for the result of a `concat`, which its parts may ask for first."""
-        if value not in self._views:
-            outer = self._place_in_concat(value, depth + 1) if depth < _MOST_NESTED else None
-            self.bind(value, outer or self.output(value))
-        return self.view(value)
+    def concatenation(self, value: Value, order: Sequence[int], depth: int = 0) -> View:
+        """The memory for the result of a `concat`. The first of its parts to ask for it chooses the order."""
+        if value in self._views:
+            return self.view(value)
+        rows = value in self.destinations or order[-1] == value.rank - 1
+        return self._place(value, range(value.rank) if rows else order, depth + 1)
 
-    def _place_in_concat(self, value: Value, depth: int = 0) -> View | None:
-        """A value's part of the concatenation that is its only reader."""
-        users = self.graph.users[value]
-        if len(users) != 1 or users[0].kind != "concat" or len(users[0].operands) > _MOST_PARTS:
-            return None
-        operands, axis, result = users[0].operands, users[0].attrs["axis"], users[0].result
-        whole = self.concatenation(result, depth)
-        start = sum(part.shape[axis] for part in operands[: operands.index(value)])
-        self.joined.add(value)
-        return whole.part(axis, start, self.at(0, value.type))
+    def _place(self, value: Value, order: Sequence[int], depth: int = 0) -> View:
+        """`output`, or else the value's part of a concatenation that has the same axis innermost."""
+        concat = next((op for op in self.graph.users[value] if op.kind == "concat"), None)
+        if (
+            concat
+            and value not in self.destinations
+            and depth < _MOST_NESTED
+            and len(concat.operands) <= _MOST_PARTS
+        ):
+            whole, axis = self.concatenation(concat.result, order, depth), concat.attrs["axis"]
+            if whole.strides[order[-1]] == 1 and concat.operands.count(value) == 1:
+                start = sum(part.shape[axis] for part in concat.operands[: concat.operands.index(value)])
+                self.joined.add((concat, value))
+                self.bind(value, whole.part(axis, start, self.at(0, value.type)))
+                return self.view(value)
+        return self.output(value, order)
 
 
 def memory_order(view: View) -> list[int]:

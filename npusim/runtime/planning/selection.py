@@ -1,39 +1,88 @@
-"""Chooses the instructions of a region: one for each run of ops that is a chain, and one for each other op."""
+"""Chooses the instructions of a region: tables and chains for runs of ops, and one for each other op."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Reversible, Sequence
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from npusim.ir import DType, Graph, Op, Value
+from npusim.ir import I8, I16, U8, Builder, Data, DType, Graph, Held, Op, Recipe, Source, Value
 from npusim.ir.rewrite import Match, Pattern, either, op, scalar
 from npusim.kernels.elementwise.chains import CHAINS
-from npusim.kernels.elementwise.terms import Term
+from npusim.kernels.elementwise.terms import PRIMITIVES, Term
+from npusim.kernels.isa import current_isa
+
+Evaluate = Callable[[Graph], Data]
+
+_LEAST_TABULATED = 2048  # elements. Fewer do not repay making a table.
+_LOOKUP_COST = 96  # A vector's lookup takes as long as this many ops, over the number of lanes.
 
 
 class Choice(NamedTuple):
-    last: Op
-    chain: Term | None
+    ops: Sequence[Op]  # The last gives the result.
+    term: Term | None  # Without one, it is a single op as it stands.
     operands: Sequence[Value]
+    table: Value | None = None  # A constant whose address is a further operand.
 
 
-def select(ops: Sequence[Op], graph: Graph, kept: Collection[Value]) -> list[Choice]:
-    """Works backwards, so that the longest chain is found before any part of it."""
-    left, chosen = set(ops), []
+def select(
+    ops: Sequence[Op], graph: Graph, kept: Collection[Value], evaluate: Evaluate | None
+) -> list[Choice]:
+    """Works backwards, so that the longest run is found before any part of it."""
+    left, chosen = dict.fromkeys(ops), []
 
-    def chains(last: Op) -> Iterator[tuple[Choice, Match]]:
+    def is_inner(op: Op, readers: Collection[Op]) -> bool:
+        return op in left and op.result not in kept and all(x in readers for x in graph.users[op.result])
+
+    def choices(last: Op) -> Iterator[Choice]:
+        if evaluate and (found := _function_of_bytes(last, left, is_inner)):
+            yield _tabulated(*found, evaluate)
+        if entries := last.attrs.get("entries"):
+            held = I16 if last.operands[0].dtype is I16 else last.result.dtype
+            yield _lookup([last], last.operands[0], Held(np.array(entries, held.numpy)))
         for chain, pattern in _patterns(last.kind, last.result.dtype):
             for m in pattern.matches(last.result, Match(last, None, {}, ())):
-                if all(x in left and x.result not in kept and len(graph.users[x.result]) == 1 for x in m.ops):
-                    yield Choice(last, chain, [m[x.text] for x in chain.operands]), m
+                operands = [m[x.text] for x in chain.operands]
+                if all(is_inner(x, (last, *m.ops)) and x.result not in operands for x in m.ops):
+                    yield Choice([*m.ops, last], chain, operands)
+        yield Choice([last], None, last.operands)
 
-    for last in reversed(ops):
-        if last in left:
-            choice, m = next(chains(last), (Choice(last, None, last.operands), None))
-            left.difference_update(m.ops if m else ())
-            chosen.append(choice)
+    while left:
+        chosen.append(next(choices(left.popitem()[0])))
+        for taken in chosen[-1].ops:
+            left.pop(taken, None)
     return chosen[::-1]
+
+
+def _function_of_bytes(
+    last: Op, earlier: Reversible[Op], is_inner: Callable[[Op, Collection[Op]], bool]
+) -> tuple[list[Op], Value] | None:
+    """The longest run of ops that turns one tensor of bytes into another with nothing but numbers, and its input."""
+    if last.result.dtype not in (I8, U8) or last.result.type.size < _LEAST_TABULATED:
+        return None
+    run, reads, found = list[Op](), {last.result}, None
+    for each in (last, *reversed(earlier)):
+        if each is last or (each.result in reads and is_inner(each, run)):
+            run.append(each)
+            reads = reads - {each.result} | {x for x in each.operands if not (x.recipe and x.type.size == 1)}
+            source, *others = reads or {None}
+            if source and not others and source.dtype in (I8, U8) and source.shape == last.result.shape:
+                found = run[::-1], source
+    return found if found and len(found[0]) * current_isa().lanes >= _LOOKUP_COST else None
+
+
+def _tabulated(ops: list[Op], source: Value, evaluate: Evaluate) -> Choice:
+    """The table is what the kernels of those ops give for every code."""
+    b, (least, greatest) = Builder(), source.dtype.range
+    codes = b.constant(np.arange(least, greatest + 1).astype(source.dtype.numpy))
+    (result,) = b.inline(Graph({"codes": source}, tuple(ops), {"out": ops[-1].result}), [codes])
+    graph = b.build({"entries": result})
+    return _lookup(ops, source, Source(result.type, lambda box: Held(evaluate(graph)).make(box)))
+
+
+def _lookup(ops: list[Op], source: Value, entries: Recipe) -> Choice:
+    term = PRIMITIVES["table", source.dtype, "i64", ops[-1].result.dtype]
+    return Choice(ops, term, [source], Value(entries.type, "table", recipe=entries))
 
 
 @cache
