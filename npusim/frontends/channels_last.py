@@ -63,6 +63,11 @@ class ChannelsLastBuilder(ImportBuilder):
         view = self._view(x)
         return x.rank > 2 and not view.is_free and view.then(_to_first(x.rank)).is_free
 
+    def unordered(self, x: Value) -> Value:
+        """`x` with the axes after its first in any order, for a use that ignores their order."""
+        held, perm = self._view(x)
+        return x if perm[0] else held
+
     def in_held_order(self, rows: Value, weights: Value) -> tuple[Value, Value]:
         """Matrices `[M, K]` and `[N, K]` with the same product. Where the rows are flattened images, their
         elements stay in the order in which they are held, and constant weights are reordered instead."""
@@ -180,7 +185,7 @@ class ChannelsLastBuilder(ImportBuilder):
 
 def _permuted(op: Op, perm: Shape) -> dict[str, Any] | None:
     """The attributes for operands whose axis `perm[i]` is now axis `i`, if the op treats all axes alike."""
-    if op.kind == "slice":
+    if op.kind in ("slice", "broadcast"):
         return {name: [entries[axis] for axis in _inverse(perm)] for name, entries in op.attrs.items()}
     kinds = definition(op.kind).rule.__annotations__
     moved: dict[str, Any] = {name: perm[axis] for name, axis in op.attrs.items() if kinds.get(name) == Axis}

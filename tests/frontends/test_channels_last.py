@@ -52,6 +52,7 @@ def drawn_graph(b, seed):
             x, b.constant(rng.integers(x.shape[axis], size=rng.choice([1, 3]))), axis=axis
         ),
         lambda x, axis: flipped(b, x, axis),
+        lambda x, axis: b.broadcast(x, shape=x.type.with_axis(axis, max(x.shape[axis], 2)).shape),
         lambda x, axis: padded(b, x, axis, 1, 0, 7),
     ]
     for _ in range(10):

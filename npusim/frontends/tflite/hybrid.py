@@ -28,15 +28,16 @@ def weight_codes(b: Builder, w: Tensor) -> Value:
     return b.cast(w.value, to=I8) if w.dtype is U8 else w.value
 
 
-def quantised(b: Builder, x: Value, axes: Sequence[int], asymmetric: bool) -> Dynamic:
+def quantised(b: Builder, x: Value, ranged: Value, axes: Sequence[int], asymmetric: bool) -> Dynamic:
+    """Over the range of `ranged` along `axes`, which holds the same values there in any order."""
     require(x.dtype is F32, f"integer weights cannot meet {x.dtype} activations")
     if asymmetric:
-        low, high = (b.op(kind, reduced(b, x, kind, axes), 0) for kind in ("min", "max"))
+        low, high = (b.op(kind, reduced(b, ranged, kind, axes), 0) for kind in ("min", "max"))
         scale = b.select(b.eq(low, high), 1, b.div(b.sub(high, low), 255))
         zero = clipped(b, rounded_to_i32(b, b.sub(-128, b.div(low, scale))), *I8.range)
         codes = b.add(rounded_to_i32(b, b.mul(x, b.div(1, scale))), zero)
         return Dynamic(b.cast(clipped(b, codes, *I8.range), to=I8), scale, b.cast(zero, to=I8))
-    extreme = reduced(b, b.abs(x), "max", axes)
+    extreme = reduced(b, b.abs(ranged), "max", axes)
     extreme = b.select(b.eq(extreme, 0), 127, extreme)
     codes = clipped(b, rounded_to_i32(b, b.mul(x, b.div(127, extreme))), -127, 127)
     return Dynamic(b.cast(codes, to=I8), b.div(extreme, 127), b.scalar(0, I8))

@@ -100,6 +100,13 @@ def test_sigmoids(tmp_path, kind, dtype):
     check(m, tmp_path)
 
 
+def test_hard_swish_in_floats_between_codes(tmp_path):
+    m = Model()
+    floats = m.op("DEQUANTIZE", [every_code(m, "int16")], Tensor())
+    m.op("QUANTIZE", [m.op("HARD_SWISH", [floats], Tensor())], m.codes("int16"))
+    check(m, tmp_path)
+
+
 def test_hard_swish_over_wide_and_narrow_ranges(tmp_path):
     m = Model()
     for span in (0.5, 2, 6, 12, 40, 300):

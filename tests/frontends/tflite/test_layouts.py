@@ -21,7 +21,7 @@ def transposes(graph):
     return [op.operands[0] for op in graph.ops if op.kind == "transpose"]
 
 
-@pytest.mark.parametrize("scheme", ["float", "int8", "uint8", "int16"])
+@pytest.mark.parametrize("scheme", ["float", "int8", "uint8", "int16", "dynamic"])
 def test_only_the_input_is_transposed(tmp_path, scheme):
     graph = check(classifier(scheme), tmp_path)
     assert transposes(graph) == [*graph.inputs.values()]

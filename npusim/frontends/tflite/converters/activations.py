@@ -161,4 +161,8 @@ def hard_swish(b: OperatorBuilder, x: Tensor) -> Value:
         gated = b.mul(b.shift_right(b.add(gate, 1 << 15), 1), product(b, fine, int(narrowed(gain)), 16))
         return coded(b, halved(b, b.div(gated, 1 << 15), int(shift) - 31), out)
 
-    return b.hard_swish(x.value) if x.dtype.is_float else pointwise(b, x, out, of_bytes)
+    if not x.dtype.is_float:
+        return pointwise(b, x, out, of_bytes)
+    if b.scales:  # a 16-bit model has this op in floats, where another rounding would change later codes
+        return b.div(b.mul(x.value, b.clip(b.add(x.value, 3), 0, 6)), 6)
+    return b.hard_swish(x.value)

@@ -79,7 +79,7 @@ def float_sums(b: OperatorBuilder, x: Value, w: Tensor, asymmetric: bool) -> Val
     weights, scales = weight_codes(b, w), table(b, np.squeeze(w.channel_scales(w.rank - 2)), F32)
     if x.rank == w.rank == 2:
         x, weights = b.in_held_order(x, weights)
-    codes, scale, zero = quantised(b, x, [x.rank - 1], asymmetric)
+    codes, scale, zero = quantised(b, x, x, [x.rank - 1], asymmetric)
     return b.rescale(_times_rows(b, codes, weights, [zero]), scale, scales)
 
 

@@ -79,7 +79,7 @@ def _dynamic(
     b: OperatorBuilder, x: Tensor, w: Tensor, convolve: Convolution, asymmetric: bool
 ) -> tuple[Value, Value]:
     """Integer sums and the scale of each image. Padding holds the zero point, so such images go one by one."""
-    codes, scale, zero = quantised(b, x.value, range(1, x.rank), asymmetric)
+    codes, scale, zero = quantised(b, x.value, b.unordered(x.value), range(1, x.rank), asymmetric)
     counts = [1] * x.shape[0] if asymmetric else [x.shape[0]]
     images, zeros = (split(b, part, 0, counts) if len(counts) > 1 else [part] for part in (codes, zero))
     weights = weight_codes(b, w)
