@@ -9,6 +9,8 @@ from pkgutil import resolve_name
 from typer.main import get_command
 
 from npusim.cli import app
+from npusim.frontends.tflite.registry import CONVERTERS as TFLITE_OPS
+from npusim.frontends.tflite.registry import is_known
 from npusim.ir import definitions
 from npusim.ir.registry import REQUIRED
 from npusim.target.describe import key_reference
@@ -81,6 +83,16 @@ def onnx_ops():
         )
         for title, wanted in (("Default domain", ""), ("com.microsoft", "com.microsoft"))
     )
+
+
+def tflite_ops():
+    def row(op, converter):
+        known = [f"`{p.name}`" for p in converter.inputs if is_known(p)]
+        note = inspect.getdoc(converter.function) if inspect.isfunction(converter.function) else None
+        return op, ", ".join(converter.takes), ", ".join(known), note or ""
+
+    rows = [row(op, TFLITE_OPS[op]) for op in sorted(TFLITE_OPS)]
+    return table(["Op", "Types", "Inputs known at import", "Notes"], rows)
 
 
 def commands():

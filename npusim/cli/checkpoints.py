@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 # The shared options that a request has no use for.
-FOR_GRAPHS = ("shape", "constant", "cut_input", "cut_output", "fuse_functions", "calibration")
+FOR_GRAPHS = ("shape", "constant", "cut_input", "cut_output", "fuse_functions", "states", "calibration")
 
 Checkpoint = Annotated[
     str, Argument(metavar="MODEL", help="A checkpoint's folder or Hugging Face name.", show_default=False)

@@ -28,9 +28,15 @@ def estimate(model: Model, options: ModelOptions, request: Request, timing: Timi
     from npusim.frontends import model_kind
 
     timing.reserve()
-    if model_kind(model) == "checkpoint" and not (
-        options.shape or options.constant or options.fuse_functions or options.cut_input or options.cut_output
-    ):
+    for_graph = (
+        options.shape,
+        options.constant,
+        options.fuse_functions,
+        options.states,
+        options.cut_input,
+        options.cut_output,
+    )
+    if model_kind(model) == "checkpoint" and not any(for_graph):
         exit_on(_estimate_request(model, options, request, timing))
     elif request != Request():
         option = next(iter(given(**asdict(request)))).replace("_", "-")

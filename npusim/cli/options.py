@@ -20,7 +20,7 @@ Model = Annotated[
     str,
     Argument(
         metavar="MODEL",
-        help="An .onnx, .mlir or SCALE-Sim .csv file, or a checkpoint's folder or name.",
+        help="An .onnx, .tflite, .mlir or SCALE-Sim .csv file, or a checkpoint's folder or name.",
         show_default=False,
     ),
 ]
@@ -75,16 +75,20 @@ class ModelOptions:
         Option(metavar="NAME=SIZES", help="Bind an input (ids=1x128) or a dimension (sequence_length=128)."),
     ] = None
     constant: Annotated[
-        Texts, Option(metavar="NAME=VALUE", help="Fix an ONNX input at a JSON value or an .npy file.")
+        Texts,
+        Option(metavar="NAME=VALUE", help="Fix an ONNX or TFLite input at a JSON value or an .npy file."),
     ] = None
     cut_input: Annotated[
-        Texts, Option(metavar="TENSOR", help="Cut an ONNX model: make this tensor an input.")
+        Texts, Option(metavar="TENSOR", help="Cut an ONNX or TFLite model: make this tensor an input.")
     ] = None
     cut_output: Annotated[
-        Texts, Option(metavar="TENSOR", help="Cut an ONNX model: end it at this tensor.")
+        Texts, Option(metavar="TENSOR", help="Cut an ONNX or TFLite model: end it at this tensor.")
     ] = None
     fuse_functions: Annotated[
         bool, Option("--fuse-functions", help="Keep each of an ONNX model's local functions as one fused op.")
+    ] = False
+    states: Annotated[
+        bool, Option("--states", help="Make a TFLite model's variables inputs and outputs.")
     ] = False
     passes: Annotated[
         str | None, Option(metavar="A,B|none", help="The passes to run. `none` takes the model as written.")
@@ -132,12 +136,12 @@ class ModelOptions:
         }
 
     def load(self, model: str, inputs: "Mapping[str, Array] | None" = None) -> "Graph":
-        """Inputs that are given bind the shapes that an ONNX model leaves open."""
+        """Inputs that are given bind the shapes that an ONNX or TFLite model leaves open."""
         from npusim.cli.arrays import read_constants
         from npusim.frontends import load, model_kind
 
         shapes: dict[str, int | tuple[int, ...]] = {}
-        if inputs and model_kind(model) == "onnx":
+        if inputs and model_kind(model) in ("onnx", "tflite") and not self.states:
             shapes = {name: array.shape for name, array in inputs.items()}
         constants = read_constants(self.constant)
         with self.plugins.scope():
@@ -146,6 +150,7 @@ class ModelOptions:
                 shapes | self.shapes(),
                 constants=constants,
                 fuse_functions=self.fuse_functions,
+                states=self.states,
                 inputs=self.cut_input or (),
                 outputs=self.cut_output or (),
             )

@@ -84,6 +84,7 @@ def sweep(
             shapes=options.shapes(),
             constants=read_constants(options.constant),
             fuse_functions=options.fuse_functions,
+            states=options.states,
             inputs=options.cut_input,
             outputs=options.cut_output,
             **asdict(request),

@@ -8,7 +8,7 @@ from typing import Any
 from npusim import llm
 from npusim.errors import NpusimError
 from npusim.explore.rows import Figures, Status
-from npusim.explore.setup import ONNX_OPTIONS, Setup, digest
+from npusim.explore.setup import LOAD_OPTIONS, Setup, digest
 from npusim.explore.space import Design, is_target_key, spelled
 from npusim.frontends import load
 from npusim.frontends.checkpoint import Checkpoint, Step, open_checkpoint
@@ -81,7 +81,7 @@ def programs(setup: Setup, design: Design) -> list[Program]:
     known = _lowerings(setup, lowering_key(setup, design))
     if None not in known:
         shapes = json.dumps(options.pop("shapes", {}), default=int)
-        options = {name: value for name, value in options.items() if name not in ONNX_OPTIONS}
+        options = {name: value for name, value in options.items() if name not in LOAD_OPTIONS}
         known[None] = compile(_graph(setup, shapes), target, **options).lowered
     return [Program(known[None], target)]
 
@@ -151,7 +151,7 @@ def _lowerings(setup: Setup, key: str) -> dict[Step | None, Lowered]:
 
 @lru_cache(maxsize=2)
 def _graph(setup: Setup, shapes: str) -> Graph:
-    options = {name: value for name, value in setup.options.items() if name in ONNX_OPTIONS}
+    options = {name: value for name, value in setup.options.items() if name in LOAD_OPTIONS}
     with load_plugins(setup.options["plugin"]).scope():
         return from_text(setup.model) if setup.inline else load(setup.model, json.loads(shapes), **options)
 

@@ -21,7 +21,7 @@ from npusim.ir.text import to_text
 from npusim.passes import Options
 from npusim.target import Target, load_target
 
-ONNX_OPTIONS = ("constants", "fuse_functions", "inputs", "outputs")
+LOAD_OPTIONS = ("constants", "fuse_functions", "states", "inputs", "outputs")
 
 
 def digest(data: Any) -> str:
@@ -110,8 +110,8 @@ def _check_keys(keys: list[str], checkpoint: bool, inline: bool) -> None:
             raise NpusimError(f"{key}: a sweep schedules each design anew; leave that option out")
         if key in TOKEN_KEYS and not checkpoint:
             raise NpusimError(f"{key} is for checkpoints; set the sizes of this model as shape.NAME")
-        if key in ONNX_OPTIONS and (checkpoint or inline):
-            raise NpusimError(f"{key} is for ONNX files; leave it out")
+        if key in LOAD_OPTIONS and (checkpoint or inline):
+            raise NpusimError(f"{key} is for ONNX or TFLite files; leave it out")
         if key.startswith(SHAPE) and checkpoint:
             raise NpusimError(f"{key}: a checkpoint's sizes are prompt_tokens, new_tokens and batch")
         if key.startswith(SHAPE) and inline:

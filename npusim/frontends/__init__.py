@@ -35,7 +35,7 @@ def load(
     dimension (`{"sequence_length": 128}`). For ONNX and TFLite, `constants` fixes the values of inputs.
     `fuse_functions` keeps each call of an ONNX model's local function as one fused op. `states` makes a TFLite
     model's variables inputs and outputs, where otherwise each run starts from their initial values.
-    `inputs` and `outputs` cut an ONNX model at the tensors of those names.
+    `inputs` and `outputs` cut an ONNX or TFLite model at the tensors of those names.
     """
     if isinstance(model, str | PathLike):
         note_input(fspath(model))
@@ -51,15 +51,15 @@ def load(
         return load_onnx(
             model, shapes, constants=constants, fuse_functions=fuse_functions, inputs=inputs, outputs=outputs
         )
-    require(
-        not (fuse_functions or inputs or outputs),
-        f"{model} is not ONNX; leave out --fuse-functions, --cut-input and --cut-output",
-    )
+    require(not fuse_functions, f"{model} is not ONNX; leave out --fuse-functions")
     if kind == "tflite":
         from npusim.frontends.tflite import load_tflite
 
-        return load_tflite(model, shapes, constants=constants, states=states)
-    require(not constants, f"{model} is not ONNX or TFLite; leave out --constant")
+        return load_tflite(model, shapes, constants=constants, states=states, inputs=inputs, outputs=outputs)
+    require(
+        not (constants or inputs or outputs),
+        f"{model} is not ONNX or TFLite; leave out --constant, --cut-input and --cut-output",
+    )
     if kind == "checkpoint":
         from npusim.frontends.checkpoint import load_graph
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npusim.frontends.problems import NeedsConstants, listed
-from npusim.ir import Array, DType, Graph, Held, Op, Recipe, Value, decomposition
+from npusim.ir import Array, Builder, DType, Graph, Held, Op, Recipe, Value, decomposition
 from npusim.ir.traits import is_composite, is_product, is_view
 from npusim.ir.walk import cone
 from npusim.ops import evaluate
@@ -94,3 +94,23 @@ class ImportBuilder(FoldingBuilder):
                 inputs,
             )
         self.reserve(sum(x.type.size for op in part.ops for x in (*op.operands, *op.results)))
+
+
+def outlined(
+    ops: Sequence[Op], given: Sequence[Value], results: Sequence[Value]
+) -> tuple[Graph, list[Value]]:
+    """Ops as a graph of their own, and its operands: `given`, then all else that they read but single numbers."""
+    body, inside = Builder(), dict[Value, Value]()
+    operands: list[Value] = []
+
+    def within(x: Value) -> Value:
+        if x not in inside and not (x.recipe and x.type.size == 1):
+            inside[x] = body.input(f"in{len(operands)}", x.shape, x.type.element)
+            operands.append(x)
+        return inside.get(x, x)
+
+    for x in given:
+        within(x)
+    for op in ops:
+        inside.update(zip(op.results, body.copy(op, list(map(within, op.operands))).results))
+    return body.build({f"out{index}": within(x) for index, x in enumerate(results)}), operands

@@ -128,10 +128,12 @@ def lstm(
     output_parameters: Floats = (),
     clip: float = 0.0,
     coupled: bool = False,
+    cell_clip: float = 0.0,
 ) -> tuple[Value, ...]:
     """As `rnn`, for an LSTM with the gates input, output, forget and candidate. An integer `r` is transposed, and its
     scales and zero points follow it. Peepholes for the first three gates may come last. If `coupled`, the forget
-    gate is 1 less the input gate. Gives the last `h` and `c`, then every `h` and every `c`."""
+    gate is 1 less the input gate. `c` is held within `cell_clip` unless that is 0. Gives the last `h` and `c`, then
+    every `h` and every `c`."""
     hidden, weights = h.shape[-1], 3 if r.type.element in (I8, U8) else 1
     require(
         len(rest) - weights in (-1, 0),
@@ -148,6 +150,7 @@ def lstm(
 
         taken, new = opened(0, c), _activated(b, new, candidate, candidate_parameters, clip)
         c = b.add(b.mul(b.sub(1, taken) if coupled else opened(2, c), c), b.mul(taken, new))
+        c = b.clip(c, -cell_clip, cell_clip) if cell_clip else c
         return [b.mul(opened(1, c), _activated(b, c, output, output_parameters, 0)), c]
 
     return _recurrence(b, step, x, [h, c], [r, *rest])

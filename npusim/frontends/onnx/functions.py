@@ -15,10 +15,11 @@ from onnx import (
 )
 
 from npusim.errors import NpusimError
+from npusim.frontends.builder import outlined
 from npusim.frontends.onnx.builder import TensorList
 from npusim.frontends.onnx.order import subgraphs
 from npusim.frontends.onnx.tensors import CODES
-from npusim.ir import Builder, Graph, Op, Value, require
+from npusim.ir import Builder, Value, require
 from npusim.limits import MAX_NESTING, MAX_NODES
 
 _Key = tuple[str, str, str]
@@ -97,26 +98,6 @@ def standard_function(
     del function.output[len(node.output) :]
     function.attribute_proto.extend(defaults.values())
     return function
-
-
-def outlined(
-    ops: Sequence[Op], given: Sequence[Value], results: Sequence[Value]
-) -> tuple[Graph, list[Value]]:
-    """Ops as a graph of their own, and its operands: `given`, then all else that they read but single numbers."""
-    body, inside = Builder(), dict[Value, Value]()
-    operands: list[Value] = []
-
-    def within(x: Value) -> Value:
-        if x not in inside and not (x.recipe and x.type.size == 1):
-            inside[x] = body.input(f"in{len(operands)}", x.shape, x.type.element)
-            operands.append(x)
-        return inside.get(x, x)
-
-    for x in given:
-        within(x)
-    for op in ops:
-        inside.update(zip(op.results, body.copy(op, list(map(within, op.operands))).results))
-    return body.build({f"out{index}": within(x) for index, x in enumerate(results)}), operands
 
 
 def fuse_since(b: Builder, first_op: int, results: Sequence[Value], name: str) -> list[Value]:

@@ -12,9 +12,9 @@ import numpy as np
 from onnx import AttributeProto
 
 from npusim.errors import NpusimError
+from npusim.frontends.builder import outlined
 from npusim.frontends.onnx.builder import NodeBuilder, TensorList
 from npusim.frontends.onnx.error_bounds import REMEDY
-from npusim.frontends.onnx.functions import outlined
 from npusim.ir import BOOL, I64, Value, require
 from npusim.limits import MAX_ELEMENTS
 from npusim.ops.elements import gathered

@@ -15,6 +15,7 @@ from npusim.frontends.model_file import ModelFile
 from npusim.frontends.problems import Problems, refusing
 from npusim.frontends.tflite import converters, schema  # noqa: F401
 from npusim.frontends.tflite.builder import OperatorBuilder
+from npusim.frontends.tflite.cutting import cut, proposal
 from npusim.frontends.tflite.registry import CONVERTERS
 from npusim.frontends.tflite.sparse import densified
 from npusim.frontends.tflite.tensors import Declared, Tensor
@@ -23,7 +24,7 @@ from npusim.ir.names import Names
 from npusim.limits import MAX_NESTING, MAX_NODES
 from npusim.ops.folding import repeated
 
-_CUSTOM = "custom ops are not supported; convert the model with builtin ops alone, or end it before this one"
+_CUSTOM = "custom ops are not supported; convert the model with builtin ops alone"
 
 
 def load_tflite(
@@ -32,14 +33,17 @@ def load_tflite(
     *,
     constants: Mapping[str, ArrayLike] | None = None,
     states: bool = False,
+    inputs: Sequence[str] = (),
+    outputs: Sequence[str] = (),
 ) -> Graph:
     """The graph of a TFLite model's first subgraph. Its weights are not read until they are needed.
 
     `shapes` gives inputs other sizes along the axes that the file leaves open, and `constants` fixes the values of
     inputs. With `states`, each variable is a state of the graph; otherwise every run starts from its initial value.
+    `inputs` and `outputs` cut the model at the tensors of those names.
     """
     with refusing(os.fspath(path)), np.errstate(all="ignore"):
-        return _Importer(ModelFile(Path(path)), states).graph(shapes or {}, constants or {})
+        return _Importer(ModelFile(Path(path)), states).graph(shapes or {}, constants or {}, inputs, outputs)
 
 
 class _Unknown(Exception):
@@ -53,17 +57,12 @@ class _Scope:
         self.number, self.subgraph = number, subgraph
         self.tensors: dict[int, Tensor | None] = {}
 
-    def stated(self, index: int) -> schema.Tensor:
-        if not 0 <= index < len(self.subgraph.tensors):
-            raise flatbuffer.Damaged(f"it names tensor {index} of {len(self.subgraph.tensors)}")
-        return self.subgraph.tensors[index]
-
-    def name(self, index: int) -> str:
-        return self.stated(index).name or f"tensor_{index}"
-
     def port_names(self, indices: Sequence[int], side: str) -> list[str]:
         names = Names()
-        return [names.claim(self.stated(index).name or f"{side}_{at}") for at, index in enumerate(indices)]
+        return [
+            names.claim(self.subgraph.tensor(index).name or f"{side}_{at}")
+            for at, index in enumerate(indices)
+        ]
 
 
 class _Importer:
@@ -79,8 +78,12 @@ class _Importer:
         self._stored: dict[tuple[int, TensorType], Value] = {}
         self._depth = self._steps = 0
 
-    def graph(self, shapes: Shapes, constants: Mapping[str, ArrayLike]) -> Graph:
+    def graph(
+        self, shapes: Shapes, constants: Mapping[str, ArrayLike], starts: Sequence[str], ends: Sequence[str]
+    ) -> Graph:
         scope = self._scope(0)
+        if starts or ends:
+            scope.subgraph = cut(scope.subgraph, starts, ends)
         require(scope.subgraph.outputs, "it has no outputs; export or download it again")
         self._inputs(scope, shapes, constants)
         self._operators(scope)
@@ -94,7 +97,11 @@ class _Importer:
                 self._problems.add("output", name, error)
             except _Unknown:
                 continue
-        self._problems.raise_any()
+        lost = {index for index, x in scope.tensors.items() if x is None}
+        computed = [
+            index for index, x in scope.tensors.items() if x and x.value.producer and self._b.varies(x.value)
+        ]
+        self._problems.raise_any(proposal(scope.subgraph, lost, computed))
         return self._b.build(outputs, self._b.variables.finish(outputs))
 
     def _scope(self, number: int) -> _Scope:
@@ -106,7 +113,7 @@ class _Importer:
         indices = dict(zip(scope.port_names(scope.subgraph.inputs, "input"), scope.subgraph.inputs))
         for name in constants:
             require(name in indices, f"it has no input named {name!r}; {suggest(name, indices)}")
-        dims = {name: _dims(scope.stated(index)) for name, index in indices.items()}
+        dims = {name: _dims(scope.subgraph.tensor(index)) for name, index in indices.items()}
         given, _ = given_shapes(dims, shapes)
         for name, index in indices.items():
             scope.tensors[index] = None
@@ -116,7 +123,9 @@ class _Importer:
                 if name in constants:
                     value = self._b.constant(fixed_input(declared.dtype, dims[name], constants[name]), name)
                 else:
-                    value = self._b.input(name, given.get(name, scope.stated(index).shape), declared.dtype)
+                    value = self._b.input(
+                        name, given.get(name, scope.subgraph.tensor(index).shape), declared.dtype
+                    )
                 scope.tensors[index] = self._labelled(declared.holding(value))
             except NpusimError as error:
                 self._problems.add("input", name, error)
@@ -124,25 +133,29 @@ class _Importer:
                 continue
 
     def _declared(self, scope: _Scope, index: int) -> Declared:
-        key, stated = (scope.number, index), scope.stated(index)
+        key, stated = (scope.number, index), scope.subgraph.tensor(index)
         if key not in self._declarations:
             try:
-                self._declarations[key] = Declared.of(stated, scope.name(index))
+                self._declarations[key] = Declared.of(stated, scope.subgraph.name(index))
             except NpusimError as error:
                 self._declarations[key] = None
-                self._problems.add("tensor", scope.name(index), error)
+                self._problems.add("tensor", scope.subgraph.name(index), error)
         return self._declarations[key] or _unknown()
 
     def _read(self, scope: _Scope, index: int) -> Tensor:
         if index in scope.tensors:
             return scope.tensors[index] or _unknown()
-        key, stated, declared = (scope.number, index), scope.stated(index), self._declared(scope, index)
+        key, stated, declared = (
+            (scope.number, index),
+            scope.subgraph.tensor(index),
+            self._declared(scope, index),
+        )
         if stated.is_variable:
             number = self._b.variables.number(declared, declared.name)
             zero = self._b.scalar(declared.zero, declared.dtype).recipe
             assert zero is not None
             self._b.variables.start(number, self._b.constant(repeated(zero, stated.shape), declared.name))
-            return declared.variable(self._b.variables.read(number), number)
+            return self._labelled(declared.variable(self._b.variables.read(number), number))
         if key not in self._constants:
             try:
                 self._constants[key] = declared.holding(self._constant(stated, declared))
@@ -186,7 +199,7 @@ class _Importer:
             try:
                 code = self._code(operator)
                 kind = code.custom_code if code.name == "CUSTOM" else code.name
-                name = scope.stated(operator.outputs[0]).name if operator.outputs else ""
+                name = scope.subgraph.tensor(operator.outputs[0]).name if operator.outputs else ""
                 name = name or f"{kind.lower()}_{place}"
                 results: Sequence[Tensor | None] = self._operator(scope, operator, code, name)
             except NpusimError as error:
@@ -194,7 +207,9 @@ class _Importer:
                 results = [None] * len(operator.outputs)
             except _Unknown:
                 results = [None] * len(operator.outputs)
-            scope.tensors.update(zip(operator.outputs, results))
+            for index, result in zip(operator.outputs, results):
+                if index not in scope.subgraph.inputs:  # a cut may have made it one
+                    scope.tensors[index] = result
 
     def _code(self, operator: schema.Operator) -> schema.OperatorCode:
         if operator.opcode_index >= len(self._model.operator_codes):

@@ -81,12 +81,17 @@ class Converter:
         return self.function(b, *arguments, **options)
 
 
+def is_known(parameter: inspect.Parameter) -> bool:
+    """Whether an input must be known at import."""
+    return parameter.annotation not in (Tensor, Tensor | None)
+
+
 def _argument(b: OperatorBuilder, parameter: inspect.Parameter, x: Tensor | None) -> Any:
     kind, name = parameter.annotation, parameter.name
     if x is None:
         require(kind in (Tensor | None, Ints | None), f"its input {name!r} is missing")
         return None
-    if kind in (Tensor, Tensor | None):
+    if not is_known(parameter):
         return x
     require(x.dtype.is_integer, f"its input {name!r} must hold integers, not {x.dtype}")
     numbers = tuple(map(int, b.known(x.value, f"input {name!r}").ravel()))

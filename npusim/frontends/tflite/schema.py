@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar
 from npusim.frontends.flatbuffer import (
     INT8,
     Bool,
+    Damaged,
     Float32Array,
     Int8,
     Int32,
@@ -131,6 +132,14 @@ class SubGraph:
     inputs: Int32s
     outputs: Int32s
     operators: list[Operator]
+
+    def tensor(self, index: int) -> Tensor:
+        if not 0 <= index < len(self.tensors):
+            raise Damaged(f"it names tensor {index} of {len(self.tensors)}")
+        return self.tensors[index]
+
+    def name(self, index: int) -> str:
+        return self.tensor(index).name or f"tensor_{index}"
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,21 @@ def test_an_open_axis_takes_another_size(tmp_path):
     assert "did you mean 'a:0'" in refusal(difference(), tmp_path, constants={"a:1": 0})
 
 
+def test_a_refusal_proposes_a_cut_that_loads(tmp_path):
+    m, x = Model(), Tensor(shape=(4,), name="x")
+    scores = m.op("SQUARE", [m.op("NEG", [x], Tensor(shape=(4,), name="negated"))], Tensor(name="all scores"))
+    m.op("ABS", [m.op("Decode", [scores], Tensor(shape=(2,), name="boxes"))], Tensor(name="y"))
+    assert refusal(m, tmp_path).endswith("add --cut-output 'all scores'")
+    for cuts, kinds, inputs in (
+        ({"outputs": ["all scores"]}, ["neg", "mul"], ["x"]),
+        ({"inputs": ["negated"], "outputs": ["all scores"]}, ["mul"], ["negated"]),
+        ({"inputs": ["boxes"]}, ["abs"], ["boxes"]),
+    ):
+        graph = npusim.load(saved(m, tmp_path), **cuts)
+        assert ([op.kind for op in graph.ops], [*graph.inputs]) == (kinds, inputs)
+    assert "did you mean 'boxes'" in refusal(m, tmp_path, outputs=["boxe"])
+
+
 def test_the_contents_decide_the_format(tmp_path):
     (path := tmp_path / "model.onnx").write_bytes(packed(difference()))
     assert [*npusim.load(path).inputs] == ["a:0", "b:0"]

@@ -24,7 +24,7 @@ def transposes(graph):
 @pytest.mark.parametrize("scheme", ["float", "int8", "uint8", "int16", "dynamic"])
 def test_only_the_input_is_transposed(tmp_path, scheme):
     graph = check(classifier(scheme), tmp_path)
-    assert transposes(graph) == [*graph.inputs.values()]
+    assert [x.shape for x in transposes(graph)] == [graph.inputs["t0"].shape]
 
 
 def test_sequences_stay_channels_first_between_convolutions(tmp_path):

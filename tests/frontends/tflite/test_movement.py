@@ -159,6 +159,12 @@ def test_indices_that_inputs_give(tmp_path):
     pairs = Tensor("int32", (3, 2), values=[[1, 2], [0, 0], [1, 2]])
     m.op("SCATTER_ND", [pairs, Tensor(shape=(3, 5)), [2, 3, 5]], Tensor())
     m.op("GATHER_ND", [Tensor(shape=(2, 3, 5)), pairs], Tensor())
+    m.op(
+        "REVERSE_SEQUENCE",
+        [Tensor(shape=(2, 3, 5)), Tensor("int32", (2,), values=[4, 2])],
+        Tensor(),
+        seqDim=2,
+    )
     for axis in (-1, 1):
         m.op("ONE_HOT", [pairs, 2, constant(3, "float32"), constant(-1, "float32")], Tensor(), axis=axis)
     for update, starts in (((2, 1, 5), [0, 2, 0]), ((1, 2, 3), [7, -1, 1]), ((2, 3, 5), [1, 1, 1])):

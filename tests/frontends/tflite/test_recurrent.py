@@ -16,6 +16,7 @@ from tests.frontends.tflite.models import (
     litert,
     saved,
 )
+from tests.guides import ROOT
 
 BATCH, FEATURES, UNITS = 2, 12, 16
 
@@ -153,6 +154,20 @@ def test_svdf(tmp_path, dtype, weights):
     ]
     m.op("SVDF", inputs, m.codes(dtype), rank=2, fusedActivationFunction=RELU)
     check_runs(m, tmp_path, [0])
+
+
+def test_the_manuals_loop_carries_states_in_place(tmp_path):
+    m = Model()
+    inputs, x = lstm_inputs(m, "int8", ""), m.codes("int8", (BATCH, 2, FEATURES))
+    y, inner = inputs[17].like(), [inputs[17].like() for _ in range(5)]
+    x.name, y.name = "xy"
+    m.op("UNIDIRECTIONAL_SEQUENCE_LSTM", [x, *inputs], y, inner, fusedActivationFunction=TANH)
+    path, frames = saved(m, tmp_path), [m.feeds()[0] for _ in range(3)]
+    code = (ROOT / "docs" / "tflite.md").read_text("utf-8").split("## Variables")[1].split("```")[1]
+    names = {"npusim": npusim, "np": np, "frames": frames}
+    exec(code.removeprefix("python").replace("model.tflite", path.as_posix()), names)
+    theirs = litert(path)
+    assert_same([names["y"]], [theirs([frame]) for frame in frames][-1])
 
 
 def test_a_streaming_buffer(tmp_path):

@@ -8,9 +8,19 @@ from npusim.frontends.tflite.hybrid import weight_codes
 from npusim.frontends.tflite.registry import Ints, converts
 from npusim.frontends.tflite.tensors import INDICES, Tensor
 from npusim.ir import F32, I64, Value, require
-from npusim.ops.elements import gathered, indexed_rows, places
+from npusim.ops.elements import gathered, indexed_rows, places, reversed_prefixes
 from npusim.ops.idioms import reshaped
-from npusim.ops.layout import along, as_scalar, axis_of, broadcast, split, table, transposed, unsqueezed
+from npusim.ops.layout import (
+    along,
+    as_scalar,
+    axes_of,
+    axis_of,
+    broadcast,
+    split,
+    table,
+    transposed,
+    unsqueezed,
+)
 
 
 def _indices(b: OperatorBuilder, x: Tensor) -> Value:
@@ -45,6 +55,13 @@ def embedding_lookup(b: OperatorBuilder, indices: Tensor, rows: Tensor) -> Value
     return b.dequantize_linear(b.gather(weight_codes(b, rows), indices.value), along(b, chosen, 0, rows.rank))
 
 
+@converts("REVERSE_SEQUENCE", options=87)
+def reverse_sequence(
+    b: OperatorBuilder, x: Tensor, lengths: Tensor, *, seq_dim: Int32, batch_dim: Int32
+) -> Value:
+    return reversed_prefixes(b, x.value, lengths.value, *axes_of([seq_dim, batch_dim], x.rank))
+
+
 @converts("SCATTER_ND", takes=INDICES)
 def scatter_nd(b: OperatorBuilder, indices: Tensor, updates: Tensor, shape: Ints) -> Value:
     rows, flat = indexed_rows(b, broadcast(b, b.scalar(0, updates.dtype), shape), indices.value, 0)
@@ -73,6 +90,4 @@ def dynamic_update_slice(b: OperatorBuilder, x: Tensor, update: Tensor, starts: 
 def one_hot(
     b: OperatorBuilder, indices: Tensor, depth: int, on: Tensor, off: Tensor, *, axis: Int32
 ) -> Value:
-    classes = along(b, b.iota(size=depth, to=indices.dtype), axis, indices.rank + 1)
-    found = b.eq(unsqueezed(b, indices.value, [axis]), classes)
-    return b.select(found, as_scalar(b, on.value), as_scalar(b, off.value))
+    return b.one_hot(indices.value, as_scalar(b, off.value), as_scalar(b, on.value), depth=depth, axis=axis)

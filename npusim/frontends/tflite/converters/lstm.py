@@ -1,11 +1,11 @@
-"""LSTMs, unrolled. The gates of a step share one product, and so do the inputs of all steps."""
+"""LSTMs. The gates of a step share one product, and so do the inputs of all steps."""
 
 from collections.abc import Sequence
 
 from npusim.frontends.flatbuffer import Bool, Float32, Int8
 from npusim.frontends.tflite.builder import OperatorBuilder
 from npusim.frontends.tflite.converters.lstm_cells import Cell, FloatCell, IntegerCell, Layer, Settings
-from npusim.frontends.tflite.converters.recurrent import keep, unrolled
+from npusim.frontends.tflite.converters.recurrent import over_time
 from npusim.frontends.tflite.registry import converts
 from npusim.frontends.tflite.schema import Fused
 from npusim.frontends.tflite.tensors import Tensor
@@ -25,10 +25,7 @@ def _run(
 ) -> Value:
     layer = Layer.of(inputs)
     cell: Cell = (FloatCell if x.dtype is F32 else IntegerCell)(b, layer, settings)
-    y = unrolled(b, cell.fed(x), cell.step, time_major, backward)
-    keep(b, layer.output, cell.output)
-    keep(b, layer.memory, cell.memory)
-    return y
+    return over_time(b, cell.fed(x), cell.run, [layer.output, layer.memory], time_major, backward)
 
 
 @converts("LSTM", takes=(F32, I8), options=14)

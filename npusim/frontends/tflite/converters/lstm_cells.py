@@ -13,7 +13,7 @@ from npusim.errors import NpusimError
 from npusim.frontends.tflite import fixed_point
 from npusim.frontends.tflite.builder import OperatorBuilder
 from npusim.frontends.tflite.converters.products import float_sums, integer_sums, plus_bias
-from npusim.frontends.tflite.converters.recurrent import as_floats
+from npusim.frontends.tflite.converters.recurrent import as_floats, looped
 from npusim.frontends.tflite.fixed_point import apply_scale, clipped, halved, saturated
 from npusim.frontends.tflite.scaling import curved, power_of_two, requantised, scaled
 from npusim.frontends.tflite.schema import Activation
@@ -24,7 +24,7 @@ from npusim.ir.recipes import as_slices
 from npusim.ops.idioms import reshaped
 from npusim.ops.layout import flexibly_reshaped, joined, padded, split
 
-INPUT, FORGET, CELL, OUTPUT = range(4)
+INPUT, FORGET, CELL, OUTPUT = range(4)  # as the file lists them
 
 
 class Settings(NamedTuple):
@@ -43,7 +43,7 @@ def _present(tensors: Sequence[Tensor | None], role: str) -> list[Tensor]:
 class Layer:
     """The tensors of one direction. Without an input gate, that gate is the forget gate's complement."""
 
-    gates: range
+    gates: tuple[int, ...]  # in the order of the op `lstm`, as the three lists are
     weights: list[Tensor]
     recurrent: list[Tensor]
     biases: list[Tensor]
@@ -57,14 +57,18 @@ class Layer:
     @staticmethod
     def of(inputs: Sequence[Tensor | None]) -> "Layer":
         require(len(inputs) in (19, 23), f"it has {len(inputs) + 1} inputs, and takes 20 or 24")
-        gates = range(INPUT if inputs[0] else FORGET, 4)
+        gates = (INPUT, OUTPUT, FORGET, CELL)[inputs[0] is None :]
+
+        def of_gates(first: int, role: str) -> list[Tensor]:
+            return _present([inputs[first + gate] for gate in gates], role)
+
         output, memory = _present(inputs[17:19], "states")
-        norms = _present(inputs[19:][gates.start :], "layer norms") if any(inputs[19:]) else []
+        norms = of_gates(19, "layer norms") if any(inputs[19:]) else []
         return Layer(
             gates,
-            _present(inputs[gates.start : 4], "weights"),
-            _present(inputs[4 + gates.start : 8], "recurrent weights"),
-            _present(inputs[11 + gates.start : 15], "biases"),
+            of_gates(0, "weights"),
+            of_gates(4, "recurrent weights"),
+            of_gates(11, "biases"),
             {gate: x for gate, x in zip((INPUT, FORGET, OUTPUT), inputs[8:11]) if x},
             dict(zip(gates, norms)),
             inputs[15],
@@ -75,7 +79,7 @@ class Layer:
 
 
 class Cell(ABC):
-    """Holds the state between steps."""
+    """It adds the ops of one step. Meanwhile it holds the states as far as they have come."""
 
     def __init__(self, b: OperatorBuilder, layer: Layer, settings: Settings) -> None:
         self._b, self._layer, self._settings = b, layer, settings
@@ -84,8 +88,8 @@ class Cell(ABC):
         self._bias = (
             None if layer.norms else self._stacked([replace(x, scales=x.scales[:0]) for x in layer.biases])
         )
-        self.output = flexibly_reshaped(b, layer.output.value, (-1, self._recurrent.shape[1]))
-        self.memory = flexibly_reshaped(b, layer.memory.value, (-1, self._units))
+        self._output = flexibly_reshaped(b, layer.output.value, (-1, self._recurrent.shape[1]))
+        self._memory = flexibly_reshaped(b, layer.memory.value, (-1, self._units))
 
     def _stacked(self, parts: Sequence[Tensor]) -> Tensor:
         """The rows of all gates, with a scale for each row."""
@@ -100,15 +104,18 @@ class Cell(ABC):
             parts[0], value=value, scales=np.ravel(scales).astype(np.float32), zeros=np.zeros(0), axis=0
         )
 
-    def step(self, fed: Value) -> Value:
-        """The next output, given the part of `fed` that belongs to the step."""
+    def run(self, fed: Value) -> tuple[Value, Sequence[Value]]:
+        """Every output and the last states, given `fed` with time as its first axis."""
+        return looped(self._b, self._step, [self._output, self._memory])(fed)
+
+    def _step(self, output: Value, memory: Value, fed: Value) -> list[Value]:
+        self._output, self._memory = output, memory
         gates = self._layer.gates
         sums = dict(zip(gates, split(self._b, self._with_output(fed), 1, [self._units] * len(gates))))
         forget = self._gate(FORGET, sums[FORGET])
         let_in = self._gate(INPUT, sums[INPUT]) if INPUT in gates else None
         self._remember(forget, let_in, self._gate(CELL, sums[CELL]))
-        self.output = self._emitted(self._gate(OUTPUT, sums[OUTPUT]))
-        return self.output
+        return [self._emitted(self._gate(OUTPUT, sums[OUTPUT])), self._memory]
 
     @abstractmethod
     def fed(self, x: Tensor) -> Value:
@@ -134,6 +141,15 @@ class FloatCell(Cell):
     def fed(self, x: Tensor) -> Value:
         return plus_bias(self._b, self._times(x.value, self._weights), self._bias)
 
+    def run(self, fed: Value) -> tuple[Value, Sequence[Value]]:
+        layer, settings = self._layer, self._settings
+        varied = layer.norms or layer.peepholes or layer.projection or INPUT not in layer.gates
+        if varied or self._recurrent.dtype.is_integer or settings.activation is not Activation.TANH:
+            return super().run(fed)
+        operands = fed, self._output, self._memory, self._recurrent.value
+        *last, outputs, _ = self._b.emit("lstm", operands, {"cell_clip": max(settings.cell_clip, 0)}).results
+        return outputs, last
+
     def _times(self, x: Value, w: Tensor) -> Value:
         return float_sums(self._b, x, w, self._settings.asymmetric)
 
@@ -141,12 +157,12 @@ class FloatCell(Cell):
         return self._b.clip(x, -bound, bound) if bound > 0 else x
 
     def _with_output(self, fed: Value) -> Value:
-        return self._b.add(fed, self._times(self.output, self._recurrent))
+        return self._b.add(fed, self._times(self._output, self._recurrent))
 
     def _gate(self, gate: int, sums: Value) -> Value:
         b, layer = self._b, self._layer
         if gate in layer.peepholes:
-            sums = b.add(sums, b.mul(self.memory, as_floats(b, layer.peepholes[gate])))
+            sums = b.add(sums, b.mul(self._memory, as_floats(b, layer.peepholes[gate])))
         if layer.norms:
             bias = layer.biases[layer.gates.index(gate)]
             sums = b.layer_norm(sums, layer.norms[gate].value, bias.value, epsilon=1e-8)
@@ -154,12 +170,12 @@ class FloatCell(Cell):
 
     def _remember(self, forget: Value, let_in: Value | None, candidate: Value) -> None:
         b = self._b
-        mixed = b.add(b.mul(self.memory, forget), b.mul(candidate, let_in or b.sub(1, forget)))
-        self.memory = self._within(mixed, self._settings.cell_clip)
+        mixed = b.add(b.mul(self._memory, forget), b.mul(candidate, let_in or b.sub(1, forget)))
+        self._memory = self._within(mixed, self._settings.cell_clip)
 
     def _emitted(self, gate: Value) -> Value:
         b, layer = self._b, self._layer
-        hidden = b.mul(gate, curved(b, self.memory, self._settings.activation))
+        hidden = b.mul(gate, curved(b, self._memory, self._settings.activation))
         if layer.projection is None:
             return hidden
         projected = plus_bias(b, self._times(hidden, layer.projection), layer.projection_bias)
@@ -213,7 +229,7 @@ class IntegerCell(Cell):
         return self._b.cast(saturated(self._b, self._in_gate_units(x, self._weights, self._bias), 16), to=I16)
 
     def _with_output(self, fed: Value) -> Value:
-        b, last = self._b, self._layer.output.with_value(self.output)
+        b, last = self._b, self._layer.output.with_value(self._output)
         return saturated(b, b.add(self._in_gate_units(last, self._recurrent, None), b.cast(fed, to=I32)), 16)
 
     def _curved(self, name: str, x: Value, integer_bits: int) -> Value:
@@ -232,9 +248,9 @@ class IntegerCell(Cell):
     def _peeped(self, weights: Value) -> Value:
         """The memory times the weights. The kernel takes its rows to be as long as those of the output, and so
         after a projection it leaves the last entries out."""
-        b, rows = self._b, self.output.shape
-        seen = _resized(b, self.memory, rows), _resized(b, weights, rows[1:])
-        return _resized(b, b.mul(*(b.cast(x, to=I32) for x in seen)), self.memory.shape)
+        b, rows = self._b, self._output.shape
+        seen = _resized(b, self._memory, rows), _resized(b, weights, rows[1:])
+        return _resized(b, b.mul(*(b.cast(x, to=I32) for x in seen)), self._memory.shape)
 
     def _normalised(self, x: Value, weights: Tensor, bias: Tensor) -> Value:
         """With 10 more fraction bits inside."""
@@ -252,16 +268,16 @@ class IntegerCell(Cell):
 
     def _remember(self, forget: Value, let_in: Value | None, candidate: Value) -> None:
         b = self._b
-        kept = halved(b, b.mul(b.cast(self.memory, to=I32), forget), 15)
+        kept = halved(b, b.mul(b.cast(self._memory, to=I32), forget), 15)
         added = halved(b, b.mul(candidate, let_in or b.sub(I16.range[1], forget)), 30 + self._power)
         bound = int(min(self._settings.cell_clip / self._layer.memory.scale, I16.range[1]))
-        self.memory = b.cast(
+        self._memory = b.cast(
             clipped(b, b.add(kept, added), *((-bound, bound) if bound > 0 else I16.range)), to=I16
         )
 
     def _emitted(self, gate: Value) -> Value:
         b, layer = self._b, self._layer
-        product = b.mul(gate, self._curved("tanh", self.memory, 15 + self._power))
+        product = b.mul(gate, self._curved("tanh", self._memory, 15 + self._power))
         hidden = requantised(b, product, 2.0**-30 / self._hidden.scale, self._hidden)
         if layer.projection is None:
             return hidden

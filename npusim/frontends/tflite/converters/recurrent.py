@@ -1,8 +1,9 @@
-"""Simple recurrent layers, and the unrolling over time that LSTMs share with them."""
+"""Simple recurrent layers, and the loop over time that LSTMs share with them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from npusim.errors import NpusimError
+from npusim.frontends.builder import outlined
 from npusim.frontends.flatbuffer import Bool, Int32
 from npusim.frontends.tflite.builder import OperatorBuilder
 from npusim.frontends.tflite.converters.products import float_sums, integer_sums, plus_bias
@@ -12,26 +13,51 @@ from npusim.frontends.tflite.scaling import curved, ratio, requantised
 from npusim.frontends.tflite.schema import Fused
 from npusim.frontends.tflite.tensors import Tensor
 from npusim.ir import F32, I8, I32, Value, require
-from npusim.limits import MAX_LOOP_STEPS
 from npusim.ops.idioms import reshaped, sliced
-from npusim.ops.layout import joined, squeezed, unsqueezed
+from npusim.ops.layout import flipped, joined, squeezed, transposed, unsqueezed
+
+# From what the input adds to each step, the output of each step and the last states.
+Recurrence = Callable[[Value], tuple[Value, Sequence[Value]]]
 
 
-def unrolled(
-    b: OperatorBuilder, x: Value, step: Callable[[Value], Value], time_major: bool, backward: bool = False
+def looped(b: OperatorBuilder, step: Callable[..., list[Value]], states: Sequence[Value]) -> Recurrence:
+    """`step` takes the states and what the input adds, and gives the next states. The first is its output."""
+
+    def run(fed: Value) -> tuple[Value, Sequence[Value]]:
+        first_op = len(b.ops)
+        given = [
+            Value(type, "step") for type in (*(x.type for x in states), fed.type.with_shape(fed.shape[1:]))
+        ]
+        results = step(*given)
+        body, operands = outlined(b.ops[first_op:], given, [*results, results[0]])
+        del b.ops[first_op:]
+        attrs = {"body": body, "trips": fed.shape[0], "states": len(states), "scanned": 1}
+        *last, outputs = b.emit("loop", [*states, fed, *operands[len(given) :]], attrs).results
+        return outputs, last
+
+    return run
+
+
+def over_time(
+    b: OperatorBuilder,
+    fed: Value,
+    run: Recurrence,
+    states: Sequence[Tensor],
+    time_major: bool,
+    backward: bool = False,
 ) -> Value:
-    """The output of each step of a sequence. A matrix is one step."""
-    if x.rank == 2:
-        return step(x)
-    require(x.rank == 3, "its input must be a batch of sequences")
-    axis = 0 if time_major else 1
-    require(x.shape[axis] <= MAX_LOOP_STEPS, f"it is past the limit of {MAX_LOOP_STEPS:,} steps")
-    order = -1 if backward else 1
-    outputs = [step(squeezed(b, sliced(b, x, axis, at, 1), [axis])) for at in range(x.shape[axis])[::order]]
-    return joined(b, [unsqueezed(b, y, [axis]) for y in outputs[::order]], axis)
+    """Runs a recurrence and keeps its last states. A matrix is one step."""
+    require(fed.rank in (2, 3), "its input must be a matrix or a batch of sequences")
+    order = (0, 1, 2) if time_major or fed.rank == 2 else (1, 0, 2)
+    steps = transposed(b, unsqueezed(b, fed, [0]) if fed.rank == 2 else fed, order)
+    outputs, last = run(flipped(b, steps, 0) if backward else steps)
+    for state, value in zip(states, last, strict=True):
+        _keep(b, state, value)
+    y = transposed(b, flipped(b, outputs, 0) if backward else outputs, order)
+    return squeezed(b, y, [0]) if fed.rank == 2 else y
 
 
-def keep(b: OperatorBuilder, state: Tensor, value: Value) -> None:
+def _keep(b: OperatorBuilder, state: Tensor, value: Value) -> None:
     if state.number is None:
         raise NpusimError(f"its state {state.name!r} must be a variable")
     b.variables.write(state.number, reshaped(b, value, state.shape))
@@ -59,19 +85,12 @@ def sequence_rnn(
     fused_activation_function: Fused,
     asymmetric_quantize_inputs: Bool,
 ) -> Value:
-    hidden = state.value
-
-    def step(fed: Value) -> Value:
-        nonlocal hidden
+    def step(hidden: Value, fed: Value) -> list[Value]:
         sums = b.add(fed, float_sums(b, hidden, recurrent_weights, asymmetric_quantize_inputs))
-        hidden = curved(b, sums, fused_activation_function)
-        return hidden
+        return [curved(b, sums, fused_activation_function)]
 
-    y = unrolled(
-        b, plus_bias(b, float_sums(b, x.value, weights, asymmetric_quantize_inputs), bias), step, time_major
-    )
-    keep(b, state, hidden)
-    return y
+    fed = plus_bias(b, float_sums(b, x.value, weights, asymmetric_quantize_inputs), bias)
+    return over_time(b, fed, looped(b, step, [state.value]), [state], time_major)
 
 
 @converts("RNN", takes=(F32,), options=7)
@@ -116,7 +135,7 @@ def svdf(
         )
     earlier = sliced(b, reshaped(b, state.value, (batch, filters, memory)), 2, 1, memory - 1)
     history = joined(b, [earlier, unsqueezed(b, features, [2])], 2)
-    keep(b, state, history)
+    _keep(b, state, history)
     wide = b.convert(history, taps.dtype)
     terms = reshaped(
         b,

@@ -27,6 +27,7 @@ class Mirror(IntEnum):
 
 @converts("RESHAPE", options=17, complexes="moves each part")
 def reshape(b: OperatorBuilder, x: Tensor, shape: Tensor | None, *, new_shape: Int32s) -> Value:
+    """Its shape must be known at import."""
     if shape and shape.rank == 1:
         new_shape = tuple(map(int, b.known(shape.value, "input 'shape'")))
     elif new_shape == (0,):  # how early converters wrote a scalar

@@ -1,37 +1,20 @@
-"""Fourier transforms, as products with tables of sines and cosines, and the parts of complex numbers."""
-
-import numpy as np
+"""Fourier transforms, and the parts of complex numbers."""
 
 from npusim.errors import NpusimError
 from npusim.frontends.tflite.builder import OperatorBuilder
 from npusim.frontends.tflite.registry import Ints, converts
 from npusim.frontends.tflite.tensors import Complex, Tensor
 from npusim.ir import F32, Value
-from npusim.ops.layout import cropped, table
-
-
-def _waves(b: OperatorBuilder, frequencies: int, samples: int, period: int) -> Complex:
-    b.reserve(2 * frequencies * samples)
-    angles = np.outer(np.arange(frequencies), np.arange(samples)) % period * (-2 * np.pi / period)
-    return Complex(table(b, np.cos(angles), F32), table(b, np.sin(angles), F32))
+from npusim.ops.layout import split, squeezed, unsqueezed
 
 
 @converts("RFFT2D", takes=(F32,))
 def rfft2d(b: OperatorBuilder, x: Tensor, fft_length: Ints) -> Complex:
-    """It is costed as matrix products."""
     height, width = fft_length
-    rows, columns = map(min, x.shape[-2:], fft_length)
-    kept = cropped(b, x.value, [*map(range, x.shape[:-2]), range(rows), range(columns)])
-    real, imaginary = (
-        b.matmul(kept, wave, transpose_b=True) for wave in _waves(b, width // 2 + 1, columns, width)
-    )
-    if height == 1:
-        return Complex(real, imaginary)
-    cos, sin = _waves(b, height, rows, height)
-    return Complex(
-        b.sub(b.matmul(cos, real), b.matmul(sin, imaginary)),
-        b.add(b.matmul(cos, imaginary), b.matmul(sin, real)),
-    )
+    spectrum = b.dft(unsqueezed(b, x.value, [-1]), axis=-2, length=width, onesided=True)
+    if (height, x.shape[-2]) != (1, 1):
+        spectrum = b.dft(spectrum, axis=-3, length=height)
+    return Complex(*(squeezed(b, part, [-1]) for part in split(b, spectrum, -1, (1, 1))))
 
 
 def _parts(x: Tensor) -> Complex:
