@@ -28,7 +28,8 @@ def looped(b: OperatorBuilder, step: Callable[..., list[Value]], states: Sequenc
         given = [
             Value(type, "step") for type in (*(x.type for x in states), fed.type.with_shape(fed.shape[1:]))
         ]
-        results = step(*given)
+        with b.at("step"):
+            results = step(*given)
         body, operands = outlined(b.ops[first_op:], given, [*results, results[0]])
         del b.ops[first_op:]
         attrs = {"body": body, "trips": fed.shape[0], "states": len(states), "scanned": 1}
