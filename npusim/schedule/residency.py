@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npusim.errors import NpusimError
-from npusim.ir import Array, Op, Value
+from npusim.ir import Array, Graph, Op, Value
 from npusim.schedule.forecast import Prospects
 from npusim.schedule.plans import FREE, Pin
 from npusim.target import Target
@@ -87,11 +87,37 @@ Shortlist = Callable[[Op, Mapping[Value, str]], tuple[Prospects, float]]
 """The ways to run an op while some tensors are in these memories, and its launch time."""
 
 
+def preloaded(graph: Graph, target: Target) -> list[Value]:
+    """The input that is on chip when a run starts, if the target's compiler arranges that."""
+    if not target.policy.prefetch_input:
+        return []
+    memory, layouts = resident_memories(target)[-1], TensorLayouts(graph, lambda _: False)
+    read = {layouts.base(x) for op in layouts.working for x in op.operands} - _off_chip(layouts)
+    fitting = [
+        x
+        for name, x in graph.inputs.items()
+        if x in read
+        and name not in graph.states
+        and allocated_bytes(x, memory, target) <= resident_limits(target)[memory]
+    ]
+    return sorted(fitting, key=lambda x: -x.type.nbytes)[:1]
+
+
+def _off_chip(tensors: TensorLayouts) -> set[Value]:
+    """Outputs, and what the host touches."""
+    hosted = (x for op in tensors.working if op.host for x in (*op.operands, *op.results))
+    return tensors.outputs | set(map(tensors.base, hosted))
+
+
 def plan_residency(
     tensors: TensorLayouts, tasks: Tasks, shortlist: Shortlist, pins: Mapping[Op, Pin], target: Target
 ) -> Residency:
     walk, trail = _Walk(tensors, shortlist, target), []
-    paths: tuple[_Path, ...] = (_Path(0, 0, 0, ()),)
+    memory = resident_memories(target)[-1]
+    kept = tuple(
+        _Kept(slot, memory, allocated_bytes(x, memory, target)) for slot, x in enumerate(tensors.preloaded)
+    )
+    paths: tuple[_Path, ...] = (_Path(0, 0, 0, kept),)
     known: dict[tuple[_Step, int], tuple[tuple[_Path, ...], list[_Choice]]] = {}
     interned: dict[tuple[_Path, ...], tuple[_Path, ...]] = {}
     for op, (step, born) in zip(tensors.working, _steps(tensors, tasks, pins, target)):
@@ -104,20 +130,20 @@ def plan_residency(
     resident: dict[Value, str] = {}
     wishes, index = [], 0
     for born, choices in reversed(trail):
-        index, kept, wish = choices[index]
-        resident |= {tensor: how.memory for tensor, how in zip(born, kept) if how}
+        index, ways, wish = choices[index]
+        resident |= {tensor: how.memory for tensor, how in zip(born, ways) if how}
         wishes.append(wish)
-    return Residency(dict(reversed(resident.items())), wishes[::-1])
+    return Residency(
+        dict.fromkeys(tensors.preloaded, memory) | dict(reversed(resident.items())), wishes[::-1]
+    )
 
 
 def _steps(
     tensors: TensorLayouts, tasks: Tasks, pins: Mapping[Op, Pin], target: Target
 ) -> Iterator[tuple[_Step, list[Value]]]:
     """Each step, and the tensors that it begins and that could stay on chip."""
-    hosted = (x for op in tensors.working if op.host for x in (*op.operands, *op.results))
-    off_chip = tensors.outputs | set(map(tensors.base, hosted))
-    limits = _limits(target)
-    slots: dict[Value, int] = {}
+    off_chip, limits = _off_chip(tensors), resident_limits(target)
+    slots = {tensor: slot for slot, tensor in enumerate(tensors.preloaded)}
     unused: list[int] = []
     for index, op in enumerate(tensors.working):
         pin, bases = pins.get(op, FREE), [tensors.base(x) for x in (*op.operands, *op.results)]
@@ -138,7 +164,7 @@ def _steps(
         yield _Step(tasks.task(op, tensors, {}), pin, used, tuple(born.values()), tuple(dying)), list(born)
 
 
-def _limits(target: Target) -> dict[str, float]:
+def resident_limits(target: Target) -> dict[str, float]:
     """The bytes of each memory that may hold tensors."""
     shares = {"scratchpad": target.scratchpad.resident_share}
     return {name: memories(target)[name].bytes * shares.get(name, 1) for name in resident_memories(target)}
@@ -147,7 +173,7 @@ def _limits(target: Target) -> dict[str, float]:
 class _Walk:
     def __init__(self, tensors: TensorLayouts, shortlist: Shortlist, target: Target) -> None:
         self.tensors, self.shortlist, self.target = tensors, shortlist, target
-        self.limits, self.memories = _limits(target), memories(target)
+        self.limits, self.memories = resident_limits(target), memories(target)
         bus = self.memories[constant_memory(target)]
         self.fill_rate = (
             min(bus.core_rate, bus.bus_rate / target.cores) if target.policy.prefetch_ops > 1 else 0

@@ -12,9 +12,10 @@ from npusim.ir.graph import SMALL
 from npusim.ir.traits import only_moves
 from npusim.schedule.allocation import Holes, common, place_tensors, without
 from npusim.schedule.candidates import check_pin
+from npusim.schedule.chains import find_chains
 from npusim.schedule.forecast import Prospects
 from npusim.schedule.plans import FREE, Pin, Pins, match_pins, require_matches
-from npusim.schedule.residency import Wish, plan_residency
+from npusim.schedule.residency import Wish, plan_residency, preloaded
 from npusim.schedule.routines import STREAM, needs
 from npusim.schedule.search import Search, cramped
 from npusim.schedule.steps import HeadStart, Opening, Placed, best_step
@@ -23,6 +24,7 @@ from npusim.target.memories import constant_memory, memories
 from npusim.tiles import Place, Step, TileProgram
 from npusim.tiles.splits import split_ops
 from npusim.tiles.stages import Pipeline
+from npusim.tiles.stripes import stripe_chains
 from npusim.tiles.tasks import Task, Tasks
 from npusim.tiles.tensors import TensorLayouts
 from npusim.timing import time_program
@@ -55,7 +57,15 @@ class _Scheduler:
         # An op whose loops are pinned is run as it is.
         whole = {op for op, pin in match_pins(pins, graph.ops, self._dims).items() if pin.dims}
         split, target = split_ops(graph, lambda op: op not in whole and splits(op)), self.target
-        tensors = TensorLayouts(split.graph, lambda _: target.policy.concat_in_place)
+        if target.policy.stripes:
+            fixed = match_pins(pins, split.graph.ops, self._dims)
+            chains = find_chains(split.graph, fixed, lambda op: self.model(self.tasks.pipeline(op)), target)
+            split = stripe_chains(split, chains, lambda op: self.tasks.pipeline(op).tiling)
+        tensors = TensorLayouts(
+            split.graph,
+            lambda op: target.policy.concat_in_place or op in split.joins,
+            preloaded(split.graph, target),
+        )
         require_matches(pins, tensors.working)
         pinned = match_pins(pins, tensors.working, self._dims)
         least = {op: self._least_bytes(op, pinned.get(op, FREE)) for op in tensors.working}

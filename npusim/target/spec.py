@@ -162,6 +162,15 @@ class Policy(Section, frozen=True, kw_only=True):
         bool,
         doc("Whether ops write straight into the tensor that joins their results, which saves the copy."),
     ] = False
+    stripes: Annotated[
+        bool, doc("Whether chains of ops on images too large to stay on chip may run in stripes of rows.")
+    ] = False
+    prefetch_input: Annotated[
+        bool,
+        doc(
+            "Whether the largest input that fits is on chip before a run starts, in shared memory if there is any."
+        ),
+    ] = False
     conv_positions: Annotated[
         Size,
         doc(

@@ -44,6 +44,8 @@ def targets(least_scratchpad: int = 4096, most_scratchpad: int = 65536) -> st.Se
         "policy.prefetch_ops": st.sampled_from([1, 4]),
         "policy.overlap_ops": st.booleans(),
         "policy.concat_in_place": st.booleans(),
+        "policy.stripes": st.booleans(),
+        "policy.prefetch_input": st.booleans(),
         "policy.conv_positions": st.sampled_from([0, 64]),
     }
     generic = load_target("generic")

@@ -28,7 +28,8 @@ from npusim.tiles.program import (
     Verb,
     allocated_bytes,
 )
-from npusim.tiles.splits import split_ops
+from npusim.tiles.splits import Chain, split_ops
+from npusim.tiles.stripes import stripe_chains
 from npusim.tiles.tasks import Task, Tasks
 from npusim.tiles.tensors import TensorLayouts
 
@@ -88,6 +89,27 @@ class _Declared(NamedTuple):
     direct: list[str]
 
 
+class _Heading(NamedTuple):
+    """What the statements other than routines and steps say, each with its line."""
+
+    splits: dict[str, int]
+    chains: dict[Chain, int]
+    joins: dict[str, int]
+    kept: dict[str, tuple[int, str, int]]
+    """For each input that starts on chip: the line, the memory and the address."""
+
+    def read(self, keyword: str, line: _Line, target: Target) -> None:
+        name = line.name()
+        if keyword == "stripe":
+            last, _ = line.name(), line.word("`rows`", ["rows"])
+            self.chains[Chain(name, last, line.integer("the rows of a stripe", 1))] = line.number
+        elif keyword == "keep":
+            self.kept[name] = line.number, *line.address("a memory for tensors", resident_memories(target))
+        else:
+            (self.splits if keyword == "split" else self.joins)[name] = line.number
+        line.close()
+
+
 class _Written(NamedTuple):
     line: _Line
     op: str
@@ -118,17 +140,32 @@ class _Parser:
         line.close()
 
     def program(self, graph: Graph, target: Target) -> TileProgram:
-        named, written = self._statements()
-        last, split = self.at, split_ops(graph, lambda op: op.name in named["split"])
-        self._all_found(named["split"], split.names, "composite '{}' that can be split")
-        tensors = TensorLayouts(split.graph, lambda op: op.name in named["join"])
-        self._all_found(
-            named["join"], [op.name for op in tensors.joins.copied], "concat '{}' that can be joined"
-        )
+        heading, written = self._statements(target)
+        last = self.at
         # A routine that leaves the output stage idle has the stages of a chip without one.
         tasks = {used: Tasks(graph, target, used) for used in (False, True)}
-        allocation: dict[Value, Place] = {}
-        resident: dict[Value, str] = {}
+        split = split_ops(graph, lambda op: op.name in heading.splits)
+        self._all_found(heading.splits, split.names, "composite '{}' that can be split")
+        self.at = min(heading.chains.values(), default=last)
+        split = stripe_chains(split, list(heading.chains), lambda op: tasks[True].pipeline(op).tiling)
+        self._all_found(
+            {name: x[0] for name, x in heading.kept.items()},
+            graph.inputs.keys() - graph.states,
+            "input '{}' that can be kept on chip",
+        )
+        allocation = {
+            graph.inputs[name]: Place(
+                memory, start, start + allocated_bytes(graph.inputs[name], memory, target)
+            )
+            for name, (_, memory, start) in heading.kept.items()
+        }
+        resident = {value: place.memory for value, place in allocation.items()}
+        tensors = TensorLayouts(
+            split.graph, lambda op: op.name in heading.joins or op in split.joins, [*allocation]
+        )
+        self._all_found(
+            heading.joins, [op.name for op in tensors.joins.copied], "concat '{}' that can be joined"
+        )
         steps, checked = [], set()
         for index, (op, (line, name, routine)) in enumerate(zip(tensors.working, written)):
             with self.reading(line):
@@ -160,25 +197,23 @@ class _Parser:
             self.at = lines[name]
             raise NpusimError(f"the graph has no {what.format(name)}")
 
-    def _statements(self) -> tuple[dict[str, dict[str, int]], list[_Written]]:
-        """The ops that `split` and `join` name, each with its line, and the steps."""
+    def _statements(self, target: Target) -> tuple[_Heading, list[_Written]]:
         with self.reading(line := next(self.lines, _Line(1, ""))):
             line.word(f"the header `tiles {FORMAT}`", ["tiles"])
             if (version := line.integer("the format", 1)) > FORMAT:
                 raise NpusimError(f"this is format {version}, and npusim reads {FORMAT}; upgrade npusim")
-        named: dict[str, dict[str, int]] = {"split": {}, "join": {}}
+        heading = _Heading({}, {}, {}, {})
         routines: dict[str, Routine] = {}
         steps = []
         for line in self.lines:
             self.at = line.number
-            keyword = line.word("a statement", [*named, "routine", "step"])
+            keyword = line.word("a statement", ["split", "stripe", "join", "keep", "routine", "step"])
             if keyword == "step":
                 steps.append(_Written(line, line.name(), routines[line.word("an earlier routine", routines)]))
                 if version == 1:
                     line.words = list(_upgraded_clauses(line.words[::-1]))[::-1]
-            elif keyword in named:
-                named[keyword][line.name()] = line.number
-                line.close()
+            elif keyword != "routine":
+                heading.read(keyword, line, target)
             else:
                 if (name := line.word("the routine's name")) in routines:
                     raise NpusimError(f"there are two routines named {name}")
@@ -186,7 +221,7 @@ class _Parser:
                 declared = _Declared({}, {}, [])
                 body = self._body(declared, 0)
                 routines[name] = Routine(declared.buffers, declared.tokens, body, tuple(declared.direct))
-        return named, steps
+        return heading, steps
 
     def _body(self, declared: _Declared, depth: int) -> tuple[Command | Loop, ...]:
         if depth > MAX_NESTING:

@@ -11,7 +11,14 @@ FORMAT = 2
 def to_text(program: TileProgram) -> str:
     """Each routine stands just before the first step that uses it."""
     lines = [f"tiles {FORMAT}", *(f"split {json.dumps(name)}" for name in program.split.names)]
-    lines += [f"join {json.dumps(op.name)}" for op in program.tensors.joins.copied]
+    lines += [
+        f"stripe {json.dumps(x.first)} {json.dumps(x.last)} rows {x.rows}" for x in program.split.chains
+    ]
+    joined = (op for op in program.tensors.joins.copied if op not in program.split.joins)
+    lines += [f"join {json.dumps(op.name)}" for op in joined]
+    for name, value in program.graph.inputs.items():
+        if place := program.allocation.get(value):
+            lines.append(f"keep {json.dumps(name)} {place.memory}@{place.start}")
     names: dict[Routine, str] = {}
     for step in program.steps:
         if step.routine not in names:

@@ -1,9 +1,18 @@
 """Running an op of the lowered graph as several steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 from npusim.ir import Builder, Graph, Op, Value, decomposition, definition, inline
+
+
+class Chain(NamedTuple):
+    """Consecutive ops that run in stripes, each of which makes so many rows of the last one's result."""
+
+    first: str
+    last: str
+    rows: int
 
 
 class Split(NamedTuple):
@@ -14,6 +23,11 @@ class Split(NamedTuple):
     """The composites that were replaced. A part is named `composite/part`."""
     owners: dict[Op, Op]
     """For each op, the one in the original graph that it belongs to."""
+    chains: tuple[Chain, ...] = ()
+    useful: Mapping[Op, Fraction] = {}
+    """For each op of a stripe, the share of its work that no earlier stripe has done."""
+    joins: frozenset[Op] = frozenset()
+    """The concats of stripes, which are always in place."""
 
 
 def split_ops(graph: Graph, wanted: Callable[[Op], bool]) -> Split:

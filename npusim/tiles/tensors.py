@@ -25,11 +25,12 @@ def row_major(shape: Sequence[int], longest_run: int | None = None) -> Layout:
 class TensorLayouts:
     """Tells views, which cost nothing until a transfer reads through them, from ops that do work.
 
-    `joined` picks the concats whose operands are to be written straight into their result.
+    `joined` picks the concats whose operands are to be written straight into their result. The `preloaded`
+    inputs are on chip when a run starts.
     """
 
-    def __init__(self, graph: Graph, joined: Callable[[Op], bool] = lambda op: False) -> None:
-        self.graph, self.joins = graph, Joins(graph, joined)
+    def __init__(self, graph: Graph, joined: Callable[[Op], bool], preloaded: Sequence[Value] = ()) -> None:
+        self.graph, self.joins, self.preloaded = graph, Joins(graph, joined), preloaded
         self._bases: dict[Value, Value] = {}
         self._layouts: dict[Value, Layout | None] = {}
         self.working: list[Op] = []
@@ -81,8 +82,8 @@ class TensorLayouts:
 
     @cached_property
     def lifetimes(self) -> dict[Value, range]:
-        """For each tensor that ops make, the indices in `working` from its first writer to its last reader."""
-        lives: dict[Value, range] = {}
+        """For each tensor that ops make or that is preloaded, the indices in `working` up to its last reader."""
+        lives = dict.fromkeys(self.preloaded, range(0))
         for index, op in enumerate(self.working):
             for base in map(self.base, op.results):
                 lives.setdefault(base, range(index, index))

@@ -65,12 +65,15 @@ class Timeline:
         valid = resolve_extents(self.program.graph, extents)
         padded, progress = self.program.padded(valid), Progress(self.program.target)
         known: dict[Hashable, tuple[Timer, int]] = {}
+        useful = self.program.split.useful
         for step in self.program.steps:
             try:
                 key = step.task, step.routine
                 if key not in known:
                     known[key] = self._timer(step, padded), sum(macs(op, valid) for op in step.task.products)
                 timer, count = known[key]
+                if step.op in useful:
+                    count = int(count * useful[step.op])
                 timed = Timed(timer, progress.lead(step.prefetch, step.overlap), count)
                 progress.advance(timed.time)
             except NpusimError as error:

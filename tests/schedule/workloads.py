@@ -91,6 +91,40 @@ def strided_convolution(b, size):
     return [b.conv(x, b.constant(floats(size(32), channels, taps, taps)), **place)]
 
 
+def network(b, size):
+    """Blocks of an image network on a tall image: convolutions, residuals, pools, splits and concats."""
+    x = b.input("x", (1, 4, 14 + size(14), 4 + size(4)))
+
+    def conv(x, filters, taps, stride=1, groups=1, skip=()):
+        place = {"strides": (stride, 1), "pads": (taps // 2,) * 4, "dilations": (1, 1), "groups": groups}
+        w = b.constant(floats(filters, x.shape[1] // groups, taps, taps) / 4)
+
+        def body(b, x, w, bias, *skip):
+            y = b.add(b.conv(x, w, **place), bias)
+            return b.relu(b.add(y, *skip)) if skip else b.gelu(y)
+
+        return fuse(b, [x, w, b.constant(floats(filters, 1, 1)), *skip], body)[0]
+
+    def split(x):
+        sizes = (1, x.shape[1] // 2, *x.shape[2:])
+        halves = [b.slice(x, starts=(0, start, 0, 0), sizes=sizes, steps=(1,) * 4) for start in (0, sizes[1])]
+        return b.concat(*halves, conv(halves[1], 4, 3), axis=1)
+
+    blocks = [
+        lambda x: conv(x, 4 * size(4), 2 * size(2) - 1, size(2)),
+        lambda x: conv(conv(conv(x, 16, 1), 16, 3, groups=16), x.shape[1], 1, skip=[x]),
+        lambda x: b.pool(
+            x, kind="max", window=(3, 2), strides=(size(2), 1), pads=(1, 0, 1, 1), dilations=(1, 1)
+        ),
+        lambda x: b.concat(x, conv(x, 4, 3), axis=1),
+        split,
+    ]
+    x = conv(x, 8, 3)
+    for _ in range(1 + size(3)):
+        x = blocks[len(blocks) - size(len(blocks))](x)
+    return [conv(x, 2, 1)]
+
+
 def attention(b, size):
     shared, heads, queries, keys = size(3), size(2), size(40), size(120)
     q = b.input("q", (1, heads * shared, queries, 8))
@@ -126,7 +160,7 @@ def movement(b, size):
 
 
 ONE_OP = (matmul, batched_matmul, integer_matmul, quantised_linear, gated_linear, add_norm, attention)
-ALL = (*ONE_OP, long_rows, convolution, strided_convolution, decoder, movement)
+ALL = (*ONE_OP, long_rows, convolution, strided_convolution, network, decoder, movement)
 
 
 def build(kind, size):

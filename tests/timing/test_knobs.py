@@ -22,6 +22,8 @@ MACHINE = (
     "policy.prefetch_ops",
     "policy.overlap_ops",
     "policy.concat_in_place",
+    "policy.prefetch_input",
+    "policy.stripes",
 )
 # These need work or keys of their own, and are tested in test_convolutions.py and test_mechanisms.py.
 ELSEWHERE = {

@@ -222,3 +222,12 @@ def test_a_program_of_format_1_is_upgraded():
     old = text.replace("tiles 2", "tiles 1").replace(" scratchpad@", "@").replace("prefetch 1", "prefetch")
     assert "keep out0@" in old and old.endswith(" prefetch\n")
     assert to_text(from_text(old, graph, target)) == text
+
+
+@pytest.mark.parametrize(("shared", "kept"), [(9000, 8192), (5000, 4096), (0, 8192), (100, 0)])
+def test_the_largest_input_that_fits_is_on_chip_before_the_run(shared, kept):
+    b = Builder()
+    graph = b.build({"y": b.matmul(b.input("a", (32, 64), F16), b.input("b", (64, 64), F16))})
+    pins = {"*": {"tile": {"m": 32, "n": 64, "k": 64}}}
+    (op,) = estimate(graph, toy(shared__bytes=shared, policy__prefetch_input=True), pins).ops
+    assert (op.onchip_bytes, op.dram_bytes) == (kept, 4096 + 8192 + 4096 - kept)

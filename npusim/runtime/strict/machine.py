@@ -67,6 +67,9 @@ class _Machine:
             for name, memory in memories(target).items()
             if memory.on_chip
         }
+        for value in (x for x in program.tensors.preloaded if x in program.allocation):
+            for contents in self.memories[program.allocation[value].memory]:
+                contents.preload(program.allocation[value], value)
         self.readers: dict[Value, Issued] = {}
         """The last to read each tensor, which an update in place must wait for."""
         self.executables: dict[Graph, Executable] = {}

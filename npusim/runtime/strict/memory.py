@@ -14,10 +14,15 @@ class _Span:
 
     start: int
     stop: int
-    writer: Issued
+    writer: Issued | None
+    """None if they were there before the run."""
     label: object
     data: Any
     users: dict[tuple[int, str], Issued] = field(default_factory=dict)  # the last of each core's queues
+
+    @property
+    def accesses(self) -> list[Issued]:
+        return [*self.users.values(), *filter(None, [self.writer])]
 
 
 def _describe(place: Place) -> str:
@@ -30,6 +35,11 @@ class Contents:
         self._size, self._reach = size, reach
         self._spans: list[_Span] = []
 
+    def preload(self, place: Place, label: object) -> None:
+        if place.stop > self._size or any(x.start < place.stop and place.start < x.stop for x in self._spans):
+            raise HazardError(f"overrun: an input is kept in {_describe(place)}, which are not free")
+        self._spans.append(_Span(place.start, place.stop, None, label, None))
+
     def write(self, event: Issued, place: Place, label: object, data: Any = None) -> None:
         if place.start < 0 or place.stop > self._size:
             raise HazardError(f"overrun: {event} writes {_describe(place)}, which has {self._size:,}")
@@ -38,7 +48,7 @@ class Contents:
             if span.stop <= place.start or place.stop <= span.start:
                 kept.append(span)
                 continue
-            for user in (*span.users.values(), span.writer):
+            for user in span.accesses:
                 event.must_follow(user, _describe(place))
             # What is left on either side is of no use to a reader, but a later write may still race there.
             for start, stop in ((span.start, place.start), (place.stop, span.stop)):
@@ -50,7 +60,8 @@ class Contents:
         """The data that the last write left here, which must have had this label."""
         found = [span for span in self._spans if span.start < place.stop and place.start < span.stop]
         for span in found:
-            event.must_follow(span.writer, _describe(place))
+            if span.writer:
+                event.must_follow(span.writer, _describe(place))
         return self._use(event, place, label, found).data
 
     def share(self, event: Issued, place: Place, label: object) -> None:
@@ -68,14 +79,13 @@ class Contents:
             raise HazardError(
                 f"unwritten memory: {event} reads {_describe(place)}, which nothing has written"
             )
-        writer = max((span.writer for span in found), key=lambda writer: writer.instruction.index)
+        writer = max(
+            (x.writer for x in found if x.writer), key=lambda x: x.instruction.index, default="an input"
+        )
         raise HazardError(
             f"overwritten memory: {event} uses {_describe(place)}, which hold other data, from {writer}"
         )
 
     def _long_done(self, span: _Span, event: Issued) -> bool:
         """Whether every use is so far back that not even a prefetch could overlap it."""
-        return all(
-            user.instruction.step < event.instruction.step - self._reach
-            for user in (span.writer, *span.users.values())
-        )
+        return all(user.instruction.step < event.instruction.step - self._reach for user in span.accesses)
