@@ -239,7 +239,9 @@ class _Importer:
         return [self._labelled(out.holding(result)) for out, result in zip(outs, results)]
 
     def _labelled(self, x: Tensor) -> Tensor:
-        self._b.label(x.value, x.name, (float(x.scales[0]), x.zero) if len(x.scales) == 1 else None)
+        self._b.label(
+            x.value, x.name, (float(x.scales[0]), x.zero) if len(x.scales) == 1 and x.scales[0] else None
+        )
         return x
 
     def _operands(self, scope: _Scope, indices: Sequence[int]) -> list[Tensor | None]:

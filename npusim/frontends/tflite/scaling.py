@@ -108,7 +108,7 @@ def recoded(b: Builder, x: Tensor, out: Declared) -> Value:
 
 def limited(b: Builder, x: Value, out: Declared, low: float, high: float) -> Value:
     """Keeps the real numbers that `x` stands for between two bounds."""
-    if out.is_quantised and (low, high) != (-inf, inf):
+    if out.holds_codes and (low, high) != (-inf, inf):
         low, high = (
             out.zero + float(rounded(np.float32(bound) / out.scale)) if abs(bound) < inf else bound
             for bound in (low, high)

@@ -88,6 +88,11 @@ class Declared:
         return bool(len(self.scales))
 
     @property
+    def holds_codes(self) -> bool:
+        """Wider integers are plain numbers to most kernels, whatever scale they state."""
+        return self.is_quantised and self.dtype.bits <= 16
+
+    @property
     def scale(self) -> np.float32:
         require(len(self.scales) == 1, f"{self.name!r} needs one scale, and has {len(self.scales)}")
         require(self.scales[0], f"the scale of {self.name!r} is 0")

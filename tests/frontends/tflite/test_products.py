@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import npusim
 from tests.frontends.tflite.models import (
     RELU,
     RELU6,
@@ -15,6 +16,7 @@ from tests.frontends.tflite.models import (
     check,
     constant,
     layer,
+    saved,
 )
 
 
@@ -102,6 +104,28 @@ def test_fully_connected_breaks_ties_as_float64_does(tmp_path, dtype, scales):
     w = constant([[1], [-7], [127]], "int8", scale=scales[1])
     m.op("FULLY_CONNECTED", [x, w, None], Tensor(dtype, scale=scales[2]))
     check(m, tmp_path)
+
+
+@pytest.mark.parametrize("scale", [3e-4, 1e-6])
+def test_fully_connected_steps_where_float64_does(tmp_path, scale):
+    """Each channel's sums lie around a step between two codes, and many are too large for 31 bits to place it."""
+    m, count = Model(), 2000
+    scales = np.float32(scale * m.rng.uniform(0.5, 1.5, count))
+    x, y = Tensor("int8", (5, 1), 0.75, values=np.arange(-2, 3)[:, None]), Tensor("int8", scale=0.625)
+    steps = (m.rng.integers(-128, 127, count) + 0.5) / (1.2 * scales.astype(np.float64))
+    w, bias = constant(np.ones((count, 1)), "int8", scale=scales), constant(steps, scale=0.75 * scales)
+    m.op("FULLY_CONNECTED", [x, w, bias], y)
+    check(m, tmp_path)
+
+
+@pytest.mark.parametrize(("kind", "shape"), [("CONV_2D", (4, 1, 1, 3)), ("FULLY_CONNECTED", (4, 3))])
+def test_a_zero_point_that_the_kernel_would_ignore_is_refused(tmp_path, kind, shape):
+    m = Model()
+    x, w, bias, y = layer(m, "int8", (1, 2, 2, 3), shape)
+    w.zero = 9
+    m.op(kind, [x, w, bias], y, **{"strideH": 1, "strideW": 1} if kind == "CONV_2D" else {})
+    with pytest.raises(npusim.NpusimError, match="must be symmetric"):
+        npusim.load(saved(m, tmp_path))
 
 
 def test_eight_bit_fully_connected_is_one_requantisation(tmp_path):

@@ -122,7 +122,7 @@ def leaky_relu(b: OperatorBuilder, x: Tensor, *, alpha: Float32) -> Value:
 
 @converts("ABS", takes=NUMBERS)
 def abs_(b: OperatorBuilder, x: Tensor) -> Value:
-    if not x.is_quantised or x.dtype in INDICES:
+    if not x.holds_codes:
         return b.abs(x.value)
     return requantised(b, b.abs(centred(b, x)), ratio(b.out, x), b.out)
 

@@ -26,7 +26,7 @@ from npusim.quant.fixed_point import MAX_SHIFT
 
 def _are_codes(x: Tensor, y: Tensor) -> bool:
     require(x.dtype is y.dtype, f"its inputs must have one type, not {x.dtype} and {y.dtype}")
-    return x.is_quantised and x.dtype.bits <= 16
+    return x.holds_codes
 
 
 def _finer(b: OperatorBuilder, x: Tensor, bits: int, real: float) -> Value:

@@ -26,6 +26,7 @@ class WeightsFormat(IntEnum):
 
 def zero_points(b: OperatorBuilder, x: Tensor, w: Tensor) -> list[Value]:
     """For `conv_integer`, which takes none for symmetric weights."""
+    require(len(w.scales) <= 1 or not w.zero, "weights with a scale for each channel must be symmetric")
     return [b.scalar(x.zero, x.dtype), *([b.scalar(w.zero, w.dtype)] if w.zero else [])]
 
 

@@ -37,7 +37,7 @@ def _centred_sum(b: OperatorBuilder, x: Tensor, axes: Sequence[int]) -> Value:
 
 
 def _sum(b: OperatorBuilder, x: Tensor, axes: Sequence[int]) -> Value:
-    if not x.is_quantised or x.dtype in INDICES:
+    if not x.holds_codes:
         return reduced(b, x.value, "sum", axes)
     return requantised(b, _centred_sum(b, x, axes), ratio(b.out, x), b.out)
 
@@ -56,7 +56,7 @@ def _mean(b: OperatorBuilder, x: Tensor, axes: Sequence[int]) -> Value:
 
 def _product(b: OperatorBuilder, x: Tensor, axes: Sequence[int]) -> Value:
     """Codes are rescaled after each factor, so their product is unrolled."""
-    if not x.is_quantised:
+    if not x.holds_codes:
         return reduced(b, x.value, "prod", axes)
     counts = [x.shape[axis] for axis in axes]
     require(0 < prod(counts) <= MAX_LOOP_STEPS, f"it takes 1 to {MAX_LOOP_STEPS:,} factors of codes")

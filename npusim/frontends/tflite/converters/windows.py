@@ -19,7 +19,7 @@ from npusim.frontends.tflite.registry import Ints, converts
 from npusim.frontends.tflite.scaling import activated, requantised
 from npusim.frontends.tflite.schema import Activation, Fused, Padding, PaddingOption
 from npusim.frontends.tflite.tensors import CODES, FLOATS, Tensor
-from npusim.ir import F32, Array, Shape, Value, require
+from npusim.ir import F32, U8, Array, Shape, Value, require
 from npusim.ops.layout import as_scalar, joined, split, table
 
 # Convolves images with weights, given any zero points. All are in the file's layouts.
@@ -110,6 +110,7 @@ def _layer(
     elif x.dtype.is_float:
         y = plus_bias(b, convolve(x.value, w.value), bias)
     else:
+        require(w.dtype is U8 or not w.zero, "signed filters must be symmetric")
         sums = accumulated(b, convolve(x.value, w.value, *zero_points(b, x, w)), bias, bias_type)
         y = requantised(b, sums, channel_ratios(x, w.channel_scales(axis), b.out), b.out)
     return activated(b, y, activation)
