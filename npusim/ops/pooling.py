@@ -17,6 +17,26 @@ def tap_indices(positions: int, taps: int, stride: int, dilation: int, before: i
     return np.arange(positions)[:, None] * stride + np.arange(taps) * dilation - before
 
 
+def window_counts(
+    sizes: Shape,
+    positions: Shape,
+    window: Shape,
+    strides: Shape,
+    dilations: Shape,
+    pads: Shape,
+    counted: Shape = (),
+) -> Array:
+    """The entries that each window holds, with size 1 along an axis where all hold as many."""
+    counted, counts = counted or (0,) * len(pads), []
+    require(len(counted) == len(pads), "counted needs an entry for each of pads")
+    for axis, (size, *place) in enumerate(zip(sizes, positions, window, strides, dilations, pads)):
+        seen = tap_indices(*place)
+        count = ((-counted[axis] <= seen) & (seen < size + counted[len(window) + axis])).sum(axis=1)
+        counts.append(count[:1] if count.min() == count.max() else count)
+    check_table(prod(map(len, counts)))
+    return np.asarray(reduce(np.multiply.outer, counts))
+
+
 @stepwise
 def average_pool(
     b: Builder, x: Value, *, window: Shape, strides: Shape, pads: Shape, dilations: Shape, counted: Shape = ()
@@ -25,14 +45,7 @@ def average_pool(
     padding counts as zeros; by default none does. Integers round to the nearest, with ties away from zero."""
     wide = b.convert(x, F32 if x.type.is_float else I32 if x.dtype.bits < 32 else I64)
     sums = b.pool(wide, kind="sum", window=window, strides=strides, pads=pads, dilations=dilations)
-    counted, counts = counted or (0,) * len(pads), []
-    require(len(counted) == len(pads), "counted needs an entry for each of pads")
-    for axis, (size, *place) in enumerate(zip(x.shape[2:], sums.shape[2:], window, strides, dilations, pads)):
-        seen = tap_indices(*place)
-        count = ((-counted[axis] <= seen) & (seen < size + counted[len(window) + axis])).sum(axis=1)
-        counts.append(count[:1] if count.min() == count.max() else count)
-    check_table(prod(map(len, counts)))
-    terms = reduce(np.multiply.outer, counts)
+    terms = window_counts(x.shape[2:], sums.shape[2:], window, strides, dilations, pads, counted)
     if not x.type.is_float:
         half = table(b, terms // 2, sums.dtype)
         sums = b.select(b.lt(sums, 0), b.sub(sums, half), b.add(sums, half))

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from onnx import AttributeProto, GraphProto, NodeProto
 
-from npusim.errors import NpusimError
-from npusim.frontends.problems import listed
+from npusim.frontends import dataflow
 
 
 def node_name(node: NodeProto) -> str:
@@ -31,32 +30,9 @@ def reads(node: NodeProto) -> Iterator[str]:
         yield from (name for name in used if name not in own)
 
 
-def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
-    """The nodes as they are listed, except that a node listed too late moves before its first user."""
-    nodes = list(nodes)
-    writers: dict[str, int] = {}
-    for index, node in enumerate(nodes):
-        for name in filter(None, node.output):
-            if name in writers:
-                both = listed([node_name(nodes[writers[name]]), node_name(node)])
-                raise NpusimError(f"the tensor {name!r} is written twice, by the nodes {both}; rename one")
-            writers[name] = index
+def writes(node: NodeProto) -> Iterator[str]:
+    return map(str, filter(None, node.output))
 
-    placed: dict[int, NodeProto] = {}
-    for first in range(len(nodes)):
-        path = [] if first in placed else [(first, reads(nodes[first]))]
-        waiting = {first}
-        while path:
-            index, names = path[-1]
-            before = next((writers[x] for x in names if x in writers and writers[x] not in placed), None)
-            if before is None:
-                placed[index] = nodes[index]
-                path.pop()
-            elif before in waiting:
-                indices = [index for index, _ in path]
-                cycle = listed([node_name(nodes[index]) for index in indices[indices.index(before) :]])
-                raise NpusimError(f"the nodes {cycle} form a cycle; no node may depend on its own output")
-            else:
-                waiting.add(before)
-                path.append((before, reads(nodes[before])))
-    return list(placed.values())
+
+def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
+    return dataflow.in_order(nodes, reads, writes, node_name)

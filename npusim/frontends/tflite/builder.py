@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from npusim.frontends.channels_last import ChannelsLastBuilder
 from npusim.frontends.tflite.tensors import Declared, Tensor
-from npusim.frontends.tflite.variables import Variables
+from npusim.frontends.variables import Variables
 from npusim.ir import Value, require
 
 

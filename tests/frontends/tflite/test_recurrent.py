@@ -203,7 +203,7 @@ def test_a_counted_loop_is_unrolled(tmp_path):
 
 
 def test_a_long_loop_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("npusim.frontends.tflite.converters.control.MAX_LOOP_STEPS", 2)
+    monkeypatch.setattr("npusim.frontends.control.MAX_LOOP_STEPS", 2)
     with pytest.raises(npusim.NpusimError, match="WHILE op .* past the limit of 2 steps"):
         npusim.load(saved(squaring_loop(3), tmp_path))
 

@@ -1,13 +1,13 @@
 """Subgraphs, which are inlined, and resource variables."""
 
-from npusim.errors import NpusimError
+from functools import partial
+
+from npusim.frontends.control import branched, unrolled
 from npusim.frontends.flatbuffer import Int32
 from npusim.frontends.tflite.builder import OperatorBuilder
 from npusim.frontends.tflite.registry import SECOND_UNION, converts
 from npusim.frontends.tflite.tensors import Tensor
-from npusim.ir import BOOL, I32, Value, require
-from npusim.limits import MAX_LOOP_STEPS
-from npusim.ops.layout import as_scalar
+from npusim.ir import BOOL, I32, Value
 
 
 def _values(tensors: list[Tensor]) -> list[Value]:
@@ -29,19 +29,13 @@ def if_(
     else_subgraph_index: Int32,
 ) -> list[Value]:
     """If the condition depends on an input, both branches run and are costed."""
-    holds = as_scalar(b, condition.value)
-    if not b.varies(holds):
-        return _values(
-            b.call(then_subgraph_index if b.known(holds, "condition") else else_subgraph_index, inputs)
-        )
-    before = b.variables.snapshot
-    sides = [_values(b.call(index, inputs)) for index in (then_subgraph_index, else_subgraph_index)]
-    require(before == b.variables.snapshot, "a branch that an input chooses cannot use variables")
-    pairs = list(zip(*sides, strict=True))
-    require(
-        all(x.type == y.type for x, y in pairs), "branches that an input chooses must give the same shapes"
+    return branched(
+        b,
+        b.variables,
+        condition.value,
+        lambda: _values(b.call(then_subgraph_index, inputs)),
+        lambda: _values(b.call(else_subgraph_index, inputs)),
     )
-    return [b.select(holds, x, y) for x, y in pairs]
 
 
 @converts("WHILE", options=93)
@@ -49,13 +43,10 @@ def while_(
     b: OperatorBuilder, *inputs: Tensor, cond_subgraph_index: Int32, body_subgraph_index: Int32
 ) -> list[Value]:
     """It is unrolled, so the number of its steps must be known at import."""
-    carried = list(inputs)
-    for _ in range(MAX_LOOP_STEPS + 1):
-        (condition,) = b.call(cond_subgraph_index, carried)
-        if not b.known(as_scalar(b, condition.value), "condition"):
-            return _values(carried)
-        carried = b.call(body_subgraph_index, carried)
-    raise NpusimError(f"it is past the limit of {MAX_LOOP_STEPS:,} steps")
+    body = partial(b.call, body_subgraph_index)
+    return _values(
+        unrolled(b, list(inputs), lambda carried: _values(b.call(cond_subgraph_index, carried)), body)
+    )
 
 
 @converts("CALL_ONCE", options=103)
