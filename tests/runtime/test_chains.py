@@ -6,6 +6,7 @@ import pytest
 from npusim.ir import F32, I8, U8, Builder, DType
 from npusim.kernels.elementwise.chains import CHAINS
 from npusim.runtime import Executable
+from npusim.runtime.lowering.registry import HOST_OPS
 from npusim.runtime.planning import selection
 
 
@@ -13,7 +14,8 @@ def build(b, term, shapes):
     if term.number is not None:
         return b.scalar(term.number, DType(term.dtype))
     if term.terms:
-        return b.op(term.kind, *(build(b, inner, shapes) for inner in term.terms), **term.attrs)
+        kind = next((kind for kind in HOST_OPS if kind == term.kind), term.kind)
+        return b.op(kind, *(build(b, inner, shapes) for inner in term.terms), **term.attrs)
     return b.inputs.get(term.text) or b.input(term.text, shapes[term], term.dtype)
 
 

@@ -94,8 +94,17 @@ def test_a_layer_ends_in_one_instruction(monkeypatch):
     x = b.input("x", (1, 16, 9, 30), I8)
     x = layer(b, rng, x, 32, 1, "double", (-7, 100))
     Executable(b.build({"y": layer(b, rng, x, 32, 1, "double", (-7, 100))})).prepare()
-    scaling = [
-        term.text for term in terms if "apply_scale" in term.text or term.kind in ("max", "min", "sub")
-    ]
+    scaling = [term.text for term in terms if "upper_half" in term.text or term.kind in ("max", "min", "sub")]
     assert len(scaling) == 2
-    assert all(text.startswith("cast(add(min(max(apply_scale(add(") for text in scaling)
+    assert all(text.startswith("cast(min(max(shift_right(host.upper_half(") for text in scaling)
+
+
+@pytest.mark.parametrize("bias", [0, 2**31 - 1000])
+@pytest.mark.parametrize(("rounding", "zero"), [("single", 5), ("double", -128), ("double", -127)])
+def test_a_bias_joins_the_rounding_only_where_no_bit_changes(agrees, rounding, zero, bias):
+    b, rng = Builder(), np.random.default_rng(0)
+    sums = b.matmul(b.input("x", (999, 3), I8), b.constant(rng.integers(-9, 9, (3, 32), np.int8)))
+    multiplier = b.constant(np.int32([2**30, 2**30 + 2**28, -(2**30), 2**31 - 1] * 8))
+    shift = b.constant(np.arange(32, 36, dtype=np.int8).repeat(8))
+    biased = b.add(sums, b.constant(rng.integers(-99, 99, 32, np.int32) + np.int32(bias)))
+    agrees(b.build({"y": b.requantize(biased, multiplier, shift, b.scalar(zero, I8), rounding=rounding)}))

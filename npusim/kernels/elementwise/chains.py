@@ -48,12 +48,21 @@ def _linear_codes(dtype: str) -> Iterator[Term]:
 
 
 def _fixed_point(rounding: str) -> Iterator[Term]:
-    def scaled(x: Term, tag: str = "") -> Term:
-        return apply("apply_scale", x, operand(f"M{tag}", "i32"), operand(f"S{tag}", "i8"), rounding=rounding)
+    def scaled(x: Term) -> Term:
+        return apply("apply_scale", x, operand("M", "i32"), operand("S", "i8"), rounding=rounding)
 
     for dtype in ("i8", "u8"):
         yield from ((minimum(maximum(scaled(x), L), H) + P).to(dtype) for x in (i + J, i + j, i))
-    yield from (scaled(i + J), scaled(operand("x", "i8").to("i32") + J), scaled(i))
+    centred = operand("x", "i8").to("i32") - J
+    yield from map(scaled, (i + J, centred * L, centred, i))
+
+
+def _upper_halves() -> Iterator[Term]:
+    """What a layer's bias and scale become where they are known to allow it."""
+    upper = apply("host.upper_half", i, operand("M", "i32"), operand("R", "i64"))
+    steps = apply("shift_right", upper, operand("S", "i32"))
+    inside = minimum(maximum(steps, L), H)
+    yield from (inside.to("u8"), inside.to("i8"), steps)
 
 
 def _sums() -> Iterator[Term]:
@@ -64,12 +73,14 @@ def _sums() -> Iterator[Term]:
 
 
 CHAINS = (
-    ((apply("round", a / B) + C).to("i8").to("i32") + J).to("u8"),
+    (apply("round", a / B) + C).to("i8").to("u8") + operand("Y", "u8"),
     *_linear_codes("u8"),
     *_linear_codes("i8"),
     *(chain for rounding in fixed_point.ROUNDINGS for chain in _fixed_point(rounding)),
+    *_upper_halves(),
     *_sums(),
     *_floats(),
+    operand("x", "i8").to("u8") + operand("y", "u8"),
     *(rebiased(source, to) for source, to in (("i8", "u8"), ("u8", "i8"), ("u8", "i16"))),
     (operand("x", "u8").to("i32") - j).to("i8"),
 )

@@ -31,37 +31,47 @@ def _leading_zeros(x: Val, bits: int) -> Val:
     return (count - (x.kind.bits - bits)).max(0)
 
 
-def _nudged(product: Val, shift: Val, rounding: str) -> Val:
-    """The product plus what makes a shift to the right round it."""
-    half = product.like(1) << shift >> 1
-    if rounding == "single":
-        return product + half
-    first = (shift > 31).select(shift.like(1 << 30), 0)
-    return product + (product < 0).select(half - first, half + first)
-
-
 def _apply_scale(x: Val, multiplier: Val, shift: Val, rounding: str) -> Val:
     e, shift = emitter_of(x), shift.max(0).min(MAX_SHIFT)
     if rounding == "float":
         return (x.to(F32) * (multiplier.to(F32) * (127 - shift << 23).bitcast(F32))).intrinsic("rint")
     result = e.var(shift)
-    # Nearly every scale is below a half. The result then lies in the product's upper half, and cannot saturate.
-    for exceptional in e.either(lane_bits(shift < 32).ne(0)) if x.kind == I32 else [True]:
-        if exceptional:
-            total = _nudged(x.to(I64) * multiplier.to(I64), shift.to(I64), rounding) >> shift.to(I64)
-            result.set(total.max(-(2**31)).min(2**31 - 1).to(I32))
-        else:
-            halves = zip(*map(_even_and_odd, (x, multiplier, shift)))
-            even, odd = (_nudged(a * b, places, rounding).bitcast(I32) for a, b, places in halves)
-            uppers = even.shuffle(((lane | 1) + lane % 2 * x.lanes for lane in range(x.lanes)), odd)
-            result.set(uppers >> shift - 32)
+    for small in e.either(lane_bits(shift < 32).eq(0)) if x.kind == I32 else [False]:
+        result.set((_scale_down if small else _scale)(x, multiplier, shift, rounding))
     return result.get()
 
 
-def _even_and_odd(x: Val) -> tuple[Val, Val]:
-    """Widened where they lie, which is how a multiplier of 32 by 32 bits takes them."""
-    pairs = x.bitcast(I64)
-    return pairs << 32 >> 32, pairs >> 32
+def _scale(x: Val, multiplier: Val, shift: Val, rounding: str) -> Val:
+    product, shift = x.to(I64) * multiplier.to(I64), shift.to(I64)
+    total = product + (product.like(1) << shift >> 1)
+    if rounding == "double":
+        total += (shift > 31).select((product < 0).select(product.like(-(2**30)), 2**30), 0)
+    return (total >> shift).max(-(2**31)).min(2**31 - 1).to(I32)
+
+
+def _scale_down(x: Val, multiplier: Val, shift: Val, rounding: str) -> Val:
+    """For scales below a half. The result lies in the upper half of the product, and cannot saturate."""
+    nudge = (x.to(I64).like(1) << shift.to(I64) - 1) + (2**30 if rounding == "double" else 0)
+    lower, upper = _multiply_add(x, multiplier, nudge)
+    if rounding == "double":  # A negative product takes 2**31 less, which may borrow from the upper half.
+        upper += ((x ^ multiplier) & ~lower) >> 31
+    return upper >> shift - 32
+
+
+def _multiply_add(x: Val, y: Val, addend: Val) -> tuple[Val, Val]:
+    """The lower and upper halves of `x * y + addend` in 64 bits.
+
+    The even and the odd lanes are widened where they lie, which is how a multiplier of 32 by 32 bits takes them.
+    """
+    lanes = range(x.lanes)
+    even, odd = (
+        (
+            (x.bitcast(I64) << up >> 32) * (y.bitcast(I64) << up >> 32) + addend.shuffle(lanes[first::2])
+        ).bitcast(I32)
+        for first, up in enumerate((32, 0))
+    )
+    lower, upper = (even.shuffle(((n & -2) + half + n % 2 * x.lanes for n in lanes), odd) for half in (0, 1))
+    return lower, upper
 
 
 def _look_up(x: Val, address: Val, least: int, to: str) -> Val:
@@ -89,4 +99,5 @@ for _rounding in ROUNDINGS:
 for _dtype, _least in (("i8", -128), ("u8", 0)):
     for _to in ("i8", "u8", "i16", "u16", "i32"):
         define("table", partial(_look_up, least=_least, to=_to), [(_dtype, "i64")], _to, to=_to)
+define("host.upper_half", lambda x, y, z: _multiply_add(x, y, z)[1], [("i32", "i32", "i64")], "i32", 1)
 define("table", _interpolate, [("i16", "i64")], "i32", 1, to="i32")

@@ -11,17 +11,15 @@ from functools import reduce
 from npusim.kernels.codegen.emitter import Emitter, Index, Ptr
 from npusim.kernels.codegen.jit import Kernel, emitted, variants
 from npusim.kernels.codegen.nest import vectors
-from npusim.kernels.codegen.transpose import joined
 from npusim.kernels.codegen.vector import I64, KINDS, Val
 from npusim.kernels.elementwise.chains import CHAINS
 from npusim.kernels.elementwise.copying import Strided, copy_block
+from npusim.kernels.elementwise.regions import FRAME_HEADER_WORDS
 from npusim.kernels.elementwise.terms import PRIMITIVES, STORAGE, Term
 
-FRAME_HEADER_WORDS = 2
 SIZES = (1, 2, 4, 8)
 
-_TOGETHER = 4
-_BAND = 48  # rows that share the loaded parameters, and whose lines stay in the first-level cache meanwhile
+_BAND = 96  # rows that share the loaded parameters, and whose lines stay in the first-level cache meanwhile
 
 
 def _open(e: Emitter, frame: Val, places: Val, count: int) -> tuple[Val, Val, list[Strided]]:
@@ -79,19 +77,12 @@ def _with_parameters(
             return e.pointer(block.row(e, top, I64, column).address + onward * n, STORAGE[dtype])
 
         values = {x: _parameter(vector(block, x.dtype, 0), block, columns) for x, block in parameters.items()}
-        middle = (columns >= lanes).select(length & -_TOGETHER, 0)
-        # A chain is long, so several vectors go through each of its ops together to keep the processor busy.
-        for first, stop, together, count in ((0, middle, _TOGETHER, None), (middle, length, 1, columns)):
-            for n in e.range(first, stop, together):
-                wide = {x: joined([values[x]] * together) for x in parameters}
+        for whole in e.either(columns >= lanes):
+            count = None if whole else columns
+            for n in e.range(length):
                 for x in (x for x in blocks if x not in parameters):
-                    starts = (vector(blocks[x], x.dtype, n + i) for i in range(together))
-                    wide[x] = joined([start.load(lanes, count) for start in starts])
-                made = term.evaluate(wide)
-                for i in range(together):
-                    vector(result, term.dtype, n + i).store(
-                        made.shuffle(range(i * lanes, (i + 1) * lanes)), count
-                    )
+                    values[x] = vector(blocks[x], x.dtype, n).load(lanes, count)
+                vector(result, term.dtype, n).store(term.evaluate(values), count)
 
     done = e.var(0)
     for top in e.range(0, rows, band):

@@ -95,7 +95,7 @@ define("not", operator.invert, _BITS)
 define("select", Val.select, [("bool", dtype, dtype) for dtype in STORAGE])
 
 # Other casts go by way of f32 or i32.
-_DIRECT_CASTS = {("i64", "bool"), ("i8", "i16"), ("u8", "i16")}
+_DIRECT_CASTS = {("i64", "bool"), ("i8", "u8"), ("i8", "i16"), ("u8", "i16")}
 for _to in STORAGE:
     _sources = [x for x in STORAGE if x != _to and ({x, _to} & {"f32", "i32"} or (x, _to) in _DIRECT_CASTS)]
     define("cast", lambda x: x, _sources, _to, to=_to)

@@ -10,7 +10,8 @@ from npusim.kernels.codegen.emitter import Emitter, Index, Ptr
 from npusim.kernels.codegen.jit import emit_call, emitted
 from npusim.kernels.codegen.nest import Share, bands
 from npusim.kernels.codegen.vector import I64, U8, Val
-from npusim.kernels.elementwise.instructions import FRAME_HEADER_WORDS
+
+FRAME_HEADER_WORDS = 2
 
 
 class RegionArguments(NamedTuple):

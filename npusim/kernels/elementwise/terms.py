@@ -83,7 +83,8 @@ class Term:
             return some.code.const(self.number, STORAGE[self.dtype], some.lanes)
         if self.compute is None:
             return operands[self]
-        return narrow(self.compute(*(widen(x.evaluate(operands), x.dtype) for x in self.terms)), self.dtype)
+        arguments = (widen(x.evaluate(operands), x.dtype) for x in self.terms)
+        return narrow(self.compute(*arguments), self.dtype)
 
     def to(self, dtype: str) -> "Term":
         return self if dtype == self.dtype else apply("cast", self, to=dtype)

@@ -11,8 +11,7 @@ from npusim.kernels.codegen.emitter import Emitter, Index, Ptr
 from npusim.kernels.codegen.jit import Kernel, emitted, variants
 from npusim.kernels.codegen.nest import Nest, Share, covering
 from npusim.kernels.codegen.vector import I32, I64, KINDS, Val
-from npusim.kernels.elementwise.instructions import FRAME_HEADER_WORDS
-from npusim.kernels.elementwise.regions import call, set_stream
+from npusim.kernels.elementwise.regions import FRAME_HEADER_WORDS, call, set_stream
 from npusim.kernels.matrix.blocks import row_ranges
 from npusim.kernels.matrix.matvec import add_product
 from npusim.kernels.rows.reductions import COMBINE

@@ -11,7 +11,7 @@ from npusim.ir.rewrite import Match, op, rewrite, rule
 from npusim.ir.traits import is_composite
 from npusim.ops.elementwise import saturation
 from npusim.ops.folding import folded, viewed
-from npusim.runtime.lowering.registry import HOST_RULES, LOWERINGS
+from npusim.runtime.lowering.registry import HOST_OPS, HOST_RULES, LOWERINGS
 from npusim.runtime.planning.selection import Evaluate
 from npusim.runtime.planning.views import has_extent
 
@@ -26,7 +26,8 @@ def flatten(graph: Graph, evaluate: Evaluate | None) -> Graph:
 
 
 def _lacks_lowering(x: Op) -> bool:
-    return is_composite(x) and not (x.kind in LOWERINGS and LOWERINGS[x.kind].accepts(x))
+    lowered = x.kind in LOWERINGS and LOWERINGS[x.kind].accepts(x)
+    return is_composite(x) and not lowered and x.kind not in HOST_OPS
 
 
 @rule(op(None).where(_lacks_lowering))

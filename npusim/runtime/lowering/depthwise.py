@@ -19,7 +19,7 @@ from npusim.runtime.planning.plan import Plan
 from npusim.runtime.planning.steps import Share
 from npusim.runtime.planning.views import View, dense_strides, host_bytes
 
-_SUMS = 5376  # accumulators in a chunk, which stay in the first-level cache
+_SUMS = 12 << 10  # accumulators in a chunk
 _MOST_CHANNELS = 160
 _SLACK = 64  # bytes: a vector is read whole even where channels are fewer
 

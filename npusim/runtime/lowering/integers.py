@@ -95,8 +95,9 @@ def keep_unsigned(plan: Plan, op: Op) -> None:
 
 def with_other_sign(b: Builder, codes: Value) -> Value:
     """Signed bytes plus 128, or unsigned ones less 128. As ops, that joins the region that makes them."""
-    wide = b.cast(codes, to=I32)
-    return b.cast(b.add(wide, 128), to=U8) if codes.dtype is I8 else b.cast(b.sub(wide, 128), to=I8)
+    if codes.dtype is I8:
+        return b.add(b.cast(codes, to=U8), 128)
+    return b.cast(b.sub(b.cast(codes, to=I32), 128), to=I8)
 
 
 _WIDE_CODES = op("cast", "codes", to=I32, shared=True)
@@ -104,10 +105,7 @@ _SHIFTED = op("cast", op("sub", _WIDE_CODES, 128, shared=True), to=I8, shared=Tr
 _WAS_UNSIGNED = _SHIFTED.given(lambda m: m["codes"].type == m["x"].type.with_element(U8))
 
 
-@host_rule(
-    op("cast", op("add", op("cast", _WAS_UNSIGNED, to=I32, shared=True), 128, shared=True), to=U8),
-    lambda m: m["codes"].type == m.root.result.type,
-)
+@host_rule(op("add", op("cast", _WAS_UNSIGNED, to=U8), 128), lambda m: m["codes"].type == m.root.result.type)
 def stay_unsigned(b: Builder, m: Match) -> Value:
     return m["codes"]
 

@@ -21,6 +21,7 @@ class Lowering(NamedTuple):
 
 
 LOWERINGS: dict[str, Lowering] = {}
+HOST_OPS: list[str] = []
 HOST_RULES: list[Rule] = []
 
 
@@ -37,8 +38,14 @@ def lowers(
 
 
 def host_op(decompose: Callable[..., Value]) -> str:
-    """Declares a composite that only the runtime makes, and gives its kind. Its lowering has the same bits."""
-    return unlisted(OpDef(decompose.__name__, "composite", getdoc(decompose) or "", decompose))
+    """Declares a composite that only the runtime makes, and gives its kind. Its kernel has the same bits.
+
+    No other op can have that kind, since a plugin's is the name of a function.
+    """
+    HOST_OPS.append(
+        unlisted(OpDef(f"host.{decompose.__name__}", "composite", getdoc(decompose) or "", decompose))
+    )
+    return HOST_OPS[-1]
 
 
 def host_rule(pattern: Pattern, applies: Callable[[Match], object] = bool) -> Callable[[Replace], None]:

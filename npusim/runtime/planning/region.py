@@ -157,7 +157,7 @@ class Region:
         ]
         encoder = _Encoder(list(self._tensors), columns.strides)
         code = encoder.encode(self._program)
-        frame = 8 * instructions.FRAME_HEADER_WORDS + 24 * (1 + len(self._tensors) + len(encoder.registers))
+        frame = 8 * regions.FRAME_HEADER_WORDS + 24 * (1 + len(self._tensors) + len(encoder.registers))
         frame += -frame % 64
         registers = []
         for itemsize in encoder.registers:
