@@ -22,7 +22,19 @@ _HOMES = {
     "Program": "program",
     "Result": "program",
 }
-_MODULES = {"explore", "ir", "llm", "onnx_backend", "ops", "passes", "quant", "target", "testing", "verify"}
+_MODULES = {
+    "explore",
+    "ir",
+    "llm",
+    "onnx_backend",
+    "ops",
+    "passes",
+    "quant",
+    "target",
+    "testing",
+    "torch_backend",
+    "verify",
+}
 
 
 def __getattr__(name: str) -> Any:

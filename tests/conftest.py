@@ -17,6 +17,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """The tests of PyTorch define modules, and so import it as soon as they are collected."""
+    if collection_path.name.startswith("test_pytorch") and "not models" in config.option.markexpr:
+        return True
+
+
 class Outcome(NamedTuple):
     code: int
     out: str

@@ -141,7 +141,7 @@ class ModelOptions:
         from npusim.frontends import load, model_kind
 
         shapes: dict[str, int | tuple[int, ...]] = {}
-        if inputs and model_kind(model) in ("onnx", "tflite") and not self.states:
+        if inputs and model_kind(model) in ("onnx", "tflite", "pytorch") and not self.states:
             shapes = {name: array.shape for name, array in inputs.items()}
         constants = read_constants(self.constant)
         with self.plugins.scope():

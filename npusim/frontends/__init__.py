@@ -2,23 +2,46 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from inspect import signature
 from os import PathLike, fspath
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from npusim.errors import NpusimError
 from npusim.files import note_input
 from npusim.frontends.formats import Kind, format_of, require_readable
-from npusim.ir import Graph, require
+from npusim.ir import Graph
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+    from torch.export import ExportedProgram
 
 Shapes = Mapping[str, int | Sequence[int]]
 
+# By name, so that only the one in use is imported. Its parameters are the options that it takes.
+_READERS: dict[Kind, str] = {
+    "onnx": "npusim.frontends.onnx:load_onnx",
+    "tflite": "npusim.frontends.tflite:load_tflite",
+    "pytorch": "npusim.frontends.pytorch:load_program",
+    "checkpoint": "npusim.frontends.checkpoint:load_graph",
+    "network": "npusim.frontends.networks:load_network",
+    "topology": "npusim.frontends.scalesim:load_topology",
+    "ir": "npusim.ir.text:load_text",
+}
+_OBJECTS: dict[str, Kind] = {"ModelProto": "onnx", "ExportedProgram": "pytorch"}
+_FLAGS = {
+    "shapes": "--shape",
+    "constants": "--constant",
+    "fuse_functions": "--fuse-functions",
+    "states": "--states",
+    "inputs": "--cut-input",
+    "outputs": "--cut-output",
+}
+
 
 def load(
-    model: "str | PathLike[str] | ModelProto",
+    model: "str | PathLike[str] | ModelProto | ExportedProgram",
     shapes: Shapes | None = None,
     *,
     constants: Mapping[str, Any] | None = None,
@@ -27,55 +50,34 @@ def load(
     inputs: Sequence[str] = (),
     outputs: Sequence[str] = (),
 ) -> Graph:
-    """Reads ONNX (a path or a `ModelProto`), TFLite, IR text, a SCALE-Sim topology or a decoder checkpoint.
+    """Reads a model's file, an `onnx.ModelProto`, a `torch.export.ExportedProgram` or a decoder checkpoint.
     The name of a network, such as `resnet50`, gives its shapes.
 
     No weights are read until a run needs them.
     `shapes` binds what the model leaves open, by input (`{"input_ids": (1, 128)}`) or by the name of a
-    dimension (`{"sequence_length": 128}`). For ONNX and TFLite, `constants` fixes the values of inputs.
-    `fuse_functions` keeps each call of an ONNX model's local function as one fused op. `states` makes a TFLite
-    model's variables inputs and outputs, where otherwise each run starts from their initial values.
+    dimension (`{"sequence_length": 128}`). `constants` fixes the values of inputs.
+    `fuse_functions` keeps each call of an ONNX model's local function as one fused op. `states` makes what a
+    TFLite or PyTorch model updates inputs and outputs, where otherwise each run starts from its initial value.
     `inputs` and `outputs` cut an ONNX or TFLite model at the tensors of those names.
     """
+    kind: Kind | None
     if isinstance(model, str | PathLike):
-        note_input(fspath(model))
+        model = fspath(model)
+        note_input(model)
         require_readable(Path(model))
-    elif type(model).__name__ != "ModelProto":  # by name, so that a refusal need not import onnx
+        kind = model_kind(model)
+    elif (kind := _OBJECTS.get(type(model).__name__)) is None:
         hint = "it is loaded already" if isinstance(model, Graph) else "give the path of a model's file"
+        hint = "export it with torch.export.export" if hasattr(model, "forward") else hint
         raise NpusimError(f"cannot load an object of the type {type(model).__name__}; {hint}")
-    kind = model_kind(model) if isinstance(model, str | PathLike) else "onnx"
-    require(kind == "tflite" or not states, "only a TFLite model has variables; leave out --states")
-    if not isinstance(model, str | PathLike) or kind == "onnx":
-        from npusim.frontends.onnx import load_onnx
-
-        return load_onnx(
-            model, shapes, constants=constants, fuse_functions=fuse_functions, inputs=inputs, outputs=outputs
-        )
-    require(not fuse_functions, f"{model} is not ONNX; leave out --fuse-functions")
-    if kind == "tflite":
-        from npusim.frontends.tflite import load_tflite
-
-        return load_tflite(model, shapes, constants=constants, states=states, inputs=inputs, outputs=outputs)
-    require(
-        not (constants or inputs or outputs),
-        f"{model} is not ONNX or TFLite; leave out --constant, --cut-input and --cut-output",
-    )
-    if kind == "checkpoint":
-        from npusim.frontends.checkpoint import load_graph
-
-        return load_graph(fspath(model), shapes)
-    if kind == "network":
-        from npusim.frontends.networks import load_network
-
-        return load_network(fspath(model), shapes)
-    require(not shapes, f"{model} states all its shapes; leave out --shape")
-    if kind == "topology":
-        from npusim.frontends.scalesim import load_topology
-
-        return load_topology(Path(model))
-    from npusim.ir.text import load_text
-
-    return load_text(Path(model))
+    reader = resolve_name(_READERS[kind])
+    options = zip(_FLAGS, (shapes, constants, fuse_functions, states, inputs, outputs))
+    given = {name: value for name, value in options if value}
+    if unknown := [_FLAGS[name] for name in given if name not in signature(reader).parameters]:
+        where = model if isinstance(model, str) else "this model"
+        raise NpusimError(f"{where} does not take every option given; leave out {' and '.join(unknown)}")
+    graph: Graph = reader(model, **given)
+    return graph
 
 
 def model_kind(model: str | PathLike[str]) -> Kind:

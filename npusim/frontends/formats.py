@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from npusim.errors import NpusimError
 
-Kind = Literal["onnx", "tflite", "ir", "topology", "checkpoint", "network"]
+Kind = Literal["onnx", "tflite", "pytorch", "ir", "topology", "checkpoint", "network"]
 
 _HEAD = 64  # bytes that a signature may cover
 _EXPORT = "convert the model to ONNX or TFLite"
@@ -42,9 +42,7 @@ FORMATS = (
     Format("a MediaPipe bundle", (".task",), remedy="unzip it, and load a TFLite model from inside it"),
     Format("a GGUF model", (".gguf",), rb"GGUF", remedy="load the checkpoint that it was made from"),
     Format("a safetensors file", (".safetensors",), rb'....\0{4}\{"', remedy="load its checkpoint's folder"),
-    Format(
-        "a PyTorch file", (".pt", ".pt2", ".pth", ".ckpt"), remedy="export the model with torch.onnx.export"
-    ),
+    Format("a PyTorch file", (".pt", ".pth", ".ckpt"), remedy="save a .pt2 file with torch.export.save"),
     Format("a Keras model", (".keras",)),
     Format("a Keras model in HDF5", (".h5", ".hdf5"), rb"\x89HDF"),
     Format("a TensorFlow graph", (".pb",), rb"\x08\x01\x12.{1,5}\n"),
@@ -61,6 +59,7 @@ FORMATS = (
         remedy="unpack it, and load the model inside",
         vague=True,
     ),
+    Format("a PyTorch program", (".pt2",), rb"PK\x03\x04", "pytorch"),
 )
 
 
@@ -77,7 +76,12 @@ def format_of(path: Path) -> Format | None:
     )
     named = next((known for known in FORMATS if path.suffix.lower() in known.suffixes), None)
     # Several formats are archives, and Core ML's first bytes are those of ONNX.
-    if named and not named.kind and not named.signature and signed and signed.vague:
+    if (
+        named
+        and signed
+        and signed.vague
+        and (re.match(named.signature, head) if named.signature else not named.kind)
+    ):
         return named
     return signed or named
 

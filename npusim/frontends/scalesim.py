@@ -24,7 +24,7 @@ _CONV = {
 _NUMBER = re.compile(r"\+?([0-9]{1,15})(?:\.0{1,2})?")
 
 
-def load_topology(path: Path) -> Graph:
+def load_topology(path: str | Path) -> Graph:
     """Columns are taken by position, and their number tells GEMM from convolution."""
     b, names, outputs = Builder(), Names(), dict[str, Value]()
     header: list[str] = []

@@ -30,7 +30,7 @@ from npusim.frontends.onnx.nodes import LOST, LOST_CONSTANT, NodeReader, Scope, 
 from npusim.frontends.onnx.order import in_order
 from npusim.frontends.onnx.tensors import CODES, TensorReader
 from npusim.frontends.problems import Problems, refusing
-from npusim.ir import Graph, Value, require
+from npusim.ir import Graph, Held, Recipe, Value, require
 
 
 def load_onnx(
@@ -51,6 +51,11 @@ def load_onnx(
         return _Importer(model, files, fuse_functions, shapes or {}, constants or {}).graph(inputs, outputs)
 
 
+def import_model(model: ModelProto, shapes: Shapes, constants: Mapping[str, ArrayLike | Recipe]) -> Graph:
+    """For another frontend, which may give the model's weights as recipes in the place of inputs."""
+    return _Importer(model, ModelFiles(None), False, shapes, constants).graph((), ())
+
+
 class _Importer:
     """Reads the whole model even if it is cut, because what lies before a cut gives the types and shapes after it."""
 
@@ -60,7 +65,7 @@ class _Importer:
         files: ModelFiles,
         fuse_functions: bool,
         shapes: Shapes,
-        constants: Mapping[str, ArrayLike],
+        constants: Mapping[str, ArrayLike | Recipe],
     ) -> None:
         require(model.graph.output, "it holds no graph with an output; export or download it again")
         self._model, self._shapes, self._constants = model, shapes, constants
@@ -148,8 +153,10 @@ class _Importer:
                 )
                 continue
             try:
-                array = fixed_input(declared_dtype(info), declared_dims(info), self._constants[name])
-                values[name] = self._b.constant(array, name)
+                given = self._constants[name]
+                if not isinstance(given, Recipe):
+                    given = Held(fixed_input(declared_dtype(info), declared_dims(info), given))
+                values[name] = self._b.constant(given, name)
             except NpusimError as error:
                 values[name] = LOST_CONSTANT
                 problems.add("input", name, error)

@@ -1,7 +1,7 @@
 """Graphs that dequantise, compute in float and quantise again become graphs that compute on the codes."""
 
-from npusim.ir import F32, Builder, Op, Value
-from npusim.ir.rewrite import Match, either, number, op, rule
+from npusim.ir import F32, I8, Builder, Op, Value
+from npusim.ir.rewrite import Match, constant, either, number, op, rule
 from npusim.ops.folding import is_zero, repeated
 from npusim.ops.groupwise import Grouped
 from npusim.ops.idioms import reshaped
@@ -196,6 +196,24 @@ def channelwise_weights(b: Builder, m: Match) -> Value:
     return b.emit("matmul", (m["input"], weights), {**m.root.attrs, "transpose_b": True}).result
 
 
+def _scales_columns(m: Match) -> bool:
+    codes, scale = m["codes"], m["scale"]
+    by_column = (
+        scale.shape in (codes.shape[1:], (1, *codes.shape[1:])) and not m.op("sums").attrs["transpose_b"]
+    )
+    return codes.dtype is I8 and codes.rank == 2 and by_column and m["sums"].shape == m.root.result.shape
+
+
+_WIDENED = op("matmul", "input", op("cast", constant("codes"), shared=True)).where(_is_whole).named("sums")
+
+
+@rule(op("mul", _WIDENED, constant("scale")).given(_scales_columns))
+def scaled_codes(b: Builder, m: Match) -> Value:
+    """A product with codes as floats, scaled afterwards, is one with the weights that they stand for."""
+    matmul, w = m.op("sums"), b.dequantize_linear(m["codes"], m["scale"])
+    return b.emit("matmul", (m["input"], w), matmul.attrs, name=matmul.name).result
+
+
 def _is_table(dequantize: Op) -> bool:
     return dequantize.result.rank == 2
 
@@ -233,7 +251,7 @@ def groupwise_table(b: Builder, m: Match) -> Value:
 
 
 PRODUCTS = (integer_matmul, integer_conv)
-_PACKED = (channelwise_weights, groupwise_weights, tensorwise_weights, groupwise_table)
+_PACKED = (scaled_codes, channelwise_weights, groupwise_weights, tensorwise_weights, groupwise_table)
 
 QDQ = rule_pass(
     "qdq",
