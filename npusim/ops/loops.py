@@ -1,7 +1,7 @@
 """Loops with a known trip count."""
 
 from npusim.ir import Builder, Graph, Value, require
-from npusim.ops.declare import composite
+from npusim.ops.declare import stepwise
 from npusim.ops.idioms import reshaped, sliced
 from npusim.ops.layout import broadcast, joined
 
@@ -9,7 +9,7 @@ from npusim.ops.layout import broadcast, joined
 _PARTS = 32
 
 
-@composite
+@stepwise
 def loop(
     b: Builder, *operands: Value, body: Graph, trips: int, states: int, scanned: int
 ) -> tuple[Value, ...]:

@@ -208,7 +208,7 @@ def _sort(d: Drawing) -> Value:
     return d.choice(d.b.emit("sort", [x], {"axis": d.axis(x), "descending": d.flip()}).results)
 
 
-def _placement(d: Drawing, x: Value) -> tuple[list[int], dict[str, Any]]:
+def placement(d: Drawing, x: Value) -> tuple[list[int], dict[str, Any]]:
     """A window that fits the spatial axes of `x`, and how it slides."""
     dilations = [d.choice([1, 1, 2]) for _ in x.shape[2:]]
     window = [d.integer(1, min(3, (size - 1) // gap + 1)) for size, gap in zip(x.shape[2:], dilations)]
@@ -219,12 +219,12 @@ def _placement(d: Drawing, x: Value) -> tuple[list[int], dict[str, Any]]:
 @move
 def _pool(d: Drawing) -> Value:
     x = d.operand(numeric, 3, 5)
-    window, place = _placement(d, x)
+    window, place = placement(d, x)
     return d.b.pool(x, kind=d.choice(["max", "sum"]), window=window, **place)
 
 
 def _filters(d: Drawing, x: Value) -> tuple[Value, dict[str, Any]]:
-    window, place = _placement(d, x)
+    window, place = placement(d, x)
     groups = d.choice([n for n in range(1, x.shape[1] + 1) if x.shape[1] % n == 0])
     shape = (groups * d.integer(1, 5), x.shape[1] // groups, *window)
     return d.constant(shape, _weight_type(d, x)), {**place, "groups": groups}

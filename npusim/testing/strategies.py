@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from npusim.errors import NpusimError, suggest
 from npusim.ir import DType, Graph
-from npusim.testing import fixed_point_moves  # noqa: F401
+from npusim.testing import composite_moves, fixed_point_moves  # noqa: F401
 from npusim.testing.drawing import Drawing, formats, shapes
 from npusim.testing.moves import MOVES
 
