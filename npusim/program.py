@@ -39,6 +39,7 @@ def compile(
     plugin: str | Path | Sequence[str | Path | Plugin] = (),
     no_host: bool = False,
     kv_cache: str | None = None,
+    expert_skew: float | None = None,
     pins: "Pins | None" = None,
     tiles: str | Path | None = None,
 ) -> "Program":
@@ -65,6 +66,7 @@ def compile(
         no_host,
         kv_cache,
         samples_of(calibration),
+        expert_skew,
     )
     # Pins and tile programs name the ops of every trip.
     if passes is None and not (pins or tiles) and (folded := unrolled(graph, chip, fold=True)).repeats:

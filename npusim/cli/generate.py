@@ -59,7 +59,9 @@ def generate(
         )  # fmt: skip
     if json:
         print_json(
-            {"text": reply.text, "token_ids": reply.token_ids, "stop": reply.stop} | reply.estimate.to_dict()
+            {"text": reply.text, "token_ids": reply.token_ids, "stop": reply.stop}
+            | ({"routing": reply.routing.to_dict()} if reply.routing else {})
+            | reply.estimate.to_dict()
         )
         return
     from npusim.report.llm import print_speed
@@ -67,7 +69,7 @@ def generate(
     print(",".join(map(str, reply.token_ids)) if reply.text is None else "", end="\n\n")
     if reply.stop == "max_context":
         fail("the reply stops because the context is full; a larger --max-context lets it go on", "note")
-    print_speed(reply.estimate, console(), model, notes=True)
+    print_speed(reply.estimate, console(), model, notes=True, used=reply.routing)
 
 
 def _prompt(text: str | None, token_ids: str | None) -> str | list[int]:

@@ -70,6 +70,12 @@ class ModelOptions:
         str | None,
         Option(metavar="fp32|fp16|bf16|int8", help="A checkpoint's KV cache. Default: what it computes in."),
     ] = None
+    expert_skew: Annotated[
+        float | None,
+        Option(
+            metavar="S", help="Time experts as if the r-th were chosen in proportion to r^-S. Default: 0."
+        ),
+    ] = None
     shape: Annotated[
         Texts,
         Option(metavar="NAME=SIZES", help="Bind an input (ids=1x128) or a dimension (sequence_length=128)."),
@@ -128,6 +134,7 @@ class ModelOptions:
             "amp": self.amp,
             "amp_lists": self.amp_lists,
             "kv_cache": self.kv_cache,
+            "expert_skew": self.expert_skew,
             "passes": [] if names == ["none"] else names,
             "disable": tuple(self.disable or ()),
             "plugin": tuple(self.plugin or ()),

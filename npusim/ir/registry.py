@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from npusim.errors import NpusimError, suggest
 from npusim.ir.attributes import Converter, converter
-from npusim.ir.graph import Op
+from npusim.ir.graph import Graph, Op
 from npusim.ir.types import Shape
 
 if TYPE_CHECKING:
@@ -62,6 +62,8 @@ class OpDef:
     widens: bool = False
     """Whether the op widens a half type by itself, and rounds only its result to it."""
     norm: bool = False
+    scheduled_as: Callable[[Op], Graph] | None = None
+    """The ops that a tile program always has in this one's place, with the same bits."""
     expands: Expansion = "if_lacking"
     """When a composite gives way to its decomposition on a target that does not list its name: if the target lacks
     it, also if its types change (each step then rounds to them), or at once (so that its parameters fold)."""

@@ -74,5 +74,5 @@ def only_chooses(op: Op) -> bool:
 
 
 def index_operands(op: Op) -> list[int]:
-    """The places of the operands that index the first."""
+    """The places of the operands that index the one before them."""
     return definition(op.kind).places(len(op.operands), "indices")

@@ -1,6 +1,6 @@
 """A language model on a target: it generates text, gives logits, and says what both cost."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,6 +13,7 @@ from npusim.errors import MissingWeights
 from npusim.frontends.checkpoint import open_checkpoint
 from npusim.ir import Array, require
 from npusim.llm.programs import Programs, Progress
+from npusim.llm.routing import Routing, observed_routing
 from npusim.llm.sampling import Sampler
 from npusim.llm.session import LEAST_CONTEXT, Session, TokenIds, checked_ids, roomy
 from npusim.llm.text import Stream, Text
@@ -65,6 +66,8 @@ class Reply:
     prompt_ids: list[int] = field(repr=False)
     stop: Literal["end", "max_new_tokens", "max_context"]
     _model: "LLM" = field(repr=False)
+    routing: Routing | None = field(default=None, repr=False)
+    """The experts that were really used, if the model has any."""
 
     @cached_property
     def estimate(self) -> Estimate:
@@ -148,19 +151,24 @@ class LLM:
         live = Stream(vocabulary, stream) if vocabulary and stream else None
         new: list[int] = []
         ending: list[int] = []
+        choices: list[Mapping[str, Array]] = []
         with self._borrowed(len(ids) + count, threads) as session:
             while len(new) < count and not ending:
                 logits = session.feed(new[-1:] or ids)[0]
                 for end in ends if len(new) < min_new_tokens else ():
                     logits[end] = -np.inf
+                choices += [session.routing] if session.routing else []
                 token = sample(logits)
                 (ending if token in ends else new).append(token)
                 if live:
                     live.update(new, final=bool(ending) or len(new) == count)
         text = vocabulary.decode(new) if vocabulary else None
+        routing = observed_routing(self.config, choices) if choices else None
         if ending:
-            return Reply(text, new + ending, ids, "end", self)
-        return Reply(text, new, ids, "max_new_tokens" if count == max_new_tokens else "max_context", self)
+            return Reply(text, new + ending, ids, "end", self, routing)
+        return Reply(
+            text, new, ids, "max_new_tokens" if count == max_new_tokens else "max_context", self, routing
+        )
 
     @contextmanager
     def _borrowed(self, length: int, threads: int | None) -> Iterator[Session]:
@@ -183,6 +191,9 @@ class LLM:
         return min(most, self._longest - prompt)
 
     def _require_room(self, length: int, what: str) -> None:
+        if self.config.family.gpt2:
+            known = self.config.max_position_embeddings
+            require(length <= known, f"{what} are too long: the model has learned only {known:,} positions")
         limit = "--max-context" if self.max_context else "the model's context"
         require(
             length <= self._longest,

@@ -8,6 +8,8 @@ from typing import Any
 import msgspec
 
 from npusim.frontends.checkpoint import Checkpoint, Step
+from npusim.frontends.checkpoint.slots import routers
+from npusim.llm.routing import assumed_routing
 from npusim.llm.workload import Estimate, Workload
 from npusim.passes import Options
 from npusim.passes.precision.decoders import decoder_types
@@ -47,7 +49,11 @@ class Programs(dict[Step, Program]):
             reports[name] = msgspec.structs.replace(report, changes=list(program.lowered.changes))
             if runs:
                 passes[name] = program, runs[len(runs) // 2]
-        return Estimate(workload, **reports, passes=passes)
+        config, skew = self.checkpoint.config, self.options.get("expert_skew") or 0.0
+        routing = (
+            assumed_routing(config, skew, workload.prompt_tokens, workload.batch) if routers(config) else None
+        )
+        return Estimate(workload, **reports, passes=passes, routing=routing)
 
     def _compile(self, step: Step) -> Program:
         graph = self.checkpoint.graph(replace(step, dtype=self.types.compute))

@@ -7,6 +7,7 @@ import numpy as np
 
 from npusim.errors import NpusimError
 from npusim.frontends.checkpoint import Step
+from npusim.frontends.checkpoint.slots import routers
 from npusim.ir import Array, Data, Graph, TensorType, require
 from npusim.llm.programs import Programs
 
@@ -39,9 +40,12 @@ class Session:
     def __init__(self, programs: Programs, context: int, threads: int | None) -> None:
         self._programs, self._context, self.threads = programs, context, threads
         self._switch = programs.checkpoint.config.rope_parameters.switch
+        self._routers = routers(programs.checkpoint.config)
         self._caches: dict[str, Data] = {}
         self._runs: dict[Step, Call] = {}
         self.token_ids: list[int] = []
+        self.routing: dict[str, Array] = {}
+        """The experts that each router chose for the tokens that were fed last."""
 
     def feed(self, token_ids: TokenIds, all_logits: bool = False) -> Array:
         """Appends tokens, and gives the logits of the last one, or of each, as `[tokens, vocabulary]`."""
@@ -53,7 +57,9 @@ class Session:
         step = self.step(len(taken), all_logits)
         run = self._runs.pop(step, None) or self._start(step)
         inputs = {"input_ids": np.array([taken], np.int32)}
-        logits: Array = run(inputs, self.threads, step.extents(len(taken), after))["logits"]
+        outputs = run(inputs, self.threads, step.extents(len(taken), after))
+        logits: Array = outputs["logits"]
+        self.routing = {name: outputs[name] for name in self._routers}
         self._runs[step] = run  # One that was stopped midway is never used again.
         self.token_ids.extend(ids)
         return logits[0, before - after :]
@@ -66,7 +72,13 @@ class Session:
 
     def step(self, tokens: int, all_logits: bool = False) -> Step:
         capacity = 1 if tokens == 1 else min(roomy(tokens, LEAST_TOKENS), self._context)
-        return Step(capacity, self._context, cache=self._programs.cache, all_logits=all_logits)
+        return Step(
+            capacity,
+            self._context,
+            cache=self._programs.cache,
+            all_logits=all_logits,
+            routing=bool(self._routers),
+        )
 
 
 def empty_caches(graph: Graph) -> dict[str, Data]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from npusim.frontends.checkpoint import Step
 from npusim.ir import DType, require
 from npusim.limits import MAX_TOKENS
+from npusim.llm.routing import Routing
 from npusim.program import Program
 from npusim.quant import Format
 from npusim.target import Target
@@ -73,6 +74,8 @@ class Estimate:
     decode: Report
     passes: Mapping[str, tuple[Program, dict[str, int]]] = field(compare=False, repr=False)
     """The program of each phase that runs, and its extents. Those of decoding are the middle step's."""
+    routing: Routing | None = None
+    """What is assumed of the experts, if the model has any."""
 
     @property
     def decoded_tokens(self) -> int:
@@ -118,6 +121,7 @@ class Estimate:
             "tokens_per_second": self.tokens_per_second,
             "memory_bytes": self.memory_bytes,
             "fits": self.fits,
+            **({"assumed_routing": self.routing.to_dict()} if self.routing else {}),
             "prefill": self.prefill.to_dict(),
             "decode": self.decode.to_dict(),
         }

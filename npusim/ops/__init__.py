@@ -7,6 +7,7 @@ from npusim.ops import (  # noqa: F401
     elementary,
     elements,
     elementwise,
+    experts,
     extremes,
     fixed_norms,
     fixed_point,

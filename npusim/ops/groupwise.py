@@ -1,12 +1,13 @@
 """Groupwise constants that are put together from separate codes, scales and zero points."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import cast
 
 import numpy as np
 
-from npusim.ir import Array, Box, Data, DType, Recipe, Shape, TensorType, require
+from npusim.ir import Array, Box, Data, DType, Recipe, Shape, Source, TensorType, require
 from npusim.ir.recipes import as_slices
 from npusim.quant import Format, Quantised, integer
 from npusim.quant.encodings import Encoding
@@ -75,3 +76,15 @@ class Grouped(Recipe):
         zeros = None if self.zeros is None else rows(self.zeros)
         whole = Quantised.from_codes(self.type.format, rows(self.codes), rows(self.scales), zeros)
         return whole[(*[slice(None)] * (len(box) - 1), as_slices(box)[-1])]
+
+
+def piled(parts: Sequence[Recipe]) -> Recipe:
+    """Matrices of one type, along a new first axis."""
+    type = parts[0].type.with_shape((len(parts), *parts[0].type.shape))
+
+    def fetch(box: Box) -> Data:
+        made = [parts[index].make(box[1:]) for index in box[0] or range(1)]
+        arrays = zip(*(x.arrays if isinstance(x, Quantised) else (x,) for x in made))
+        return type.with_axis(2, len(box[2])).from_parts([np.stack(same)[: len(box[0])] for same in arrays])
+
+    return Source(type, fetch)

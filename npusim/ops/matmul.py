@@ -152,7 +152,7 @@ def _matmul_sum(op: Op) -> tuple[int, int] | None:
     return None if whole_rows else (a.shape[-1], 1)  # an offset multiplies the sum of a whole row
 
 
-def _matmul_bound(op: Op, operands: Sequence[Enclosure], arithmetic: Arithmetic) -> Bound:
+def product_bound(op: Op, operands: Sequence[Enclosure], arithmetic: Arithmetic) -> Bound:
     steps: Any
     if sums_codes(a := op.operands[0].type, op.operands[1].type):
         steps = 2 * a.format.groups(a.shape[-1])  # codes sum exactly
@@ -167,7 +167,7 @@ def _matmul_bound(op: Op, operands: Sequence[Enclosure], arithmetic: Arithmetic)
     "matrix",
     _matmul_type,
     ulps=ACCUMULATED,
-    bound=_matmul_bound,
+    bound=product_bound,
     tiling=TilingRule(
         _matmul_axes, summed=_matmul_sum, names=lambda rank: [*(f"b{i}" for i in range(rank - 2)), "m", "n"]
     ),

@@ -36,7 +36,7 @@ def _concat(op: Op, *parts: Array) -> Array:
     return np.concatenate(parts, op.attrs["axis"])
 
 
-def _check_indices(op: Op, indices: Array, size: int) -> None:
+def check_indices(op: Op, indices: Array, size: int) -> None:
     outside = indices[(indices < -size) | (indices >= size)]
     if outside.size:
         raise NpusimError(f"{op!r}: the index {outside.flat[0]} is outside an axis of {size} entries")
@@ -62,7 +62,7 @@ def _gather_ulps(op: Op) -> float:
 def _gather(op: Op, x: Data, indices: Array) -> Any:
     """The entries of `axis` at `indices`, whose shape replaces that axis. Negative indices count from
     the end, and one out of range is an error. Rows of a quantised table come out as f32."""
-    _check_indices(op, indices, x.shape[op.attrs["axis"]])
+    check_indices(op, indices, x.shape[op.attrs["axis"]])
     if isinstance(x, Quantised):
         return x[(indices,)].dequantise()
     return np.take(x, indices, op.attrs["axis"])
@@ -90,7 +90,7 @@ _SCATTERING = combining(lambda op: (op.attrs["mode"], op.operands[1].shape[0], o
 @_movement("scatter", rule=_scatter_type, access="writes part", **_SCATTERING)
 def _scatter(op: Op, x: Array, indices: Array, rows: Array) -> Array:
     """`x` with each of `rows`, in order, written to or combined with the row at its index."""
-    _check_indices(op, indices, len(x))
+    check_indices(op, indices, len(x))
     result = x.copy()
     if op.attrs["mode"] == "set":
         result[indices] = rows

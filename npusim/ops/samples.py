@@ -70,10 +70,10 @@ def _index_limit(graph: Graph, start: Value, extents: Mapping[str, int]) -> int 
         if not reached:
             continue
         offset = max(offsets[op.operands[index]] for index in reached)
-        if 1 in reached and index_operands(op) == [1]:
-            size = op.operands[0].shape[op.attrs.get("axis", 0)]
+        if len(places := index_operands(op)) == 1 and places[0] in reached:
+            size = op.operands[places[0] - 1].shape[op.attrs.get("axis", 0)]
             limits.append(extents.get(getattr(size, "name", ""), int(size)) - offset)
-            if reached == [1]:
+            if reached == places:
                 continue
         if definition(op.kind).composite:
             body = decomposition(op)

@@ -1,7 +1,7 @@
 """Which weight format the user chose for each layer."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from difflib import get_close_matches
 from fnmatch import translate
 
@@ -33,7 +33,9 @@ def _layers_like(pattern: str, layers: list[Op]) -> list[Op]:
     return found
 
 
-def schemes_by_layer(layers: list[Op], context: Context, default: str = _KEEP) -> dict[str, Scheme | None]:
+def schemes_by_layer(
+    layers: list[Op], context: Context, default: str = _KEEP, spared: Container[Op] = ()
+) -> dict[str, Scheme | None]:
     """The scheme of each layer. `*` is the default wherever it stands, and among the rest the last wins."""
     weights = context.options.weights or {}
     texts = {_DEFAULT: default, **(weights if isinstance(weights, Mapping) else {_DEFAULT: weights})}
@@ -41,6 +43,7 @@ def schemes_by_layer(layers: list[Op], context: Context, default: str = _KEEP) -
     for pattern in sorted(texts, key=lambda pattern: pattern != _DEFAULT):
         text = str(texts[pattern])
         scheme = None if text.lower() == _KEEP else parse_scheme(text, context.target.types.scale)
-        matching = layers if pattern == _DEFAULT else _layers_like(pattern, layers)
+        usual = [layer for layer in layers if layer not in spared]
+        matching = usual if pattern == _DEFAULT else _layers_like(pattern, layers)
         chosen |= {layer.name: scheme for layer in matching}
     return chosen

@@ -69,6 +69,8 @@ class Options:
     """What a checkpoint keeps its keys and values in."""
     calibration: Samples | None = None
     """Where static activations get their ranges."""
+    expert_skew: float | None = None
+    """The exponent of Zipf's law that timing assumes for the popularity of experts."""
 
     def __post_init__(self) -> None:
         for name in ("passes", "disable", "plugins"):

@@ -5,6 +5,7 @@ from rich.console import Console
 from npusim.llm import Comparison, Estimate
 from npusim.llm.comparison import FLOAT, FormatRow
 from npusim.llm.quality import Interval
+from npusim.llm.routing import Routing
 from npusim.report import units
 from npusim.report.summary import Fact, warnings
 from npusim.report.tables import Cell, Table
@@ -24,10 +25,12 @@ def print_estimate(estimate: Estimate, console: Console, title: str) -> None:
     print_speed(estimate, console, title)
 
 
-def print_speed(estimate: Estimate, console: Console, title: str, notes: bool = False) -> None:
+def print_speed(
+    estimate: Estimate, console: Console, title: str, notes: bool = False, used: Routing | None = None
+) -> None:
     """`notes` adds what a full report would have said about changes and accuracy."""
     console.print(plain(f"{title} on {estimate.prefill.target}", "bold"))
-    print_facts(speed_facts(estimate), console)
+    print_facts([*speed_facts(estimate), *([routing_fact(used)] if used else [])], console)
     if notes:
         print_notes("Changed", estimate.prefill.changes, console)
         phases = (estimate.prefill, estimate.decode) if estimate.decoded_tokens else (estimate.prefill,)
@@ -48,7 +51,24 @@ def speed_facts(estimate: Estimate) -> list[Fact]:
         found.append(Fact("Decode", f"{units.count(rate)} tokens/s", detail))
     room = f"of {units.size(size)}, " if (size := prefill.capacity_bytes.get("dram")) else ""
     weights = f"{room}with {units.size(prefill.weight_bytes)} of weights"
+    if estimate.routing:
+        found.append(routing_fact(estimate.routing))
     return [*found, Fact("Memory", units.size(estimate.memory_bytes), weights)]
+
+
+def routing_fact(routing: Routing) -> Fact:
+    detail = f"in each layer for the prompt, and {routing.decode:.3g} for a step, "
+    if routing.counts is None:
+        return Fact(
+            "Experts",
+            f"{routing.prefill:.3g} of {routing.experts}",
+            f"{detail}assuming --expert-skew {routing.skew:g}",
+        )
+    return Fact(
+        "Really used",
+        f"{routing.prefill:.3g} of {routing.experts}",
+        f"{detail}as with --expert-skew {routing.skew:g}",
+    )
 
 
 def print_comparison(comparison: Comparison, console: Console) -> None:

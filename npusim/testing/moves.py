@@ -247,6 +247,14 @@ def _conv_integer(d: Drawing) -> Value:
 
 
 @move
+def _indexed_matmul(d: Drawing) -> Value:
+    x, experts = d.operand(min_rank=2), d.integer(1, 4)
+    w = d.constant((experts, d.size(), x.shape[-1]), d.draw(formats()) if d.flip() else x.dtype)
+    chosen = d.indices((*x.shape[:-2], 3 if x.shape[-2] == 1 else x.shape[-2]), experts)
+    return d.b.indexed_matmul(x, w, chosen)
+
+
+@move
 def _matmul(d: Drawing) -> Value:
     x, n = d.operand(_multiplies, 2), d.size()
     k, form = x.shape[-1], d.choice(["plain", "weights", "both"]) if x.type.is_float else "plain"

@@ -35,7 +35,8 @@ def split_ops(graph: Graph, wanted: Callable[[Op], bool]) -> Split:
     b, names, owners = Builder(), [], {}
 
     def splits(op: Op) -> bool:
-        return definition(op.kind).inlinable and not op.host and wanted(op)
+        op_def = definition(op.kind)
+        return not op.host and (op_def.scheduled_as is not None or (op_def.inlinable and wanted(op)))
 
     def expand(op: Op, operands: Sequence[Value], owner: Op) -> Sequence[Value]:
         def add(part: Op, operands: Sequence[Value]) -> Sequence[Value]:
@@ -48,7 +49,7 @@ def split_ops(graph: Graph, wanted: Callable[[Op], bool]) -> Split:
             return new.results
 
         names.append(op.name)
-        return inline(decomposition(op), operands, add)
+        return inline((definition(op.kind).scheduled_as or decomposition)(op), operands, add)
 
     def rewrite(op: Op, operands: Sequence[Value]) -> Sequence[Value]:
         if splits(op):

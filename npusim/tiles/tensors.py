@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import takewhile
 from math import prod
 from typing import NamedTuple
 
 from npusim.ir import Graph, Op, Value, definition
-from npusim.ir.traits import is_view
+from npusim.ir.traits import index_operands, is_view
 from npusim.tiles.joins import Joins
 
 
@@ -31,6 +32,7 @@ class TensorLayouts:
 
     def __init__(self, graph: Graph, joined: Callable[[Op], bool], preloaded: Sequence[Value] = ()) -> None:
         self.graph, self.joins, self.preloaded = graph, Joins(graph, joined), preloaded
+        self._indices: dict[Value, list[Value]] = {}  # that a view follows
         self._bases: dict[Value, Value] = {}
         self._layouts: dict[Value, Layout | None] = {}
         self.working: list[Op] = []
@@ -44,6 +46,7 @@ class TensorLayouts:
                 same_bytes = op.result.type.size == size and _is_dense(op.result.shape, layout)
                 if same_bytes or op.result not in outputs:
                     self._alias(op.result, op.operands[0], layout)
+                    self._indices[op.result] = [op.operands[place] for place in index_operands(op)]
                     continue
             if self.joins.copied.get(op) != ():
                 self.working.append(op)
@@ -63,6 +66,9 @@ class TensorLayouts:
     def viewed(self, op: Op) -> Layout:
         """The layout of a view's result, in the memory of its operand."""
         source, shape = op.operands[0], op.result.shape
+        if index_operands(op):  # what they choose lies anywhere, in runs of the axes that it keeps
+            same = takewhile(lambda sizes: sizes[0] == sizes[1], zip(shape[::-1], source.shape[:0:-1]))
+            return row_major(shape, prod(size for size, _ in same))
         strides, longest = held = self.layout(source) or row_major(source.shape)
         if op.kind == "transpose":
             return Layout(tuple(strides[axis] for axis in op.attrs["perm"]), longest)
@@ -87,7 +93,8 @@ class TensorLayouts:
         for index, op in enumerate(self.working):
             for base in map(self.base, op.results):
                 lives.setdefault(base, range(index, index))
-            for base in map(self.base, (*op.operands, *op.results)):
+            indices = (each for x in op.operands for each in self._indices.get(x, ()))
+            for base in map(self.base, (*op.operands, *op.results, *indices)):
                 if base in lives:
                     lives[base] = range(lives[base].start, index + 1)
         return lives

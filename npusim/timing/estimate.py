@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from npusim.ir import Extents, Op, Value
+from npusim.ir import Extents, Graph, Op, Value
 from npusim.target import Target
 from npusim.target.boundary import runtime_conversions
 from npusim.target.memories import constant_memory, memories
@@ -157,6 +157,18 @@ def _on_chip(program: TileProgram, memory: str) -> list[int]:
     return [held + buffers(step.routine) for held, step in zip(_held(program, places), program.steps)]
 
 
+def _ring_bytes(update: Op, graph: Graph) -> int | None:
+    """A cache that is only read through a sliding window is kept as a ring of that many entries."""
+    cache, windows = update.result.type, [op.attrs.get("window") for op in graph.users[update.result]]
+    if update.attrs.get("axis") != 2 or not windows or not all(windows):
+        return None
+    return (
+        cache.with_axis(2, longest).nbytes
+        if (longest := max(filter(None, windows))) < cache.shape[2]
+        else None
+    )
+
+
 def _peaks(program: TileProgram) -> dict[str, int]:
     """Off chip, constants, inputs and outputs are there throughout. A state is its own output."""
     graph, tensors, target = program.graph, program.tensors, program.target
@@ -169,7 +181,12 @@ def _peaks(program: TileProgram) -> dict[str, int]:
         name: max(_on_chip(program, name), default=0) if memory.on_chip else 0
         for name, memory in memories(target).items()
     }
-    peaks["dram"] = sum(x.type.nbytes for x in lasting - in_place) + max(_held(program, passing))
+    sizes = {x: x.type.nbytes for x in lasting - in_place}
+    for update in (x.producer for x in in_place):
+        if update and (ring := _ring_bytes(update, graph)):
+            # The new entries of a prefill may outnumber the ring's, and last until attention has read them.
+            sizes[update.operands[0]], passing[update.result] = ring, update.operands[1].type.nbytes
+    peaks["dram"] = sum(sizes.values()) + max(_held(program, passing))
     peaks[constant_memory(target)] += sum(x.type.nbytes for x in graph.constants)
     return peaks
 

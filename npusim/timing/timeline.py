@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from npusim.errors import NpusimError
 from npusim.ir import resolve_extents
+from npusim.ops.routing import expected_blocks, routed_views
 from npusim.target import Target
 from npusim.target.memories import constant_memory
 from npusim.tiles import Step, TileProgram
@@ -57,20 +58,23 @@ class Timeline:
     """Times a program for any extents. What two steps or two runs have in common is timed once."""
 
     def __init__(self, program: TileProgram) -> None:
-        self.program = program
+        self.program, self._routed = program, routed_views(program.graph)
         self._models: dict[Pipeline, CostModel] = {}
         self._timers: dict[Hashable, Timer] = {}
 
     def run(self, extents: Mapping[str, int] | None = None) -> Iterator[Timed]:
         valid = resolve_extents(self.program.graph, extents)
         padded, progress = self.program.padded(valid), Progress(self.program.target)
+        valid |= expected_blocks(self._routed, valid, whole=False)
+        padded |= expected_blocks(self._routed, padded, whole=True)
         known: dict[Hashable, tuple[Timer, int]] = {}
         useful = self.program.split.useful
         for step in self.program.steps:
             try:
                 key = step.task, step.routine
                 if key not in known:
-                    known[key] = self._timer(step, padded), sum(macs(op, valid) for op in step.task.products)
+                    useful = int(sum(macs(op, valid) for op in step.task.products))
+                    known[key] = self._timer(step, padded), useful
                 timer, count = known[key]
                 if step.op in useful:
                     count = int(count * useful[step.op])

@@ -18,10 +18,17 @@ def linear_macs(report):
 
 @pytest.mark.parametrize(
     ("name", "billions"),
-    [("tinyllama-1.1b", 1.10), ("llama-3.1-8b", 8.03), ("qwen3-0.6b", 0.60), ("phi-3-mini-3.8b", 3.82)],
-)
+    {
+        "tinyllama-1.1b": 1.10, "llama-3.1-8b": 8.03, "qwen3-0.6b": 0.60, "phi-3-mini-3.8b": 3.82,
+        "mixtral-8x7b": 46.70, "qwen3-30b-a3b": 30.53, "gpt-oss-20b": 20.91, "gpt-oss-120b": 116.83,
+        "deepseek-v3": 671.03, "granite-3.1-1b-a400m": 1.33, "gemma-3-1b": 1.00, "smollm3-3b": 3.08, "gpt2": 0.12,
+    }.items(),
+)  # fmt: skip
 def test_shipped_shapes_have_their_published_sizes(name, billions):
-    parameters = sum(module.weight.type.size for module in open_checkpoint(name).modules.values())
+    parts = [
+        part for module in open_checkpoint(name).modules.values() for part in (module.weight, module.bias)
+    ]
+    parameters = sum(part.type.size for part in parts if part)
     assert round(parameters / 1e9, 2) == billions
 
 

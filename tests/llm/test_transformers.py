@@ -1,5 +1,6 @@
 """Against transformers: small random models of each family that it has, and a real one."""
 
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from scipy.special import log_softmax
 import npusim
 from npusim.quant import parse_scheme, quantise
 from tests.llm.checkpoints import SIZES, TOKENS, assert_close, config_of, forward, random_weights, save
+from tests.llm.test_families import in_pieces
 
 pytestmark = pytest.mark.models
 
@@ -26,6 +28,22 @@ def long_phi3(switch):
     return "phi3", {**settings, "rope_parameters": {**LONGROPE, "partial_rotary_factor": 0.5}}
 
 
+EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+GRANITE = {
+    "embedding_multiplier": 3,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 5,
+}
+GEMMA3 = {
+    "head_dim": 8, "sliding_window": 6, "sliding_window_pattern": 2, "query_pre_attn_scalar": 12,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}  # fmt: skip
+DEEPSEEK = {
+    "num_key_value_heads": 4, "n_routed_experts": 16, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2,
+    "moe_intermediate_size": 32, "first_k_dense_replace": 1, "n_shared_experts": 2, "kv_lora_rank": 24,
+    "q_lora_rank": 40, "qk_nope_head_dim": 12, "qk_rope_head_dim": 8, "v_head_dim": 10,
+}  # fmt: skip
 CASES = {
     "llama": ("llama", {}),
     "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 24}),
@@ -49,6 +67,26 @@ CASES = {
     "longrope, short": long_phi3(32),
     "longrope, long": long_phi3(16),
     "gemma2": ("gemma2", {"head_dim": 8, "sliding_window": 6, "attn_logit_softcapping": 0.5}),
+    "mixtral": ("mixtral", {"num_local_experts": 5, "sliding_window": 6}),
+    "qwen2_moe": ("qwen2_moe", {**EXPERTS, "shared_expert_intermediate_size": 48, "mlp_only_layers": [0]}),
+    "qwen3_moe": ("qwen3_moe", {**EXPERTS, "norm_topk_prob": True, "head_dim": 32}),
+    "granite": ("granite", GRANITE),
+    "granitemoe": ("granitemoe", {**GRANITE, "num_local_experts": 6, "num_experts_per_tok": 3}),
+    "gpt_oss": (
+        "gpt_oss",
+        {"num_local_experts": 6, "head_dim": 16, "sliding_window": 6, "swiglu_limit": 1.5},
+    ),
+    "gemma3_text": ("gemma3_text", GEMMA3),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 6}),
+    "gpt2": ("gpt2", {"n_inner": 80, "scale_attn_by_inverse_layer_idx": True}),
+    "deepseek_v3": (
+        "deepseek_v3",
+        {**DEEPSEEK, **rope("yarn", factor=4.0, mscale=1.0, mscale_all_dim=0.8, **SHORT)},
+    ),
+    "deepseek_v3, plainer": (
+        "deepseek_v3",
+        {**DEEPSEEK, "q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False, "topk_group": 4},
+    ),
 }
 
 
@@ -64,10 +102,19 @@ def random_model(family, settings):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **SIZES | settings, pad_token_id=0, eos_token_id=None)
+    unknown = ("intermediate_size", "num_key_value_heads", "rms_norm_eps") if family == "gpt2" else ()
+    sizes = {key: value for key, value in SIZES.items() if key not in unknown}
+    config = AutoConfig.for_model(family, **sizes | deepcopy(settings), pad_token_id=0, eos_token_id=None)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    for parameter in model.parameters():
-        torch.nn.init.normal_(parameter, *((0, 0.15) if parameter.ndim == 2 else (1, 0.25)))
+    return randomised(model)
+
+
+def randomised(model):
+    import torch
+
+    biases = [buffer for name, buffer in model.named_buffers() if "correction" in name]
+    for parameter in (*model.parameters(), *biases):
+        torch.nn.init.normal_(parameter, *((0, 0.15) if parameter.ndim >= 2 else (1, 0.25)))
     return model
 
 
@@ -75,7 +122,75 @@ def random_model(family, settings):
 def test_family(case, tmp_path):
     model = random_model(*CASES[case])
     model.save_pretrained(tmp_path, max_shard_size="100KB")
+    llm, expected = npusim.llm.load(tmp_path), their_logits(model, TOKENS)
+    assert_close(llm.logits(TOKENS), expected)
+    if case not in (
+        "longrope, long",
+        "dynamic, past its length",
+    ):  # their frequencies change with the context
+        assert_close(in_pieces(llm, [1] * len(TOKENS)), expected)
+    assert tuple(sorted(llm.config.ignored)) == (
+        ("mup_denominator", "partial_rotary_factor") if case == "ignored keys" else ()
+    )
+    assert (
+        npusim.llm.estimate(tmp_path, new_tokens=2).decode.weight_bytes
+        == llm.estimate(128, 2).decode.weight_bytes
+    )
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "granitemoe"])
+def test_experts_that_are_saved_as_one_tensor(family, tmp_path):
+    model = random_model(*CASES[family])
+    model.save_pretrained(tmp_path, save_original_format=False)
     assert_close(npusim.llm.load(tmp_path).logits(TOKENS), their_logits(model, TOKENS))
+
+
+def test_the_mxfp4_experts_of_gpt_oss(tmp_path):
+    import torch
+    from safetensors.torch import save_file
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    model = random_model(*CASES["gpt_oss"])
+    tensors = dict(model.state_dict())
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, k, n = tensors[name].shape
+        blocks = tensors[f"{name}_blocks"] = torch.randint(256, (experts, n, k // 32, 16), dtype=torch.uint8)
+        scales = tensors[f"{name}_scales"] = torch.randint(121, 124, blocks.shape[:3], dtype=torch.uint8)
+        tensors.pop(name).copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+    model.config.quantization_config = {"quant_method": "mxfp4"}
+    model.config.save_pretrained(tmp_path)
+    save_file(tensors, tmp_path / "model.safetensors")
+    llm = npusim.llm.load(tmp_path)
+    assert_close(llm.logits(TOKENS), their_logits(model, TOKENS))
+    assert (
+        npusim.llm.estimate(tmp_path, new_tokens=2).decode.weight_bytes
+        == llm.estimate(128, 2).decode.weight_bytes
+    )
+
+
+@pytest.mark.parametrize("original", [True, False])
+def test_the_text_part_of_a_multimodal_checkpoint(original, tmp_path):
+    from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+
+    eye = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = Gemma3Config(
+        text_config=SIZES | GEMMA3, vision_config=eye | {"image_size": 32}, mm_tokens_per_image=4
+    )
+    model = randomised(Gemma3ForConditionalGeneration(config).eval())
+    model.save_pretrained(tmp_path, save_original_format=original)
+    assert_close(npusim.llm.load(tmp_path).logits(TOKENS), their_logits(model, TOKENS))
+
+
+def test_a_reply_reports_the_routing_of_transformers(tmp_path):
+    import torch
+
+    model = random_model(*CASES["mixtral"])
+    model.save_pretrained(tmp_path)
+    reply = npusim.llm.load(tmp_path).generate(TOKENS, 4)
+    read = torch.tensor([TOKENS + reply.token_ids[:-1]])
+    routers = model(read, output_router_logits=True).router_logits
+    expected = [torch.bincount(logits.topk(2).indices.ravel(), minlength=5).tolist() for logits in routers]
+    assert list(reply.routing.counts.values()) == expected
 
 
 def test_generating_past_the_switch_of_longrope(tmp_path):

@@ -45,7 +45,7 @@ def test_schemes_by_pattern(schemes, expected):
             {"weights": {"lm_haed": "int8"}},
             "'lm_haed' matches no layer with weights; the names are like lm_head",
         ),
-        ({"weights": "int3"}, "not a weight format"),
+        ({"weights": "int7"}, "not a weight format"),
         ({"activations": "int4"}, "write int8, int8:static or int16:static"),
         ({"weights": "int4", "passes": []}, "--weights takes effect in the pass 'quantise'"),
     ],

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from npusim.errors import suggest
 from npusim.frontends.checkpoint.config import Config
-from npusim.frontends.checkpoint.decoder import Step, decoder_graph
+from npusim.frontends.checkpoint.decoder import decoder_graph
 from npusim.frontends.checkpoint.modules import Module, described_modules, stored_modules
 from npusim.frontends.checkpoint.names import find_checkpoint, is_checkpoint, shipped_shapes
 from npusim.frontends.checkpoint.packings import Packings
+from npusim.frontends.checkpoint.step import Step
 from npusim.frontends.checkpoint.tensors import open_tensors
 from npusim.ir import DType, Graph, require
 from npusim.ir.decoders import DecoderGraph

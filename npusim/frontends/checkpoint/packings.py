@@ -103,6 +103,11 @@ class _Fp8(_Method, tag="fp8"):
         return True
 
 
+class _Mxfp4(_Method, tag="mxfp4"):
+    def packing(self, module: str) -> Packing | None:
+        return Packing("plain", encoding("mxfp4")) if ".experts." in module else None
+
+
 class _Codes(msgspec.Struct):
     num_bits: Literal[2, 3, 4, 5, 6, 8]
     type: Literal["int", "float"] = "int"
@@ -165,7 +170,7 @@ class _CompressedTensors(_Method, tag="compressed-tensors"):
         return any(scheme.input_activations for scheme in self.config_groups.values())
 
 
-_Methods = _Gptq | _Awq | _Fp8 | _CompressedTensors
+_Methods = _Gptq | _Awq | _Fp8 | _Mxfp4 | _CompressedTensors
 
 
 class Packings:

@@ -1,5 +1,7 @@
 """The tensors of a checkpoint's weight files, by name."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -33,6 +35,12 @@ class CheckpointTensors:
     def __getitem__(self, name: str) -> Stored:
         require(name in self, f"{self.folder}: the weights lack '{name}', which config.json calls for")
         return self._stored[name]
+
+    def respell(self, patterns: Mapping[str, str]) -> None:
+        """Replaces each pattern in every name, in order."""
+        for pattern, ours in patterns.items():
+            self._stored = {re.sub(pattern, ours, name): stored for name, stored in self._stored.items()}
+        self.unused = set(self._stored)
 
     def rename(self, old: str, new: str) -> None:
         if old in self:

@@ -18,6 +18,7 @@ from npusim.kernels.isa.portable import Isa
 from npusim.kernels.matrix.panels import STRIP, Groups, Record, panel_vectors, panel_width
 
 LINE = 64  # bytes in a cache line
+ROUTE_WORDS = 3
 
 
 class Matrix(NamedTuple):
@@ -44,6 +45,10 @@ class Product(NamedTuple):
     epilogue: Val
     stored: Matrix  # What the epilogue will write and read, which the tiles prefetch.
     added: Matrix
+    routes: (
+        Val  # 0, or for each batch: the offset of its matrix, its first entry in the tables of rows, its rows
+    )
+    result_table: Val  # with routes: the row of the result for each entry
 
 
 class Tile(NamedTuple):
@@ -256,14 +261,24 @@ def open_block(e: Emitter, chunk: Val, scratch: Val, product: Product, kind: Kin
         product.block_columns.min(product.columns - column),
     )
     batch, sums, stride = chunk // (across * down), e.pointer(scratch, I32), product.block_columns
-    for left, right, top, edge in product.batches.walk(e, 4, batch, batch + 1):
+    routed, (offset, first, count) = product.routes.ne(0), (e.var(word) for word in (e.index(0), row, rows))
+    with e.when(routed):
+        for index, word in enumerate((offset, first, count)):
+            word.set(e.pointer(product.routes, I64)[batch * ROUTE_WORDS + index])
+    row, rows = first.get(), count.get()
+    for left, right, top, edge in product.batches.walk(e, 4, batch, batch + rows.min(1)):
         start = e.pointer(product.start, I32) + ((top + row) * product.start_columns + edge + column)
         for r in e.range(product.start.eq(0).select(0, rows)):
             for c in e.range(0, stride, e.lanes):
                 initial = (start + (r * product.start_columns + c)).load(e.lanes, count=columns - c)
                 (sums + (r * stride + c)).store(initial)
         corner = top + row, edge + column
-        matrices = e.pointer(left, U8), e.pointer(right, U8)
+        matrices = e.pointer(left, U8), e.pointer(right + offset, U8)
         spare = (sums + product.block_rows * stride).cast(U8)
         yield Block(e, product, *matrices, row, rows, column, columns, sums.cast(kind), spare, corner)
-        finish(e, product.epilogue, scratch, sums, stride * 4, corner[0], rows, corner[1], columns)
+        for r in e.range(routed.select(rows, 1)):  # Routed rows go back to their own places, one by one.
+            place = e.var(corner[0])
+            with e.when(routed):
+                place.set(e.pointer(product.result_table, I64)[row + r])
+            done, height = sums + r * stride, routed.select(1, rows)
+            finish(e, product.epilogue, scratch, done, stride * 4, place.get(), height, corner[1], columns)

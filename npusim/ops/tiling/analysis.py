@@ -144,7 +144,9 @@ class Tiling:
         self._names = names if len(names) == rank else [f"d{axis}" for axis in range(rank)]
         dims = {name: Dim(size) for name, size in zip(self._names, self._shape) if size > 1}
         if (op := self.anchor) and (length := rule_of(op).summed):
-            summed = None if op.attrs["raw"] or op.attrs["resume"] else length(op)
+            # A raw product is itself a tile of a sum. Raw attention is a whole one that its reader finishes.
+            in_part = op.attrs["resume"] or (op.attrs["raw"] and not definition(op.kind).composite)
+            summed = None if in_part else length(op)
             if summed and summed[0] > summed[1]:
                 dims[SUMMED] = Dim(*summed)
         return dims

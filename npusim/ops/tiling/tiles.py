@@ -57,7 +57,7 @@ def tile_graph(
             return [b.scalar(valid_size(op.attrs["of"], extents), I32)]
         attrs = {**op.attrs, **rule_of(op).attrs(op, tile)}
         if op is tiling.anchor and tiling.accumulator:
-            attrs |= {"resume": resume, "raw": raw}
+            attrs |= {"resume": resume, "raw": raw or op.attrs["raw"]}
             if resume:
                 operands.append(b.input("start", tile.shape(tiling.accumulator), tiling.accumulator.dtype))
         return b.emit(op.kind, operands, attrs).results

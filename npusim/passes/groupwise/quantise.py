@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from npusim.ir import I8, Builder, Graph, Op, Value, definition
-from npusim.ir.rewrite import Match, either, op, rule
+from npusim.ir.rewrite import Match, Pattern, either, op, rule
+from npusim.ir.traits import index_operands, is_matrix, is_product
+from npusim.ops.experts import LINEARS
 from npusim.ops.matmul import activation_format
 from npusim.passes.base import Context, Pass
 from npusim.passes.fusion.regions import open_regions
@@ -22,15 +24,33 @@ class _Plan:
 
 
 def _is_linear(op: Op) -> bool:
-    if op.kind != "matmul" or op.attrs["raw"] or op.attrs["resume"]:
+    if op.kind not in LINEARS or op.attrs.get("raw") or op.attrs.get("resume"):
         return False
-    w = op.operands[1]
-    return w.recipe is not None and w.rank == 2 and (w.type.is_float or w.type.quantised) and w.type.size > 0
+    w, rank = op.operands[1], 2 + len(index_operands(op))
+    return (
+        w.recipe is not None and w.rank == rank and (w.type.is_float or w.type.quantised) and w.type.size > 0
+    )
+
+
+def routers(graph: Graph) -> set[Op]:
+    """The linears that choose experts. They are tiny, and an error in one changes which experts run."""
+    pending = [op.operands[place] for op in graph.ops if is_matrix(op) for place in index_operands(op)]
+    seen: set[Op] = set()
+    while pending:
+        if (op := pending.pop().producer) and op not in seen:
+            seen.add(op)
+            pending += () if is_product(op) else op.operands
+    return set(filter(is_product, seen))
 
 
 def _product(b: Builder, linear: Op, x: Value, w: Value) -> Value:
-    attrs = {**linear.attrs, "transpose_b": True, "to": linear.result.dtype}
-    return b.emit("matmul", (x, w), attrs).result
+    turned = {"transpose_b": True} if "transpose_b" in linear.attrs else {}
+    attrs = {**linear.attrs, **turned, "to": linear.result.dtype}
+    return b.emit(linear.kind, (x, w, *linear.operands[2:]), attrs).result
+
+
+def _linear(rows: Pattern | str) -> Pattern:
+    return either(op("matmul", rows, "w"), op("indexed_matmul", rows, "w", "indices"))
 
 
 def _needs_new_weights(m: Match) -> bool:
@@ -46,14 +66,14 @@ def _float_input(m: Match) -> str | None:
     return "its input arrives quantised, in the groups of the old weights" if m["x"].type.quantised else None
 
 
-@rule(op("matmul", _INPUT, "w").given(_needs_new_weights), _float_input)
+@rule(_linear(_INPUT).given(_needs_new_weights), _float_input)
 def quantise_weights(b: Builder, m: Match) -> Value:
     """A linear layer takes its weights in the chosen scheme."""
     x, w, scheme = m["x"], m["w"], m.context.schemes[m.root.name]
     assert w.recipe is not None
     m.context.note(f"{w.type.element} weights are quantised to {scheme}", m.root)
     rows = w.recipe.dequantise() if w.type.quantised else w.recipe
-    rows = rows if m.root.attrs["transpose_b"] else rows.transpose((1, 0))
+    rows = rows if m.root.attrs.get("transpose_b", True) else rows.transpose((1, 0))
     if "codes" in m:
         x = b.quantize(x, format=activation_format(scheme.format.group))
     return _product(b, m.root, x, b.constant(rows.quantise(scheme), w.name))
@@ -63,7 +83,7 @@ def _takes_floats(op: Op) -> bool:
     return _is_linear(op) and op.operands[0].type.is_float and op.operands[1].type.quantised
 
 
-@rule(op("matmul", "x", "w").where(_takes_floats))
+@rule(_linear("x").where(_takes_floats))
 def quantise_activations(b: Builder, m: Match) -> Value:
     """The input of a quantised layer becomes int8, in the groups of the weights."""
     m.context.note("activations are quantised to int8 at run time", m.root)
@@ -105,7 +125,7 @@ def _quantise(graph: Graph, context: Context) -> Graph:
         return graph
     graph = open_regions(graph, context, is_float_product)
     layers = [op for op in graph.ops if _is_linear(op) or _has_filters(op)]
-    plan = _Plan(context.note, schemes_by_layer(layers, context), bool(activations))
+    plan = _Plan(context.note, schemes_by_layer(layers, context, spared=routers(graph)), bool(activations))
     rules = [quantise_weights, quantise_filters, *[quantise_activations] * plan.activations]
     graph = keep_tied(context.rewrite(graph, rules, plan, share=True), context)
     packed = any(_is_linear(op) and op.operands[1].type.quantised for op in graph.ops)

@@ -12,6 +12,7 @@ from npusim.passes.fusion.regions import open_regions
 from npusim.passes.groupwise.partial_sums import stacked, sum_of_slices
 from npusim.passes.legalise.accumulators import on_accumulators
 from npusim.passes.legalise.formats import check_formats, check_rates
+from npusim.passes.legalise.routing import assume_routing, set_skew
 from npusim.passes.legalise.types import TYPES, substitutes
 from npusim.passes.precision.retype import chosen_dtypes
 from npusim.passes.simplify import TIDYING
@@ -171,6 +172,7 @@ def _legalise(graph: Graph, context: Context) -> Graph:
         rules = [*TIDYING, *rules, split_sum, decompose_missing]
     graph = context.rewrite(graph, [runtime_converts] * bool(chip.conversions) + rules, chip, share=grows)
     check_rates(graph, target)
+    graph = assume_routing(graph, context)
     if context.options.no_host:
         _refuse_host(graph, chip, target)
     return graph
@@ -179,6 +181,14 @@ def _legalise(graph: Graph, context: Context) -> Graph:
 LEGALISE = Pass(
     "legalise",
     _legalise,
-    (narrow_accumulator, set_key_block, split_sum, decompose_missing, host_fallback, runtime_converts),
+    (
+        narrow_accumulator,
+        set_key_block,
+        split_sum,
+        decompose_missing,
+        host_fallback,
+        runtime_converts,
+        set_skew,
+    ),
     lossy=True,
 )

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from npusim.ir import F32, I32, I64, Builder, DType, Graph, Op, Value
 from npusim.ir.rewrite import Match, op, rule
 from npusim.ir.traits import only_presents
+from npusim.ops.experts import LINEARS
 from npusim.passes.base import Context, Pass
 from npusim.passes.fusion.regions import open_regions
 from npusim.passes.legalise.accumulators import on_accumulators
@@ -45,7 +46,7 @@ class _Plan:
         else:
             dtypes = chosen_dtypes(op, fixed_operands(op))
         mapping = {dtype: self.substitutes[dtype] for dtype in dtypes if dtype in self.substitutes}
-        if mapping and op.kind == "matmul" and all(x.type.is_float for x in op.operands[:2]):
+        if mapping and op.kind in LINEARS and all(x.type.is_float for x in op.operands[:2]):
             # Only f32 multiplies with weights of another float type.
             x, w = (operand.dtype for operand in op.operands[:2])
             if (wanted := mapping.get(x, x)) not in (F32, w):

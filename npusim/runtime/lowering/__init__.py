@@ -3,6 +3,7 @@
 from npusim.runtime.lowering import (
     attention,
     conv,
+    experts,
     fixed_point,
     matmul,
     movement,
@@ -15,6 +16,7 @@ from npusim.runtime.lowering import (
 __all__ = [
     "attention",
     "conv",
+    "experts",
     "fixed_point",
     "matmul",
     "movement",

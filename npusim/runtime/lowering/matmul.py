@@ -38,7 +38,7 @@ _LEAST_DOT = 32  # Integer vectors put k in the lanes, so it must fill them.
 def matmul(plan: Plan, op: Op) -> None:
     (a, b), order = op.operands[:2], list(range(op.result.rank))
     if b.type.quantised:
-        left, multiplier = (_quantised if sums_codes(a.type, b.type) else _weight_only)(plan, op)
+        left, multiplier = with_quantised_weights(plan, op)
     else:
         *_, height, width = op.result.shape
         if width <= _VECTORS[computed_in(a.dtype)] < height // 8 and (
@@ -108,6 +108,10 @@ def _unpacked(plan: Plan, kernel: Callable[[str], Kernel], right: Variable, scra
     )
 
 
+def with_quantised_weights(plan: Plan, op: Op) -> tuple[View, Multiplier]:
+    return (_quantised if sums_codes(*(x.type for x in op.operands[:2])) else _weight_only)(plan, op)
+
+
 def _weight_only(plan: Plan, op: Op) -> tuple[View, Multiplier]:
     a, b = op.operands[:2]
     layout = weight_layout(b)
@@ -126,7 +130,7 @@ def _quantised(plan: Plan, op: Op) -> tuple[View, Multiplier]:
     return packed_rows(plan, a, layout), Multiplier(
         matmul_integer.quantised_matmul(*layout.variant, layout.run, group),
         pack(plan, matrices_of(plan, b, transposed=True)),
-        {"groups": layout.groups, "raw": int(op.attrs["raw"])},
+        {"groups": layout.groups, "raw": int(op.attrs.get("raw", 0))},
         height=matmul_integer.heights(layout.dot)[0],
         row_bytes=layout.row_bytes,
     )

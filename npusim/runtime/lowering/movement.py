@@ -46,7 +46,7 @@ def _bounds(plan: Plan, op: Op, axis: int) -> tuple[Word, Word, Word]:
     return plan.size(size), plan.status, plan.fault(repr(op), f"is outside an axis of {size!r} entries")
 
 
-def _check_indices(plan: Plan, op: Op, axis: int, operand: int = 1) -> Value:
+def checked_indices(plan: Plan, op: Op, axis: int, operand: int = 1) -> Value:
     """The op's indices as dense i64, counted from the front. One out of range stops the run."""
     given = op.operands[operand]
     checked = Value(given.type.with_element(I64), given.name)
@@ -60,7 +60,7 @@ def _check_indices(plan: Plan, op: Op, axis: int, operand: int = 1) -> Value:
 def gather(plan: Plan, op: Op) -> None:
     (table, indices), axis = op.operands, op.attrs["axis"]
     if table.type.quantised:
-        operands = table, _check_indices(plan, op, axis)
+        operands = table, checked_indices(plan, op, axis)
         gather_quantised(plan, Op(op.kind, operands, op.results, op.attrs, op.name, op.sources))
         return
     x = plan.view(table)
@@ -68,7 +68,7 @@ def gather(plan: Plan, op: Op) -> None:
     out, rows = plan.output(op.result, order), prod(x.without(axis).shape)
     along_rows = indices.rank == 1 and order[-1] == axis and x.strides[axis] == 1 and x.shape[axis]
     if along_rows and x.itemsize <= 4 and rows >= _MANY_ROWS:
-        checked = plan.view(_check_indices(plan, op, axis)).address
+        checked = plan.view(checked_indices(plan, op, axis)).address
         _over_columns(
             plan,
             indexing.gather_columns(x.itemsize),
@@ -135,7 +135,7 @@ def lower_blend(plan: Plan, op: Op) -> None:
         plan.output(op.result, order).transpose(order),
     )
     first, second = (
-        (plan.view(_check_indices(plan, op, axis, at)).address, plan.dense(op.operands[at + 1]).address)
+        (plan.view(checked_indices(plan, op, axis, at)).address, plan.dense(op.operands[at + 1]).address)
         for at in (1, 3)
     )
     axis = order.index(axis)
@@ -165,7 +165,7 @@ def _gather(plan: Plan, op: Op, out: View, order: Sequence[int], in_table: Shape
     """Takes the strides that each axis of the result has in the table and in the indices."""
     (x, indices), axis = map(plan.view, op.operands), op.attrs["axis"]
     if 0 in x.shape or 0 in out.shape:  # Nothing is read, but an index may still be wrong.
-        _check_indices(plan, op, axis)
+        checked_indices(plan, op, axis)
         return
     views = [
         out._replace(address=x.address, strides=in_table),
@@ -201,7 +201,7 @@ def _writable(plan: Plan, op: Op) -> list[View]:
 
 @lowers("scatter")
 def scatter(plan: Plan, op: Op) -> None:
-    indices, mode = plan.view(_check_indices(plan, op, 0)), op.attrs["mode"]
+    indices, mode = plan.view(checked_indices(plan, op, 0)), op.attrs["mode"]
     (result,) = _writable(plan, op)
     out = result if mode == "set" else plan.arranged(result, computed_in(result.dtype))
     columns = Share(prod(out.shape[1:]), _SCATTER_COLUMNS)

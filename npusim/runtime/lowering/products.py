@@ -45,6 +45,14 @@ class Rows(NamedTuple):
     table: Word = 0
 
 
+class Routes(NamedTuple):
+    """The tables of an indexed product, and the shape of the blocks that they were made for."""
+
+    blocks: Word
+    results: Word
+    block: tuple[Word, Word]
+
+
 def multiply(
     plan: Plan,
     op: Op,
@@ -54,29 +62,39 @@ def multiply(
     columns: Word,
     depth: int,
     order: Sequence[int],
+    routes: Routes | None = None,
 ) -> None:
     """Adds the step. `batch` has strides in both matrices, then in the result's rows and columns.
 
     The kernel sees the result, and any start, transposed by `order`.
     """
-    start = plan.arranged(plan.view(op.operands[-1]).transpose(order)).address if op.attrs["resume"] else 0
+    start = (
+        plan.arranged(plan.view(op.operands[-1]).transpose(order)).address if op.attrs.get("resume") else 0
+    )
     epilogue = plan.epilogue(op.result, order=order)
     panels = multiplier.panels
     loops, matrices = nest_of(batch, [rows.address, panels.matrices.address, 0, 0])
-    block_rows, block_columns = _block_shape(multiplier, matrices, rows, columns, depth, plan.threads)
-    prefetched = [x for x in epilogue.matrices[::-1] if x[2] > 1] if depth <= _SHALLOW else []
+    block_rows, block_columns = (
+        routes.block if routes else block_shape(multiplier, matrices, rows, columns, depth, plan.threads)
+    )
+    prefetched = [x for x in epilogue.matrices[::-1] if x[2] > 1] if depth <= _SHALLOW and not routes else []
     product = (
         *(loops, rows.stride, rows.table, panels.apart, rows.valid, columns),
         *(block_rows, block_columns, start, int(op.result.shape[order[-1]]), epilogue.address),
         *[*prefetched, (0, 0, 0), (0, 0, 0)][:2],
+        *(routes[:2] if routes else (0, 0)),
     )
     chunks = matrices * ceil_div(rows.valid, block_rows) * ceil_div(columns, block_columns)
     weights, scratch = op.operands[1], 4 * _SUMS + multiplier.scratch
-    streams = (panels.matrices.address, panels.apart) if weights.type.quantised and weights.recipe else None
+    streams = (
+        (panels.matrices.address, panels.apart)
+        if weights.type.quantised and weights.recipe and not routes
+        else None
+    )
     plan.call(multiplier.kernel, chunks, scratch, streams, product=product, **multiplier.arguments)
 
 
-def _block_shape(
+def block_shape(
     multiplier: Multiplier, matrices: Word, rows: Rows, columns: Word, depth: int, threads: Word
 ) -> tuple[Word, Word]:
     """Blocks of even size, in whole tiles. Rows are cut to fit the cache, and columns to keep threads busy."""

@@ -6,6 +6,7 @@ from npusim.ir import F32, U8, Op, Value
 from npusim.kernels.codegen.jit import Kernel
 from npusim.kernels.matrix import quantise
 from npusim.kernels.matrix.panels import CodeLayout, code_layout, round_up
+from npusim.ops.experts import LINEARS
 from npusim.ops.matmul import sums_codes
 from npusim.runtime.lowering.panels import matrices_of, pack, with_dense_rows
 from npusim.runtime.lowering.registry import lowers
@@ -23,7 +24,7 @@ def quantize(plan: Plan, op: Op) -> None:
     """Goes straight to the layout of each product that reads the result."""
     x, result = plan.rows(op.operands[0]), op.result
     users = plan.graph.users[result]
-    products = [user for user in users if user.kind == "matmul" and user.operands[1] is not result]
+    products = [user for user in users if user.kind in LINEARS and user.operands[1] is not result]
     products = [user for user in products if sums_codes(result.type, user.operands[1].type)]
     for product in products:
         packed_rows(plan, result, weight_layout(product.operands[1]), x)

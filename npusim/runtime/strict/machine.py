@@ -32,7 +32,7 @@ def run_strictly(
     ports = {name: Port(name, value.type, name in graph.states) for name, value in graph.inputs.items()}
     given = {name: port.accept(inputs[name], sizes) for name, port in ports.items()}
     tensors = TensorStore(
-        {graph.inputs[name]: port.type.from_parts(given[name]) for name, port in ports.items()}
+        {graph.inputs[name]: port.type.from_parts(given[name]) for name, port in ports.items()}, sizes
     )
     if (padded := program.padded(sizes)) != sizes:
         # The chip works on the padding too. Its values are thrown away, but its hazards are real.

@@ -6,11 +6,14 @@ import numpy as np
 
 from npusim.ir import Box, Data, Value, definition
 from npusim.ir.recipes import as_slices
+from npusim.ir.traits import index_operands
+from npusim.ops.tiling import valid_size
 from npusim.quant import Quantised
 
 
 class TensorStore:
-    def __init__(self, inputs: Mapping[Value, Data]) -> None:
+    def __init__(self, inputs: Mapping[Value, Data], extents: Mapping[str, int]) -> None:
+        self._extents = extents
         self._data = dict(inputs)
         self._borrowed: dict[Value, Data] = {}  # constants, views and joins, for one step
 
@@ -50,4 +53,9 @@ class TensorStore:
         assert op
         reference = definition(op.kind).reference
         assert reference
-        return np.asarray(reference(op, *map(self.whole, op.operands)))
+        operands = list(map(self.whole, op.operands))
+        for place in index_operands(op):  # past their valid entries they may hold anything
+            valid = (slice(valid_size(size, self._extents)) for size in op.operands[place].shape)
+            operands[place] = operands[place][tuple(valid)]
+        seen = reference(op, *operands)
+        return seen if isinstance(seen, Quantised) else np.asarray(seen)

@@ -9,6 +9,7 @@ from npusim.frontends.onnx.converters import (  # noqa: F401
     contrib_fused,
     einsum,
     elementwise,
+    experts,
     group_query_attention,
     indexing,
     linear_quantisation,

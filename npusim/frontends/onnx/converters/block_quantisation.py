@@ -54,11 +54,11 @@ class _Repacked(Recipe):
         return Quantised(format, length, np.ascontiguousarray(octets), scales, zeros)[:, columns]
 
 
-def _packed(
+def packed_matrix(
     b: NodeBuilder,
     shape: tuple[int, int],
     bits: int,
-    group: int,
+    group: int | None,
     codes: Value,
     scales: Value,
     zeros: Value | None,
@@ -75,7 +75,7 @@ def _packed(
     rows, length = shape
     groups, stored = format.groups(length), codes.type.size // max(rows, 1)
     require(
-        stored in (-(-length * bits // 8), groups * group * bits // 8),
+        stored in (-(-length * bits // 8), groups * (group or length) * bits // 8),
         f"the codes {codes.type} do not hold {rows} rows of {length} values of {bits} bits",
     )
 
@@ -125,7 +125,7 @@ def matmul_nbits(
     """2, 4 or 8 bits. `accuracy_level` 4 quantises the activations to int8; the other levels keep their dtype."""
     require(x.type.is_float and x.shape[-1:] == (K,), f"expected float rows of K = {K} values, not {x.type}")
     order = _group_order(b, group_index, K, block_size)
-    weights = _packed(b, (N, K), bits, block_size, codes, scales, zeros, order)
+    weights = packed_matrix(b, (N, K), bits, block_size, codes, scales, zeros, order)
     rows = reshaped(b, x, (1, K)) if x.rank == 1 else x
     if order is not None:
         rows = b.gather(rows, b.table(order, I32), axis=-1)
@@ -154,7 +154,7 @@ def gather_block_quantized(
         "only a matrix with gather_axis 0 and quantize_axis 1 is supported",
     )
     if table.dtype is U8:
-        rows = _packed(
+        rows = packed_matrix(
             b, (table.shape[0], table.shape[1] * 8 // bits), bits, block_size, table, scales, zeros
         )
     else:
