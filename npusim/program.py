@@ -143,6 +143,18 @@ class Program:
         except MemoryError as error:
             raise NpusimError(f"{OUT_OF_MEMORY} ({error})") from None
 
+    def dump(
+        self, inputs: Mapping[str, Any], threads: int | None = None, extents: Extents = None
+    ) -> dict[str, Any]:
+        """The inputs and the result of every op, by the names of the model's tensors. Fused ops stay fused."""
+        from npusim.runtime import Executable
+
+        results = {x.name: x for op in self.graph.ops for x in op.results} | dict(self.graph.outputs)
+        return {
+            **inputs,
+            **Executable(Graph(self.graph.inputs, self.graph.ops, results)).run(inputs, threads, extents),
+        }
+
     def estimate(self, extents: Extents = None) -> Report:
         """The cycle report. It runs no kernel and reads no weights. Extents default to their capacities."""
         return self._estimate(extents, lambda op: 1)

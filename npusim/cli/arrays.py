@@ -11,12 +11,13 @@ import numpy as np
 from npusim.arrays import read_arrays
 from npusim.cli.pairs import pairs
 from npusim.errors import NpusimError
-from npusim.files import replacing
+from npusim.files import note_input, replacing, spell_name
 from npusim.ir import BF16, I4, U4, Array, Data
 from npusim.quant import Quantised
 
 # NumPy's file format has no name for these types, so they are saved in the next wider one, exactly.
 _SAVED_AS = {BF16.numpy: np.float32, I4.numpy: np.int8, U4.numpy: np.uint8}
+_RAW = (".bin", ".raw")
 
 
 def read_inputs(texts: list[str] | None) -> dict[str, Array]:
@@ -32,6 +33,38 @@ def read_inputs(texts: list[str] | None) -> dict[str, Array]:
             raise NpusimError(f"{path} holds {', '.join(arrays)}, but no array named '{name}'")
         inputs[name] = arrays[name]
     return inputs
+
+
+def read_dump(texts: list[str]) -> dict[str, Array | bytes]:
+    """The tensors of `--dump`: files, folders of them, and `name=file`. A file of one tensor gives it its name."""
+    dump: dict[str, Array | bytes] = {}
+    for text in texts:
+        name, _, file = ("", "", text) if Path(text).exists() else text.rpartition("=")
+        paths = sorted(Path(file).rglob("*")) if Path(file).is_dir() else [Path(file)]
+        for path in paths:
+            stem = (
+                path.relative_to(file).with_suffix("").as_posix() if path != Path(file) else name or path.stem
+            )
+            if path.suffix.lower() in _RAW:
+                note_input(path)
+                dump[spell_name(stem)] = path.read_bytes()
+            elif path == Path(file) or (path.suffix.lower() in (".npy", ".npz") and path.name[0] != "."):
+                dump |= read_arrays(path, spell_name(stem))
+    return dump
+
+
+def read_scales(texts: list[str] | None) -> dict[str, tuple[float, int]]:
+    """The values of `--scale name=0.0078,-128`."""
+    scales = {}
+    for name, text in pairs(texts, "--scale", "input=0.0078,-128"):
+        scale, _, zero = text.partition(",")
+        try:
+            scales[name] = float(scale), int(zero or 0)
+        except ValueError:
+            raise NpusimError(
+                f"--scale {name}: expected a scale and a zero point, as in 0.0078,-128"
+            ) from None
+    return scales
 
 
 def read_constants(texts: list[str] | None) -> dict[str, Any]:

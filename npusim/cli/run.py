@@ -1,5 +1,6 @@
 """`npusim run`: values and cycles."""
 
+from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -27,6 +28,13 @@ def run(
     tolerance: Annotated[
         float, Option(min=0, metavar="X", help="For --expect: the relative difference of each element.")
     ] = 1e-4,
+    codes: Annotated[
+        int,
+        Option(min=0, metavar="N", help="For --expect: the codes by which a quantised output may differ."),
+    ] = 0,
+    dump: Annotated[
+        Path | None, Option(metavar="FILE.npz", help="Write the inputs, and the result of every op.")
+    ] = None,
     strict: Annotated[
         bool, Option("--strict", help="Run the timed tile program, and exit with 1 on a hazard.")
     ] = False,
@@ -38,10 +46,10 @@ def run(
     """Compute a model's outputs, and report its cycles on a target."""
     from npusim.arrays import read_arrays
     from npusim.cli.arrays import plain_arrays, read_inputs, write_arrays
-    from npusim.cli.golden import mismatches
+    from npusim.cli.golden import mismatches, steps_of
     from npusim.ops.samples import sample_inputs
 
-    reserve(output)
+    reserve(output, dump)
     timing.reserve()
     given, extents = read_inputs(inputs), timing.extents()
     golden = read_arrays(expect) if expect else None
@@ -54,15 +62,21 @@ def run(
         with progress_bar("Running strictly" if strict else "Preparing kernels and weights") as progress:
             if not strict:
                 program.executable.prepare(threads, progress)
+            # Before the run, which updates states in place.
+            dumped = (
+                plain_arrays(program.dump(deepcopy({**seeded, **given}), threads, extents)) if dump else {}
+            )
             outputs = plain_arrays(program.run({**seeded, **given}, threads, strict, extents).outputs)
     except HazardError as hazard:
         return exit_on([str(hazard)])
-    failures = mismatches(outputs, golden, tolerance) if golden else []
+    failures = mismatches(outputs, golden, tolerance, steps_of(program.graph, codes)) if golden else []
     failures += timing.show(program, model)
     if not timing.json:
         _print_outputs(outputs)
     if output:
         write_arrays(output, outputs)
+    if dump:
+        write_arrays(dump, dumped)
     exit_on(failures)
 
 

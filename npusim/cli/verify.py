@@ -10,6 +10,7 @@ from typer import Argument, Exit, Option
 
 from npusim.cli.console import console, print_json
 from npusim.cli.options import Html, Inputs, Json, Model, ModelOptions, Texts, Threads, with_model_options
+from npusim.cli.pairs import pairs
 from npusim.cli.timing import TimingOptions
 from npusim.errors import NpusimError
 from npusim.files import check_unnamed, reserve, spell_name, write_text
@@ -24,16 +25,27 @@ _REDUCED = "written by npusim verify --reduce"
 @with_model_options()
 def verify(
     model: Model,
-    lowered: Annotated[
-        str | None,
+    others: Annotated[
+        Texts,
         Argument(
-            metavar="[LOWERED]",
-            help="Someone else's lowering of MODEL, as .onnx or .mlir.",
-            show_default=False,
+            metavar="[LOWERED]", help="Someone else's lowering of MODEL, in any format.", show_default=False
         ),
     ] = None,
     *,
     inputs: Inputs = None,
+    dump: Annotated[
+        Texts, Option(metavar="FILES", help="Check a board's tensors: .npz, .npy or raw files, or a folder.")
+    ] = None,
+    allow: Annotated[
+        Texts,
+        Option(
+            metavar="OP=ERROR", help="Allow a kind of op, or a node, an error such as 1e-4, 0.5% or 2codes."
+        ),
+    ] = None,
+    scale: Annotated[
+        Texts,
+        Option(metavar="NAME=SCALE,ZERO", help="What the codes of LOWERED's input or output stand for."),
+    ] = None,
     reduce: Annotated[
         Path | None, Option(metavar="FILE.mlir", help="On a fault, write the smallest program that shows it.")
     ] = None,
@@ -46,12 +58,17 @@ def verify(
     json: Json = False,
     options: ModelOptions,
 ) -> None:
-    """Check each pass and kernel, or that a second model computes the same as the first."""
-    from npusim.cli.arrays import read_inputs
+    """Check each pass and kernel, that a second model computes the same as the first, or a board's dump."""
+    from npusim.cli.arrays import read_dump, read_inputs, read_scales
     from npusim.report.terminal import plain
     from npusim.report.verdicts import print_verdict
     from npusim.verify import Check
 
+    files, lowered = ([*dump, *(others or ())], None) if dump else (None, others and others[0])
+    if not dump and others and others[1:]:
+        raise NpusimError(f"verify takes one or two models, but {others[1]} is a third")
+    if dump and reduce:
+        raise NpusimError("a dump names its op, and has no program to reduce; leave out --reduce")
     reserve(html, reduce)
     if reduce:
         _reserve_beside(reduce, second=bool(lowered))
@@ -61,6 +78,9 @@ def verify(
     arguments: dict[str, Any] = options.arguments() | {
         "plugin": [options.plugins],
         "extents": TimingOptions(extent).extents(),
+        "allow": dict(pairs(allow, "--allow", "sigmoid=1e-4 or conv1=2codes")),
+        "scales": read_scales(scale),
+        "dump": files and read_dump(files),
     }
     with console(stderr=True).status("Checking") if sys.stderr.isatty() else nullcontext() as status:
         if status:
@@ -84,7 +104,13 @@ def verify(
 def _load_lowered(model: str, source: "Graph", options: ModelOptions) -> "Graph":
     """It may state its shapes, share the source's names for open sizes, or only those of its inputs."""
     shapes = [f"{name}={'x'.join(map(str, x.type.capacity))}" for name, x in source.inputs.items() if x.rank]
-    for each in (None, shapes):
+    # A deployed model may take its channels last.
+    last = [
+        f"{name}={'x'.join(str(x.type.capacity[axis]) for axis in (0, *range(2, x.rank), 1))}"
+        for name, x in source.inputs.items()
+        if x.rank > 2
+    ]
+    for each in (None, shapes, last):
         with suppress(NpusimError):
             return replace(options, shape=each).load(model)
     return options.load(model)

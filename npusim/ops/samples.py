@@ -20,7 +20,7 @@ def sample_inputs(graph: Graph, seed: int = 0, extents: Mapping[str, int] | None
             inputs[name] = sample(type, rng)
         elif is_mask(name):
             inputs[name] = np.ones(type.capacity, type.dtype.numpy)
-        elif (limit := _index_limit(graph, value, extents or {})) is None:
+        elif (limit := index_limit(graph, value, extents or {})) is None:
             inputs[name] = sample(type, rng)
         elif "position" in name.lower() and type.rank:
             places = np.minimum(np.arange(type.capacity[-1]), limit - 1)
@@ -62,7 +62,7 @@ def _sample_quantised(type: TensorType, rng: np.random.Generator) -> Quantised:
     return Quantised.from_codes(format, codes, scales, zeros)
 
 
-def _index_limit(graph: Graph, start: Value, extents: Mapping[str, int]) -> int | None:
+def index_limit(graph: Graph, start: Value, extents: Mapping[str, int]) -> int | None:
     """The size of the smallest table that an integer ends up indexing, less what is added on the way."""
     limits, offsets = [], {start: 0}
     for op in graph.ops:
@@ -77,7 +77,7 @@ def _index_limit(graph: Graph, start: Value, extents: Mapping[str, int]) -> int 
                 continue
         if definition(op.kind).composite:
             body = decomposition(op)
-            inner = [_index_limit(body, list(body.inputs.values())[index], extents) for index in reached]
+            inner = [index_limit(body, list(body.inputs.values())[index], extents) for index in reached]
             limits += [limit - offset for limit in inner if limit is not None]
         if op.kind == "add":
             added = [x.small() for x in op.operands]

@@ -65,6 +65,7 @@ class PassRun:
 
     def __init__(self, ran: Pass, context: Context, plugin: Plugin) -> None:
         self.name, self.lossy, self.fired = ran.name, ran.lossy, context.stats.fired
+        self.errors = {rule.name: rule.error for rule in ran.rules if rule.error}
         self._pass, self._context, self._plugin = ran, context, plugin
 
     def __call__(self, graph: Graph) -> Graph:

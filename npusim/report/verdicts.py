@@ -1,23 +1,29 @@
 """A verdict in words, and in a terminal."""
 
 from math import isfinite
+from shlex import quote
 
 from rich.console import Console
 
 from npusim.report.terminal import plain, print_notes
 from npusim.report.units import plural
+from npusim.verify.outputs import RUINED
 from npusim.verify.verdict import Coverage, Fault, Overflow, Verdict
 
 _SHOWN = 3  # losses of each pass; `--json` has them all
-_STAGES = {"lowering": "the lowering", "kernel": "a kernel", "runtime": "the runtime"}
+_STAGES = {"lowering": "the lowering", "dump": "the board", "kernel": "a kernel", "runtime": "the runtime"}
 
 
 def print_verdict(verdict: Verdict, console: Console) -> None:
     _print_sections(verdict_notes(verdict), console)
     console.print()
-    console.print(plain(headline(verdict), "bold green" if verdict.ok else "bold red"))
-    if verdict.fault:
-        _print_sections(fault_notes(verdict.fault) | {"Reduced to": verdict.reduced}, console)
+    if verdict.ok:
+        console.print(plain(headline(verdict), "bold yellow" if is_ruined(verdict) else "bold green"))
+    for fault in verdict.faults:
+        console.print(plain(fault_line(fault), "bold red"))
+        _print_sections(
+            fault_notes(fault) | {"Reduced to": verdict.reduced * (fault is verdict.fault)}, console
+        )
 
 
 def _print_sections(sections: dict[str, list[str]], console: Console) -> None:
@@ -26,11 +32,22 @@ def _print_sections(sections: dict[str, list[str]], console: Console) -> None:
             print_notes(label, lines, console)
 
 
+def is_ruined(verdict: Verdict) -> bool:
+    return max(verdict.outputs.values(), default=0) > RUINED
+
+
 def headline(verdict: Verdict) -> str:
-    if not (fault := verdict.fault):
-        return "OK: no fault found" + (", but fp16 overflows" if verdict.overflow else "")
+    if verdict.fault:
+        return fault_line(verdict.fault)
+    if is_ruined(verdict):
+        cause = "the declared loss" if verdict.losses else "the source's own rounding"
+        return f"OK: no fault found, but {cause} gives an output error of {error_text(max(verdict.outputs.values()))}"
+    return "OK: no fault found" + (", but fp16 overflows" if verdict.overflow else "")
+
+
+def fault_line(fault: Fault) -> str:
     who = _STAGES.get(fault.stage, f"the pass '{fault.stage}'")
-    return f"FAILED: {who} breaks {fault.kind} '{fault.op}'"
+    return f"FAILED: {who} {'has a bad range in' if fault.cause == 'range' else 'breaks'} {fault.kind} '{fault.op}'"
 
 
 def verdict_notes(verdict: Verdict) -> dict[str, list[str]]:
@@ -49,13 +66,14 @@ def verdict_notes(verdict: Verdict) -> dict[str, list[str]]:
 
 
 def fault_notes(fault: Fault) -> dict[str, list[str]]:
-    isolated, accumulated = error_text(fault.isolated), error_text(fault.accumulated)
+    so_far = f", {error_text(fault.accumulated)} accumulated on the model's inputs" * (fault.stage != "dump")
     facts = {
         "Why": fault.reason,
         "Seen on": fault.probe,
         "Rules": ", ".join(fault.rules),
         "Source nodes": ", ".join(fault.sources),
-        "Error": f"{isolated} isolated, {accumulated} accumulated on the model's inputs",
+        "Error": f"{error_text(fault.isolated)} isolated{so_far}",
+        "To accept it": fault.allowance and f"--allow {quote(fault.allowance)}",
     }
     return {label: [text] for label, text in facts.items() if text}
 
@@ -65,8 +83,9 @@ def error_text(error: float) -> str:
 
 
 def _stage(stage: Coverage) -> str:
-    noun = "kernel call" if stage.name == "kernel" else "changed region"
-    return f"{stage.name}: {'ok' if stage.ok else 'FAILED'}, {plural(stage.changed, noun)}, {stage.distinct} probed"
+    noun = {"kernel": "kernel call", "dump": "tensor"}.get(stage.name, "changed region")
+    probed = f", {stage.distinct} probed" if stage.distinct else ""
+    return f"{stage.name}: {'ok' if stage.ok else 'FAILED'}, {plural(stage.changed, noun)}{probed}"
 
 
 def _losses(verdict: Verdict) -> list[str]:

@@ -1,6 +1,6 @@
 """Puts what a comparison found in the user's terms: ops, source nodes and errors."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,13 +9,14 @@ from npusim.errors import NpusimError
 from npusim.ir import Data, Graph, Op
 from npusim.ir.traits import only_presents
 from npusim.ir.walk import cone
-from npusim.ops.bounds import real
-from npusim.verify.graphs import Flat, rounded_step, run
+from npusim.verify.budgets import enough
+from npusim.verify.findings import Findings, Mismatch
+from npusim.verify.graphs import Flat, computing, rounded_step, run
 from npusim.verify.links import compatible
 from npusim.verify.measure import relative_error
+from npusim.verify.params import is_code
 from npusim.verify.probes import REAL
 from npusim.verify.regions import RegionPair
-from npusim.verify.rewrites import Findings, Mismatch
 from npusim.verify.trace import bound_to
 from npusim.verify.verdict import Fault
 
@@ -31,28 +32,40 @@ def _main(region: RegionPair, lowered: Flat) -> Op | None:
     return op and lowered.owners[op]
 
 
-def culprit(region: RegionPair, lowered: Flat) -> str:
+def culprit(region: RegionPair, lowered: Flat, op: Op | None = None) -> str:
     """The name of the main op, or that of the node in the user's file which became several numbered ops."""
-    if not (op := _main(region, lowered)):
+    if not (op := lowered.owners[op] if op else _main(region, lowered)):
         return region.value.name
     node, _, number = op.name.rpartition(".")
     return node if number.isdecimal() and op.sources == (node,) else op.name
 
 
-def blame(stage: str, mismatch: Mismatch, source: Flat, lowered: Flat, inputs: Mapping[str, Data]) -> Fault:
-    region, op = mismatch.region, _main(mismatch.region, lowered)
-    return Fault(
-        stage=stage,
-        op=culprit(region, lowered),
-        kind=op.label if op else "output",
-        sources=source.sources(region.source_ops),
-        ops=list(dict.fromkeys(lowered.owners[x].name for x in region.ours.ops))
-        or [culprit(region, lowered)],
-        reason=mismatch.finding.reason or "",
-        probe=mismatch.probe,
-        isolated=mismatch.finding.error,
-        accumulated=_accumulated(region, source, lowered, inputs),
-    )
+def blame(
+    stage: str, mismatches: Sequence[Mismatch], source: Flat, lowered: Flat, inputs: Mapping[str, Data]
+) -> list[Fault]:
+    faults, errors = [], _accumulated([x.region for x in mismatches], source, lowered, inputs)
+    for mismatch, accumulated in zip(mismatches, errors):
+        region, finding = mismatch.region, mismatch.finding
+        op = lowered.owners[mismatch.op] if mismatch.op else _main(region, lowered)
+        name, nodes = culprit(region, lowered, mismatch.op), source.sources(region.source_ops)
+        approximated = source.sources(computing(region.theirs.ops))
+        amount = enough(finding.needed, is_code(region.value))
+        faults.append(
+            Fault(
+                stage=stage,
+                op=name,
+                kind=op.label if op else "output",
+                sources=nodes or [region.link.source.name],
+                ops=list(dict.fromkeys(lowered.owners[x].name for x in region.ours.ops)) or [name],
+                reason=finding.reason or "",
+                probe=mismatch.probe,
+                isolated=finding.error,
+                accumulated=accumulated,
+                cause=finding.cause,
+                allowance=amount and f"{(*approximated, name)[0]}={amount}",
+            )
+        )
+    return faults
 
 
 def blame_op(stage: str, op: Op, reason: str, error: float) -> Fault:
@@ -81,14 +94,17 @@ def misshapen_output(source: Graph, lowered: Graph) -> Fault | None:
     return None
 
 
-def _accumulated(region: RegionPair, source: Flat, lowered: Flat, inputs: Mapping[str, Data]) -> float:
-    (want,) = run(cone([region.link.source]), bound_to(source.graph.inputs, inputs))
+def _accumulated(
+    regions: Sequence[RegionPair], source: Flat, lowered: Flat, inputs: Mapping[str, Data]
+) -> list[float]:
+    if not regions:
+        return []
+    wanted = run(cone(x.link.source for x in regions), bound_to(source.graph.inputs, inputs))
     try:
-        (got,) = run(cone([region.value]), bound_to(lowered.graph.inputs, inputs), rounded_step)
+        got = run(cone(x.value for x in regions), bound_to(lowered.graph.inputs, inputs), rounded_step)
     except NpusimError:
-        return np.inf
-    turned = real(got) if region.link.perm is None else real(got).transpose(region.link.perm)
-    return relative_error(turned.reshape(want.shape), want)
+        return [np.inf] * len(regions)
+    return [relative_error(x.link.as_source(data), want) for x, data, want in zip(regions, got, wanted)]
 
 
 def notes_on(stage: str, found: Findings, lowered: Flat) -> list[str]:

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from math import prod
 
 import numpy as np
 
-from npusim.ir import F32, Array, DType, Graph, Op, Recipe, Value
-from npusim.ir.traits import is_composite, is_matrix, is_view, primitives
+from npusim.ir import F32, Array, DType, Graph, Op, Value
+from npusim.ir.traits import primitives
 from npusim.ops.bounds import real
 from npusim.ops.idioms import reshaped
 from npusim.verify.tolerance import TolerantBuilder
@@ -23,26 +22,6 @@ def is_code(value: Value) -> bool:
 
 def has_codes(graph: Graph) -> bool:
     return any(is_code(x) for op in graph.ops for x in op.operands)
-
-
-def bias_steps(graph: Graph) -> dict[Recipe, float]:
-    """The biases of products of dequantised codes. Stored as i32, each was rounded to the product of scales."""
-    steps = {}
-    for op in graph.ops:
-        product, bias = op.operands if op.kind == "add" else (None, None)
-        made = product and product.producer
-        if made and bias and bias.recipe and is_matrix(made) and not is_composite(made):
-            steps[bias.recipe] = prod(map(_largest_scale, made.operands[:2]))
-    return {recipe: step for recipe, step in steps.items() if step}
-
-
-def _largest_scale(value: Value) -> float:
-    """That of the codes from which a value comes, or 0 if it comes from none."""
-    op = value.producer
-    if op and is_view(op):
-        return _largest_scale(op.operands[0])
-    scale = op.operands[1].recipe if op and op.kind == "dequantize_linear" else None
-    return float(np.abs(real(scale.array())).max()) if scale else 0.0
 
 
 class Unrounder:

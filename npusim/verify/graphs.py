@@ -1,7 +1,7 @@
 """Cutting pieces out of graphs, and running them without holding every tensor."""
 
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -17,6 +17,7 @@ from npusim.ir import (
     interpret,
     walk,
 )
+from npusim.ir.traits import only_presents
 from npusim.ir.walk import cone
 from npusim.ops.reference import constant_data, evaluate_op
 
@@ -36,7 +37,8 @@ class Flat:
     owners: Mapping[Op, Op]  # of `whole`, by those of `graph`
 
     @staticmethod
-    def of(graph: Graph, extents: Mapping[str, int]) -> "Flat":
+    def of(graph: Graph, extents: Mapping[str, int], opening: Container[str] = ()) -> "Flat":
+        """`opening` has further kinds of composites to open."""
         whole = bind_extents(graph, extents)
         b, owners = Builder(), {}
         b.inputs = dict(whole.inputs)
@@ -44,7 +46,7 @@ class Flat:
         values: dict[Value, Value] = {}
 
         def add(op: Op, operands: list[Value], owner: Op | None = None) -> Sequence[Value]:
-            if op.kind == "fused":
+            if op.kind == "fused" or op.kind in opening:
                 results = inline(decomposition(op), operands, partial(add, owner=owner or op))
             else:
                 # A body may serve many ops, so what is in it is copied even if nothing changes.
@@ -80,6 +82,13 @@ def varying(graph: Graph) -> set[Value]:
         if not found.isdisjoint(op.operands):
             found.update(op.results)
     return found
+
+
+def computing(ops: Iterable[Op]) -> list[Op]:
+    """The ops that do more than give numbers another shape, type or scale."""
+    return [
+        op for op in ops if not only_presents(op) and op.kind not in ("quantize_linear", "dequantize_linear")
+    ]
 
 
 def rounded_step(op: Op, operands: Sequence[Data]) -> Sequence[Data]:

@@ -1,7 +1,7 @@
 """Decides whether the two sides of a region agree on one set of inputs."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cache, cached_property
 from itertools import product
 
@@ -14,10 +14,13 @@ from npusim.ir.walk import cone
 from npusim.ops.bounds import ALGEBRA, Bound, enclose, real, roundoff
 from npusim.ops.reference import constant_data, round_to
 from npusim.runtime import Executable
+from npusim.verify.budgets import Budget
+from npusim.verify.findings import Finding
 from npusim.verify.graphs import rounded_step, run, stream
 from npusim.verify.ideal import Ideal, changes_quantisers, ideal_lowering, ideal_source
 from npusim.verify.kernels import execute
-from npusim.verify.measure import relative_error, scale_of
+from npusim.verify.measure import relative_error, scale_of, worst_place
+from npusim.verify.outputs import UNSTABLE
 from npusim.verify.overflow import spills_in
 from npusim.verify.probes import one_hot
 from npusim.verify.regions import ACCUMULATOR, RegionPair
@@ -27,18 +30,6 @@ from npusim.verify.weights import WeightTracer, coarsest
 _UNIT = roundoff(F32)[0]
 _BLUNT = 2.0**-12  # a worst-case bound wider than this part of the result is backed by a sampled one
 _DRAWS, _MARGIN, _LEAST_SAMPLE = 3, 8, 16
-
-
-@dataclass(frozen=True)
-class Finding:
-    reason: str | None = None
-    """Why the sides disagree, if they do."""
-    error: float = 0.0
-    resolution: float = 0.0
-    """The error that could have gone unseen in most values."""
-    cures_nan: bool = False
-    final: bool = False
-    """Whether the fault stands whatever comes after it."""
 
 
 class _Side:
@@ -87,7 +78,8 @@ class _Side:
 class Judge:
     """`foreign` says that the lowering is another model, whose casts are all that it can declare."""
 
-    def __init__(self, region: RegionPair, weights: WeightTracer, foreign: bool) -> None:
+    def __init__(self, region: RegionPair, weights: WeightTracer, foreign: bool, budget: Budget) -> None:
+        self.budget = budget
         self.region, self._weights, self._foreign = region, weights, foreign
         ideals = [make(region.source, region.lowered, weights) for make in (ideal_source, ideal_lowering)]
         self._theirs, self._ours = _Side(*ideals), _Side(*ideals[::-1])
@@ -173,7 +165,7 @@ class Judge:
         try:
             with np.errstate(all="ignore"):
                 found = Finding() if self._same_algebra else self._algebra(cuts, want)
-                return found if found.reason or self.declares_casts else self._rounding(cuts, want) or found
+                return found if found.reason or self.declares_casts else self._rounding(cuts, want, found)
         except NpusimError as error:
             return Finding(f"it fails where the source does not: {error}", np.inf)
 
@@ -183,33 +175,39 @@ class Judge:
         meant = np.isfinite(want)
         cures_nan = bool((np.isnan(want) & ~np.isnan(got)).any())
         allowed = _UNIT * np.abs(want) if want.dtype.kind == "f" else 0
-        apart = ~np.isnan(want) & (got != want) & ~(meant & (_gap(got, want) < allowed))
+        gaps = np.maximum(_gap(got, want) - self.budget.allowed(want), 0)
+        apart = ~np.isnan(want) & (got != want) & ~(meant & (gaps <= allowed))
         if not apart.any():
             return Finding(cures_nan=cures_nan)
         theirs, ours, error = self._theirs.bound(cuts), self._ours.bound(cuts), relative_error(got, want)
+        radius = theirs.radius + ours.radius
+        if self.budget != Budget():
+            apart &= ~(gaps <= radius)
         wrong = apart & (theirs.misses(ours) | (meant & ~np.isfinite(got) & ~theirs.unknown))
         if wrong.any():
             # Where the source itself overflows, a folded constant may have done so already.
             wrong &= ~meant | np.isfinite(self._rounded(self.region.source, cuts))
-        resolution = _usual(theirs.radius + ours.radius, want)
+        resolution = _usual(radius, want)
         if wrong.any():
-            at = tuple(
-                map(int, np.argwhere(wrong)[np.nan_to_num(_gap(got, want), nan=np.inf)[wrong].argmax()])
+            misses = np.where(wrong, np.nan_to_num(_gap(got, want), nan=np.inf, posinf=np.inf), 0)
+            at, actual = worst_place(misses), self._rounded(self.region.lowered, cuts)
+            reason = (
+                f"{wrong.sum():,} of {wrong.size:,} values differ by more than rounding explains: "
+                f"{list(at)} is {actual[at]:.8g} and should be {want[at]:.8g}"
             )
-            where = f"{wrong.sum():,} of {wrong.size:,} values differ by more than rounding explains"
-            return Finding(
-                f"{where}: {list(at)} is {got[at]:.8g} and should be {want[at]:.8g}", error or 1.0, resolution
-            )
-        if resolution > _BLUNT and want.dtype.kind == "f" and meant.sum() >= _LEAST_SAMPLE:
-            noise = _MARGIN * self._noise(cuts, want, got)[meant]
-            if np.quantile(_gap(got, want)[meant], 0.75, method="lower") > np.quantile(
-                noise, 0.75, method="higher"
-            ):
-                return Finding(
-                    "the values differ by far more than the rounding of its constants moves them",
-                    error,
-                    resolution,
+            if not abs(actual[at] - got[at]) <= misses[at] / 4 and np.isfinite(misses[at]):
+                reason += (
+                    f", and a difference of {misses[at]:.3g} remains without the rounding that is declared"
                 )
+            return Finding(reason, error or 1.0, resolution, needed=float(misses.max()))
+        if resolution > _BLUNT and want.dtype.kind == "f" and meant.sum() >= _LEAST_SAMPLE:
+            # Float64 has errors of its own, which show where a value is all that cancellation has left.
+            noise = (_MARGIN * self._noise(cuts, want, got) + 2.0**-26 * np.nan_to_num(radius, posinf=0))[
+                meant
+            ]
+            if np.quantile(gaps[meant], 0.75, method="lower") > np.quantile(noise, 0.75, method="higher"):
+                reason = "the values differ by far more than the rounding of its constants moves them"
+                return Finding(reason, error, resolution, needed=float(_gap(got, want)[meant].max()))
             resolution = min(resolution, _usual(noise, want[meant]))
         return Finding(resolution=resolution, cures_nan=cures_nan)
 
@@ -222,17 +220,21 @@ class Judge:
                     noise = np.maximum(noise, _gap(side.shaken(cuts, seed, sign), still))
         return np.asarray(np.nan_to_num(noise, nan=np.inf))
 
-    def _rounding(self, cuts: Sequence[Data], want: Array) -> Finding | None:
+    def _rounding(self, cuts: Sequence[Data], want: Array, found: Finding) -> Finding:
         """Compares the sides in their own types, where no declared cast excuses a difference."""
         region, result = self.region, self.region.link.source
         if not result.type.is_float:
-            return None
+            return found
         got, (unit, spacing) = self._rounded(region.lowered, cuts), roundoff(result.dtype)
         broken = ~np.isfinite(got) & (np.abs(want) < result.dtype.range[1] / 2)
         if broken.any() and np.isfinite(self._rounded(region.source, cuts))[broken].any():
             return Finding("it gives inf or NaN where the source gives a finite result", np.inf)
-        if not region.narrows or self.declares_loss or (self._foreign and not region.theirs.ops):
-            return None
+        if self.declares_loss or (self._foreign and not region.theirs.ops):
+            return found
+        if not region.narrows:
+            error = relative_error(got, want) if self.budget == Budget() else 0.0
+            worse = error > UNSTABLE and error > 64 * relative_error(self._rounded(region.source, cuts), want)
+            return replace(found, instability=error) if worse else found
         if region.narrows[ACCUMULATOR]:
             return Finding(
                 "it sums in f16 where the source does not, and declares no loss",
@@ -242,13 +244,13 @@ class Judge:
         held = self._typed(cuts)
         overflows = spills_in(region.lowered, held) and not spills_in(region.source, held)
         if self._foreign and not overflows and not any(map(_is_half_sum, primitives(region.lowered.ops))):
-            return None  # another format need not say in which type an activation is worked out
+            return found  # another format need not say in which type an activation is worked out
         (allowed,) = enclose(region.source, held)
         allowed_gap = (
             2 * (allowed.radius + self._ours.bound(held).radius) + 2 * unit * np.abs(allowed.middle) + spacing
         )
         if not (np.isfinite(allowed.middle) & (_gap(got, allowed.middle) > allowed_gap)).any():
-            return None
+            return found
         harm = "overflows" if overflows else "loses precision"
         return Finding(
             f"it {harm} in a half type where the source widens, and declares no loss",

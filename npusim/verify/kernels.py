@@ -11,6 +11,7 @@ from npusim.ops.bounds import Bound, enclose, real
 from npusim.ops.reference import constant_data, widen
 from npusim.quant import Quantised
 from npusim.runtime import Executable
+from npusim.verify.findings import MAX_FAULTS
 from npusim.verify.measure import relative_error
 from npusim.verify.probes import PATTERNS, REAL, drawn, generator
 from npusim.verify.signatures import outline, signature
@@ -64,13 +65,13 @@ def alone(op: Op) -> Graph:
 
 
 class Kernels:
-    """A step for `stream`. It remembers the first miss, and goes on so that the layers can be reported."""
+    """A step for `stream`. It goes on after a miss, so that the layers can be reported."""
 
     def __init__(self, threads: int | None) -> None:
         self._threads = threads
         self._seen: set[Hashable] = set()
         self.calls = 0
-        self.miss: Miss | None = None
+        self.misses: list[Miss] = []
 
     @property
     def distinct(self) -> int:
@@ -83,9 +84,9 @@ class Kernels:
         results = execute(executable, given, self._threads)
         self.calls += 1
         key = signature(graph, lambda x: outline(x) if x.recipe else None)
-        if key not in self._seen and not self.miss:
+        if key not in self._seen and len(self.misses) < MAX_FAULTS:
             self._seen.add(key)
-            self.miss = self._check(op, executable, given)
+            self.misses += filter(None, [self._check(op, executable, given)])
         return results
 
     def _check(self, op: Op, executable: Executable, given: dict[str, Data]) -> Miss | None:

@@ -10,12 +10,14 @@ from itertools import permutations
 
 import numpy as np
 
-from npusim.ir import BF16, F16, F32, Array, Graph, Op, Shape, Value, definition
+from npusim.ir import BF16, F16, F32, Array, Data, Graph, Op, Shape, Value, definition
 from npusim.ir.traits import is_matrix, is_product, only_presents
 from npusim.ops.bounds import real
+from npusim.quant import Quantised
 from npusim.verify.graphs import Held, stream, varying
 from npusim.verify.ideal import ideal_lowering
 from npusim.verify.measure import distances, sketch
+from npusim.verify.params import QuantParams
 from npusim.verify.signatures import content, leaves
 from npusim.verify.weights import WeightTracer, plain
 
@@ -30,6 +32,21 @@ class Link:
 
     source: Value
     perm: Shape | None = None
+    params: QuantParams | None = None
+    """What its codes stand for, if it has codes where the source has floats."""
+
+    def as_source(self, data: Data) -> Data:
+        if isinstance(data, Quantised):
+            return data
+        return self.from_lowered(self.params.decode(data) if self.params else data)
+
+    def from_lowered(self, values: Array) -> Array:
+        return (values if self.perm is None else values.transpose(self.perm)).reshape(self.source.shape)
+
+    def as_lowered(self, values: Array, shape: Shape) -> Array:
+        if self.perm is None:
+            return values.reshape(shape)
+        return values.reshape([shape[axis] for axis in self.perm]).transpose(np.argsort(self.perm))
 
 
 Links = dict[Value, Link]
@@ -284,7 +301,7 @@ class _Likeness:
         if data.size not in self._sized:
             return
         candidates = self._sized[data.size]
-        for perm in _layouts(data.shape, candidates.shapes):
+        for perm in layouts(data.shape, candidates.shapes):
             for theirs, apart in candidates.like(sketch(data if perm is None else data.transpose(perm))):
                 if self._allows(value, theirs):
                     found[Link(theirs, perm)] = apart
@@ -341,7 +358,7 @@ def _alike(ours: Value, theirs: Value) -> tuple[bool, bool]:
     return ours.shape == theirs.shape, kinds[0] == kinds[1]
 
 
-def _layouts(shape: Shape, wanted: set[Shape]) -> Iterator[Shape | None]:
+def layouts(shape: Shape, wanted: set[Shape]) -> Iterator[Shape | None]:
     """No transposition, then each one that gives a wanted shape and moves elements."""
     yield None
     for perm in permutations(range(len(shape))) if len(shape) <= 5 else ():

@@ -25,14 +25,32 @@ def relative_error(got: Data, want: Data) -> float:
     return float(difference / scale_of(theirs)) if np.isfinite(difference) else np.inf
 
 
+def rms(values: Array) -> float:
+    flat = np.asarray(values, np.float64).ravel("K")
+    with np.errstate(over="ignore", invalid="ignore"):
+        return float(np.sqrt(flat @ flat / max(flat.size, 1)))
+
+
+def rms_error(got: Data, want: Data) -> float:
+    """The size of the differences over that of the right values. Unlike the largest, it tells noise from ruin."""
+    ours, theirs = (real(x).astype(np.float64, copy=False) for x in (got, want))
+    if not (ordinary := np.abs(theirs) < HUGE).all():
+        ours, theirs = ours[ordinary], theirs[ordinary]
+    return float(np.nan_to_num(rms(ours - theirs) / (rms(theirs) or 1.0), nan=np.inf, posinf=np.inf))
+
+
+def worst_place(errors: Array) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(np.argmax(errors), errors.shape)))
+
+
 @lru_cache(maxsize=256)
-def _places(size: int) -> Array:
-    return np.arange(size) if size <= SAMPLE else np.random.default_rng(size).integers(0, size, SAMPLE)
+def _places(size: int, count: int) -> Array:
+    return np.arange(size) if size <= count else np.random.default_rng(size).integers(0, size, count)
 
 
-def sketch(data: Array) -> Array:
+def sketch(data: Array, count: int = SAMPLE) -> Array:
     """The same few elements, in row-major order, of any tensor of this size."""
-    return np.asarray(data.flat[_places(data.size)], np.float64)
+    return np.asarray(data.flat[_places(data.size, count)], np.float64)
 
 
 def distances(one: Array, others: Array) -> Array:

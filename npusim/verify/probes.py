@@ -1,6 +1,7 @@
 """Inputs that real data seldom has, and on which wrong rewrites and kernels show."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from npusim.ir import F32, I32, Array, Data, Graph, Op, Shape, Value
 from npusim.ir.traits import is_product, is_view
 from npusim.ir.walk import cone
 from npusim.ops.reference import round_to
-from npusim.ops.samples import is_mask
+from npusim.ops.samples import index_limit, is_mask
 from npusim.verify.graphs import Flat, Held, run
 
 REAL = "model inputs"
@@ -31,8 +32,14 @@ PATTERNS: dict[str, Pattern] = {
     "one-hot rows": one_hot,
     "ties": lambda rng, shape: rng.integers(-16, 17, shape) / 2,
     "large values": lambda rng, shape: rng.standard_normal(shape) * 300,  # exp and fp16 squares overflow
+    "huge values": lambda rng, shape: (
+        rng.choice([-1, 1], shape) * 2 ** rng.uniform(9, 15.9, shape)
+    ),  # past any clip
     "very negative values": lambda rng, shape: rng.standard_normal(shape) * 32 - 6e4,  # exp underflows
 }
+_NEGATIVE, _LAST = "negative integers", "last indices"
+PROBES = (*PATTERNS, _NEGATIVE, _LAST)
+"""For rewrites. Kernels take only the patterns, since they are not told which operands are indices."""
 
 
 def generator(probe: str) -> np.random.Generator:
@@ -70,6 +77,7 @@ class Prober:
         self._flat, self._inputs = flat, inputs
         self._masks = {x for name, x in flat.graph.inputs.items() if is_mask(name) and not x.type.quantised}
         self._free = _free_values(flat.graph, self._masks)
+        self._index_limit = cache(lambda x: index_limit(flat.graph, x, {}))
 
     def prefix(self, cuts: Sequence[Value], tied: bool) -> Graph:
         """The ops from where patterns go in to `cuts`. If those may be `tied` to each other, from before all."""
@@ -82,7 +90,8 @@ class Prober:
 
     def inputs(self, prefix: Graph, probes: Iterable[str]) -> Iterator[tuple[str, list[Data]]]:
         """What a prefix makes of each probe."""
-        for probe in probes:
+        integers = any(map(self._is_number, prefix.inputs.values()))
+        for probe in (probe for probe in probes if integers or probe in PATTERNS):
             rng = generator(probe)
             try:
                 cuts = run(prefix, {x: self._root(probe, x, rng) for x in prefix.inputs.values()})
@@ -95,7 +104,19 @@ class Prober:
         if value in self._masks:
             assert isinstance(usual, np.ndarray)
             return padded(np.ones_like(usual))
-        return drawn(probe, value, usual, rng)
+        if probe in PATTERNS or not self._is_number(value):
+            return drawn(probe if probe in PATTERNS else "ties", value, usual, rng)
+        low, high = value.dtype.range
+        if (limit := self._index_limit(value)) is None:
+            signed = rng.integers(1, 20, value.shape) * rng.choice([-1, 1], value.shape)
+            return np.asarray(np.clip(signed if probe == _NEGATIVE else signed * 1000 + 1, low, high))
+        ends = np.resize([limit - 1, 0, limit // 2], value.shape)
+        return np.minimum(ends, high) if probe == _LAST else usual
+
+    def _is_number(self, value: Value) -> bool:
+        """Whether a value is an input of integers that is no mask."""
+        free = value in self._inputs and value not in self._masks
+        return free and not value.type.quantised and value.dtype.is_integer
 
 
 def _free_values(graph: Graph, masks: set[Value]) -> set[Value]:

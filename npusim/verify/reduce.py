@@ -1,6 +1,6 @@
 """Shrinks a program on which a pass fails, for as long as it still does."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
@@ -10,6 +10,7 @@ from npusim.errors import NpusimError
 from npusim.ir import Builder, Data, Graph, Op, Value, interpret
 from npusim.ir.walk import cone
 from npusim.passes import PassRun
+from npusim.verify.budgets import Budgets
 from npusim.verify.graphs import Flat, varying
 from npusim.verify.inputs import model_inputs
 from npusim.verify.kernels import narrowed
@@ -36,13 +37,19 @@ class Reduced:
     def of(graph: Graph, widened: Mapping[str, Data], lowered: Graph | None = None) -> "Reduced":
         return Reduced(graph, lowered, {name: narrowed(widened[name], x) for name, x in graph.inputs.items()})
 
+    @staticmethod
+    def of_region(region: RegionPair, cuts: Sequence[Data]) -> "Reduced":
+        return Reduced.of(region.source, dict(zip(region.source.inputs, cuts)), region.lowered)
 
-def reduce_pass(stage: PassRun, source: Flat, region: RegionPair, inputs: Mapping[str, Data]) -> Reduced:
+
+def reduce_pass(
+    stage: PassRun, source: Flat, region: RegionPair, inputs: Mapping[str, Data], budgets: Budgets
+) -> Reduced:
     def fails(graph: Graph) -> bool:
         try:
             before, after = Flat.of(graph, {}), Flat.of(stage(graph), {})
             seeded = bound_to(before.graph.inputs, model_inputs(graph, {}, {}, seed=0))
-            return compare(before, after, seeded, stage.lossy).mismatch is not None
+            return compare(before, after, seeded, stage.lossy, budgets).mismatches != []
         except NpusimError:
             return False
 

@@ -59,6 +59,8 @@ class RegionPair:
         result, wanted = b.inline(self.ours, operands)[0], self.link.source
         if not result.type.quantised:
             with b.at("output", ()):
+                if params := self.link.params:
+                    result = b.dequantize_linear(result, *params.constants(b))
                 result = result if self.link.perm is None else b.transpose(result, perm=self.link.perm)
                 result = b.convert(reshaped(b, result, wanted.shape), wanted.dtype)
         return b.build({"out": result})
@@ -81,10 +83,9 @@ class RegionPair:
 def _like(b: Builder, cut: Value, wanted: Value, link: Link) -> Value:
     if cut.type.quantised:
         return cut
-    if link.perm is None:
-        return b.convert(reshaped(b, cut, wanted.shape), wanted.dtype)
-    turned = reshaped(b, cut, [wanted.shape[axis] for axis in link.perm])
-    return b.convert(b.transpose(turned, perm=np.argsort(link.perm)), wanted.dtype)
+    x = reshaped(b, cut, [wanted.shape[axis] for axis in link.perm or range(wanted.rank)])
+    x = b.transpose(x, perm=np.argsort(link.perm)) if link.perm else x
+    return b.quantize_linear(x, *link.params.constants(b)) if link.params else b.convert(x, wanted.dtype)
 
 
 def _half_roundings(graph: Graph) -> Counter[str]:

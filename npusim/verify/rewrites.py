@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import count
 
 import numpy as np
@@ -10,30 +10,27 @@ import numpy as np
 from npusim.errors import NpusimError
 from npusim.ir import Array, Data, Op, Value
 from npusim.ops.bounds import real
-from npusim.verify.codes import bias_steps, has_codes
+from npusim.verify.budgets import Budget, Budgets
+from npusim.verify.codes import has_codes
+from npusim.verify.findings import MAX_FAULTS, Finding, Findings, Mismatch
 from npusim.verify.graphs import Flat, Held, Reference, run
 from npusim.verify.ideal import ideal_lowering
-from npusim.verify.judge import Finding, Judge
+from npusim.verify.judge import Judge
 from npusim.verify.links import Link, Linker, Links, sketches
-from npusim.verify.probes import PATTERNS, REAL, Prober
+from npusim.verify.probes import PROBES, REAL, Prober
 from npusim.verify.regions import RegionPair
 from npusim.verify.signatures import content, derivation, leaves, outline, signature
 from npusim.verify.weights import WeightTracer
 
 _WITNESS = "single weights"
+_UNSTABLE = (
+    "it is right in real arithmetic, but its own rounding ruins the result where the source's does not"
+)
 _UNSURE = 0.25  # a check that could miss an error of this size is worth a note
 _UNSEEN_FACTOR = 2.0**-9  # the tolerance of an f16 weight, within which a folded factor can hide
 _MAX_REPRIEVES = 12  # larger regions in which a difference may vanish
 
 _Trial = tuple[str, Sequence[Data]]  # the name of some inputs, and their data
-
-
-@dataclass(frozen=True)
-class Mismatch:
-    region: RegionPair
-    probe: str
-    finding: Finding
-    cuts: Sequence[Data]
 
 
 @dataclass(eq=False)
@@ -46,35 +43,37 @@ class _Suspect:
     visible: float = 0.25  # a check with a blunter bound than this would not see it
 
 
-@dataclass
-class Findings:
-    links: Links
-    mismatch: Mismatch | None = None
-    residue: float = 0.0  # the least that the mismatch shrank to in larger regions
-    changed: int = 0
-    distinct: int = 0
-    losses: list[tuple[RegionPair, float]] = field(default_factory=list)
-    cured: list[RegionPair] = field(default_factory=list)  # these give numbers where the source gives NaN
-    unsure: list[tuple[RegionPair, float]] = field(
-        default_factory=list
-    )  # with the error that could hide there
-
-
 def compare(
-    source: Flat, lowered: Flat, inputs: Held, lossy: bool, known: Mapping[Value, Array] | None = None
+    source: Flat,
+    lowered: Flat,
+    inputs: Held,
+    lossy: bool,
+    budgets: Budgets,
+    known: Mapping[Value, Array] | None = None,
 ) -> Findings:
     """`known` has sketches of the source's values if `lowered` is another model, whose names may mean nothing."""
-    weights = WeightTracer(source.graph, lossy, bias_steps(lowered.graph))
-    found = _compare(source, lowered, inputs, weights, known)
+
+    def walk(weights: WeightTracer) -> Findings:
+        linker = Linker(source.graph, lowered.graph, weights, keeps_widening=known is not None)
+        regions = _RegionWalk(source, lowered, inputs, weights, linker, budgets, known is not None)
+        if known is None and not (found := regions.run(linker.by_name(), reprieves=0)).mismatches:
+            return found
+        try:
+            links = linker.by_value(inputs, known or sketches(source.graph, inputs))
+        except NpusimError:  # the lowering cannot run on these inputs, and its regions will show where
+            links = linker.by_name()
+        return regions.run(links, _MAX_REPRIEVES)
+
+    found = walk(weights := WeightTracer(source.graph, lossy))
     if (
         known
-        and found.mismatch
+        and found.mismatches
         and found.residue < _UNSEEN_FACTOR
-        and _lacks_constants(found.mismatch.region)
+        and _lacks_constants(found.mismatches[0].region)
     ):
         # Weights with a factor near 1 folded in look like mere roundings of the source's, so it seems lost.
-        again = _compare(source, lowered, inputs, weights.untraced(), known)
-        return found if again.mismatch else again
+        again = walk(weights.untraced())
+        return found if again.mismatches else again
     return found
 
 
@@ -85,36 +84,79 @@ def _lacks_constants(region: RegionPair) -> bool:
     return theirs > ours
 
 
-def _compare(
-    source: Flat, lowered: Flat, inputs: Held, weights: WeightTracer, known: Mapping[Value, Array] | None
-) -> Findings:
-    foreign = known is not None
-    linker = Linker(source.graph, lowered.graph, weights, keeps_widening=foreign)
-    sweep = _RegionWalk(source, lowered, inputs, weights, linker, foreign)
-    if not foreign and not (found := sweep.run(linker.by_name(), reprieves=0)).mismatch:
-        return found
-    try:
-        links = linker.by_value(inputs, known or sketches(source.graph, inputs))
-    except NpusimError:  # the lowering cannot run on these inputs, and its regions will show where
-        links = linker.by_name()
-    return sweep.run(links, _MAX_REPRIEVES)
-
-
 class _RegionWalk:
     def __init__(
-        self, source: Flat, lowered: Flat, inputs: Held, weights: WeightTracer, linker: Linker, foreign: bool
+        self,
+        source: Flat,
+        lowered: Flat,
+        inputs: Held,
+        weights: WeightTracer,
+        linker: Linker,
+        budgets: Budgets,
+        foreign: bool,
     ) -> None:
         self.source, self.lowered, self.weights = source, lowered, weights
-        self.linker, self.foreign = linker, foreign
+        self.linker, self.budgets, self.foreign = linker, budgets, foreign
         self.reference, self.prober = Reference(source.graph, inputs), Prober(source, inputs)
 
     def run(self, links: Links, reprieves: int) -> Findings:
+        """Goes on after each fault, since every region takes its inputs from the source."""
+        self.found, self.passed = Findings(links), set[Hashable]()
+        places, start = list(self._places(links)), 0
+        unconfirmed: set[Value] = set()  # wrong values, whose links may be wrong too
+        while len(self.found.mismatches) < (MAX_FAULTS if reprieves else 1):
+            before = dict(links)
+            if not (suspect := self._first_fault(places, start, reprieves)):
+                break
+            start, region = suspect.place + 1, suspect.first.region
+            links |= {x: before[x] for x, _, _ in places[suspect.place :] if x in before} | {
+                region.value: region.link
+            }
+            later = {x for x, _, _ in places[start:]}
+            self.found.losses = [loss for loss in self.found.losses if loss[0].value not in later]
+            if not self.found.mismatches:
+                self.found.residue = 4 * suspect.visible
+            if not self.found.mismatches or self._stands_alone(suspect.first, unconfirmed):
+                self.found.mismatches.append(self._with_need(suspect.first) if reprieves else suspect.first)
+            unconfirmed.add(region.value)
+        return self.found
+
+    def _stands_alone(self, mismatch: Mismatch, unconfirmed: set[Value]) -> bool:
+        """After a fault, values are linked by little more than their likeness. A region that is cut wrongly
+        reads other values than its source, or follows one that has failed under a guessed link."""
+        region, guessed = mismatch.region, self.linker.is_guess
+        if any(set(region.source_ops) <= set(x.region.source_ops) for x in self.found.mismatches):
+            return False
+        if any(guessed(x) for x in unconfirmed.intersection(region.inputs)):
+            return False
+        if not any(map(guessed, (region.value, *(x for x in region.inputs if x.producer)))):
+            return True
+        return (
+            not region.one_sided
+            and bool(region.theirs.ops)
+            and len(region.theirs.ops) <= len(region.ours.ops)
+        )
+
+    def _with_need(self, mismatch: Mismatch) -> Mismatch:
+        """With the budget that would cover every probe, not just the first that fails."""
+        judge = self._judge(mismatch.region)
+        findings = [judge(cuts) for probe in (REAL, *PROBES) for _, cuts in self._again(judge, probe)]
+        needed = max((x.needed or np.inf for x in findings if x.reason), default=np.inf)
+        return replace(mismatch, finding=replace(mismatch.finding, needed=needed))
+
+    def _judge(self, region: RegionPair) -> Judge:
+        budget = self.budgets.of([*region.theirs.ops, *region.ours.ops])
+        return Judge(region, self.weights, self.foreign, budget)
+
+    def _first_fault(
+        self, places: list[tuple[Value, Link, bool]], start: int, reprieves: int
+    ) -> _Suspect | None:
         """A region that fails may only have been cut in the wrong place. So its link is dropped, and it is a
         fault unless the larger regions after it pass, with bounds that are sharp enough to have seen it."""
-        self.found, self.passed = Findings(links), set[Hashable]()
+        links = self.found.links
         linked = Counter(link.source for link in links.values())
         suspects: dict[Op, _Suspect] = {}
-        for value, link, is_output in self._places(links):
+        for place, (value, link, is_output) in enumerate(places[start:], start):
             op, own = value.producer, links.get(value) == link
             if op and own and link.perm is None and link.source in self.linker.twins(value, links):
                 continue
@@ -128,15 +170,15 @@ class _RegionWalk:
                 mismatch = self._check(RegionPair.at(value, better, links, linked, whole=True), earlier)
             if mismatch is None:
                 continue
-            suspect = min(earlier, key=lambda x: x.place, default=_Suspect(mismatch, len(suspects)))
+            suspect = min(earlier, key=lambda x: x.place, default=_Suspect(mismatch, place))
             suspect.trials += 1
             suspect.visible = min(suspect.visible, mismatch.finding.error / 4)
             hopeless = mismatch.finding.final or (earlier and mismatch.finding.resolution >= suspect.visible)
             if is_output or op is None or hopeless or suspect.trials > reprieves:
-                return replace(self.found, mismatch=suspect.first, residue=4 * suspect.visible)
+                return suspect
             suspects[op] = suspect
             linked -= Counter([links.pop(value).source])
-        return self.found
+        return None
 
     def _relinked(self, region: RegionPair) -> Link | None:
         """After a loss or a fault, values only resemble the source's. From right inputs they equal them."""
@@ -160,7 +202,7 @@ class _RegionWalk:
 
     def _check(self, region: RegionPair, earlier: Sequence[_Suspect]) -> Mismatch | None:
         """What shows the region to be wrong, or keeps it from clearing an earlier suspect."""
-        judge, found = Judge(region, self.weights, self.foreign), self.found
+        judge, found = self._judge(region), self.found
         found.changed += 1
         for suspect in earlier:
             for probe, cuts in self._again(judge, suspect.first.probe):
@@ -180,7 +222,9 @@ class _RegionWalk:
                 found.cured.append(region)
             if probe == REAL and finding.resolution > _UNSURE:
                 found.unsure.append((region, finding.resolution))
-        if judge.declares_loss and region.theirs.ops:
+            if probe == REAL and finding.instability:
+                found.unstable.append(Mismatch(region, probe, Finding(_UNSTABLE, finding.instability), cuts))
+        if (judge.declares_loss or judge.budget != Budget()) and region.theirs.ops:
             *cuts, want = self.reference.read([*region.cuts, region.link.source])
             found.losses.append((region, judge.loss(cuts, want)))
         return None
@@ -188,7 +232,7 @@ class _RegionWalk:
     def _trials(self, judge: Judge) -> Iterator[_Trial]:
         """The inputs that no region of this structure has passed. A key is entered once all of its have."""
         region = judge.region
-        if (key := _derivations(judge)) not in self.passed:
+        if (key := (_derivations(judge), judge.budget)) not in self.passed:
             yield from self._real(judge)
             self.passed.add(key)
         prefix = self.prober.prefix(region.cuts, bool(region.one_sided))
@@ -196,10 +240,10 @@ class _RegionWalk:
         context = signature(prefix, lambda x: None if x.recipe else inputs.index(x))
         # Scales and zero points differ from layer to layer, and no probe depends on them.
         form = judge.signatures((lambda x: None) if has_codes(region.lowered) else outline, ideal=False)
-        if (form, context) not in self.passed:
+        if (form, context, judge.budget) not in self.passed:
             self.found.distinct += 1
-            yield from self.prober.inputs(prefix, PATTERNS)
-            self.passed.add((form, context))
+            yield from self.prober.inputs(prefix, PROBES)
+            self.passed.add((form, context, judge.budget))
 
     def _real(self, judge: Judge) -> Iterator[_Trial]:
         cuts = self.reference.read(judge.region.cuts)
@@ -209,7 +253,7 @@ class _RegionWalk:
 
     def _again(self, judge: Judge, probe: str) -> Iterator[_Trial]:
         """The inputs of one name."""
-        if probe not in PATTERNS:
+        if probe not in PROBES:
             return (trial for trial in self._real(judge) if trial[0] == probe)
         return self.prober.inputs(
             self.prober.prefix(judge.region.cuts, bool(judge.region.one_sided)), [probe]

@@ -62,7 +62,7 @@ class Trace:
             made.outputs |= {name: data for name, x in graph.outputs.items() if x is value}
             link, op = links.get(lowered.values.get(value, value)), value.producer
             if link and op and value is op.results[0]:
-                ours = real(data) if link.perm is None else real(data).transpose(link.perm)
+                ours = real(link.as_source(data))
                 error = relative_error(sketch(ours), baseline.sketches[link.source])
                 made.layers.append(Layer(op.name, op.label, list(op.sources), error))
         finite = all(np.isfinite(real(data)).all() for data in made.outputs.values())

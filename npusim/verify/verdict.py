@@ -1,18 +1,20 @@
 """What `verify` finds, as plain data. An error is the largest difference over the largest right value."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct, field
 
 FORMAT = 1
 
+Cause = Literal["values", "range"]
+
 
 class Fault(Struct, kw_only=True):
     """A rewrite or a kernel that computes something else than it should."""
 
     stage: str = field(name="pass")
-    """A pass, `lowering` for a second model, `kernel`, or `runtime`."""
+    """A pass, `lowering` for a second model, `dump`, `kernel`, or `runtime`."""
     op: str
     kind: str
     sources: list[str]
@@ -26,12 +28,16 @@ class Fault(Struct, kw_only=True):
     """The error on those inputs, when both sides are given the same ones."""
     accumulated: float
     """The error of the same value when both sides run from the model's inputs."""
+    cause: Cause = "values"
+    """`range` if the arithmetic is right, but a quantiser or a cast cannot hold its tensor."""
+    allowance: str | None = None
+    """What `--allow` would have to say for it to pass as an approximation."""
 
     def __str__(self) -> str:
         return (
             f"{self.stage} breaks {self.kind} '{self.op}' (from {', '.join(self.sources)}), "
             f"seen on {self.probe}: {self.reason}"
-        )
+        ) + (f"; it passes if {self.allowance} is allowed" if self.allowance else "")
 
 
 class Loss(Struct):
@@ -87,12 +93,13 @@ class Cycles(Struct):
 
 class Verdict(Struct, kw_only=True):
     target: str
-    fault: Fault | None = None
+    faults: list[Fault] = []
+    """Those that do not follow from each other, in the order of the passes and of the ops."""
     stages: list[Coverage] = []
     losses: list[Loss] = []
     layers: list[Layer] = []
     outputs: dict[str, float] = {}
-    """The accumulated error of each output. It decides nothing."""
+    """The accumulated error of each output."""
     overflow: Overflow | None = None
     notes: list[str] = []
     cycles: Cycles = field(default_factory=Cycles)
@@ -101,12 +108,17 @@ class Verdict(Struct, kw_only=True):
     """The files that hold the smallest failing program."""
 
     @property
+    def fault(self) -> Fault | None:
+        return self.faults[0] if self.faults else None
+
+    @property
     def ok(self) -> bool:
-        return self.fault is None
+        return not self.faults
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints. An error that is not finite becomes None."""
         fields: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))
+        fields["fault"] = next(iter(fields["faults"]), None)
         fault = fields["fault"] or {"pass": None, "op": None, "sources": []}
         return {
             "format": FORMAT,

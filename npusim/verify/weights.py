@@ -1,6 +1,6 @@
 """Traces each constant of a lowered graph back to the source's, through the casts and quantisers on the way."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from copy import copy
 from functools import cache, cached_property
 
@@ -8,6 +8,8 @@ import numpy as np
 
 from npusim.ir import F32, Array, Graph, Recipe, Stacked, Value
 from npusim.ir.recipes import Cast, Cropped, Dequantise, Quantise, Reshaped, Transposed
+from npusim.quant import Quantised
+from npusim.verify.rounding import is_dequantised, is_groupwise_rounding
 from npusim.verify.signatures import leaves
 from npusim.verify.tolerance import Tolerance
 
@@ -51,11 +53,8 @@ def coarsest(recipe: Recipe) -> Recipe:
 class WeightTracer:
     """With `lossy`, a constant that is a rounding or a quantisation of the source's stands for the source's."""
 
-    def __init__(
-        self, source: Graph, lossy: bool, steps: Mapping[Recipe, float], least: int = RECOGNISABLE
-    ) -> None:
-        """`steps` has the step to which a constant was rounded, where its type does not show that."""
-        self.lossy, self._steps, self._least = lossy, steps, least
+    def __init__(self, source: Graph, lossy: bool, least: int = RECOGNISABLE) -> None:
+        self.lossy, self._least = lossy, least
         self._constants = {x.recipe: x.name for x in source.constants if x.recipe}
         self._leaves = {leaf for recipe in self._constants for leaf in leaves(recipe)}
         self._losses = {
@@ -69,7 +68,7 @@ class WeightTracer:
 
     def near(self, piece: Graph) -> "WeightTracer":
         """Those of one piece of the source, among which even a scalar can be recognised."""
-        return WeightTracer(piece, self.lossy, self._steps, least=1)
+        return WeightTracer(piece, self.lossy, least=1)
 
     def untraced(self) -> "WeightTracer":
         """The same, but a constant that is not exactly the source's counts as new."""
@@ -136,12 +135,8 @@ class WeightTracer:
             return None
         values, stored = plain(recipe).array(), coarsest(recipe)
         tolerances: list[Array] = [np.zeros((), np.float32)]
-        if (
-            self.lossy
-            and values.dtype.kind == "f"
-            and (stored.type.element is not F32 or recipe in self._steps)
-        ):
-            tolerances.append(Tolerance(stored).array() + self._steps.get(recipe, 0) / 2)
+        if self.lossy and values.dtype.kind == "f" and stored.type.element is not F32:
+            tolerances.append(Tolerance(stored).array())
         for lost, tolerance in enumerate(tolerances):
             limit = stored.type.dtype.range[1] if lost and stored.type.is_float else np.inf
             tolerance = np.broadcast_to(tolerance, values.shape)
@@ -152,6 +147,22 @@ class WeightTracer:
                         Stacked(tuple(x.reshape((x.type.size,)) for x in parts)) if parts[1:] else parts[0]
                     )
                     return joined.reshape(turned.shape).transpose(perm), bool(lost)
+        return self._quantised_from(values, stored) if self.lossy and recipe.type.size >= _HEAD // 4 else None
+
+    def _quantised_from(self, values: Array, stored: Recipe) -> tuple[Recipe, bool] | None:
+        """For codes that are not the nearest, and for those that were dequantised on import."""
+        packed, head = stored.read(), values.ravel()[:_HEAD]
+        for recipe in self._candidates:
+            if recipe.type.shape == values.shape and recipe.type.is_float and values.dtype.kind == "f":
+                if not np.abs(head - self._head(recipe)).sum() <= np.abs(head).sum() / 2:
+                    continue
+                weights = recipe.array().astype(np.float64)
+                if (
+                    is_groupwise_rounding(packed, weights)
+                    if isinstance(packed, Quantised)
+                    else is_dequantised(values, weights)
+                ):
+                    return recipe, True
         return None
 
     def _cover(self, values: Array, tolerance: Array, limit: float, name: str) -> list[Recipe]:

@@ -46,3 +46,31 @@ def test_a_cast_must_be_declared():
 def test_a_fault_names_its_op():
     with pytest.raises(AssertionError, match=r"breaks erf 'erf' \(from tanh\)"):
         assert_verified(built(lambda b, x: b.tanh(x)), built(lambda b, x: b.erf(x)))
+
+
+@pytest.mark.parametrize("layers", [4, 12])
+def test_a_deep_graph_still_has_a_sharp_bound(layers):
+    rng, b = np.random.default_rng(0), Builder()
+    y, x = b.input("x", (8, 64)), rng.standard_normal((8, 64), np.float32)
+    right = x
+    for w in rng.standard_normal((layers, 64, 64), np.float32):
+        y, right = b.layer_norm(b.matmul(y, b.constant(w)), epsilon=1e-5), right @ w
+        right = (right - right.mean(1, keepdims=True)) / np.sqrt(
+            right.var(1, keepdims=True) + np.float32(1e-5)
+        )
+    graph = b.build({"y": y})
+    assert_within_bound(graph, {"x": x}, {"y": right})
+    for wrong in (right * 0, -right, right * np.float32(1.001)):
+        with pytest.raises(AssertionError, match="outside their"):
+            assert_within_bound(graph, {"x": x}, {"y": wrong})
+
+
+def test_a_bound_that_cannot_fail_says_so():
+    def chaotic(b, x):
+        for _ in range(12):
+            x = b.sin(b.mul(x, 30.1))
+        return x
+
+    graph, x = built(chaotic), np.linspace(1, 2, 15, dtype=np.float32).reshape(3, 5)
+    with pytest.raises(AssertionError, match="no bound could fail"):
+        assert_within_bound(graph, {"x": x}, {"y": x * 0})

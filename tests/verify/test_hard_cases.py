@@ -5,6 +5,7 @@ import pytest
 
 import npusim
 from npusim.testing import assert_verified
+from npusim.verify import verify
 from tests.frontends.onnx.models import parsed, single
 
 f16, f32, i8, u8, i32 = np.float16, np.float32, np.int8, np.uint8, np.int32
@@ -16,6 +17,15 @@ def checked(model, feeds, **options):
     graph = npusim.load(model)
     verdict = assert_verified(graph, inputs=feeds, **options)
     return next(iter(npusim.compile(graph, **options).run(feeds).outputs.values())), verdict
+
+
+def overflows(expected, model, feeds, **options):
+    """The overflow that ruins an output, which is a fault of the same op."""
+    graph = npusim.load(model)
+    np.testing.assert_array_equal(*npusim.compile(graph, **options).run(feeds).outputs.values(), expected)
+    verdict = verify(graph, inputs=feeds, **options)
+    assert [(fault.cause, fault.sources) for fault in verdict.faults] == [("range", verdict.overflow.sources)]
+    return verdict.overflow
 
 
 def gives(expected, model, feeds, **options):
@@ -104,7 +114,7 @@ def test_rms_norm_widens_and_otherwise_reports_its_overflow(width):
         "RMSNormalization", [f16([[1000] * width]), f16([1] * width)], opset=23, epsilon=0.0
     )
     assert gives([[1] * width], model, feeds).overflow is None
-    overflow = gives([[0] * width], model, feeds, set={"types.accumulator": "f16"}).overflow
+    overflow = overflows([[0] * width], model, feeds, set={"types.accumulator": "f16"})
     assert (overflow.kind, overflow.sources, overflow.hidden) == ("rms_norm", ["node"], True)
 
 
@@ -114,7 +124,7 @@ def test_a_mask_that_reaches_minus_infinity_in_fp16_is_blamed_on_the_add():
         [weighing] y = Softmax(masked) }"""
     model, feeds = parsed(text), {"scores": f32([[-16, -16]]), "bias": f32([[-65504, -65504]])}
     gives([[0.5, 0.5]], model, feeds)
-    overflow = gives([[np.nan] * 2], model, feeds, amp="fp16:O2").overflow
+    overflow = overflows([[np.nan] * 2], model, feeds, amp="fp16:O2")
     assert (overflow.kind, overflow.sources, overflow.hidden) == ("add", ["masking"], False)
     assert overflow.extra_cycles is not None
     kept = {"black": ["masking", "weighing"]}

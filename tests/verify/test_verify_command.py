@@ -77,7 +77,10 @@ def test_our_own_ir_passes_as_a_second_model(cli, files):
 def test_real_inputs_bind_shapes_and_show_an_overflow(cli, files):
     np.save("x.npy", normal(3, 24) * 3e4)
     outcome = cli("verify", "model.onnx", "--input", "x=x.npy", "--amp", "fp16")
-    assert outcome.code == 0 and "fp16 overflow" in outcome.out and "up" in outcome.out
+    assert outcome.code == 1 and "fp16 overflow" in outcome.out
+    assert (
+        "FAILED: the pass 'amp' has a bad range in" in outcome.out and "Source nodes      up" in outcome.out
+    )
 
 
 def test_models_with_other_inputs_are_refused(cli, files):

@@ -394,7 +394,7 @@ def as_model(case, graph, names):
 
 @pytest.mark.parametrize("case", WRONG + UNDECLARED, ids=lambda case: case.name)
 def test_a_wrong_pass_is_blamed_with_its_op(case):
-    fault = verify(case.graph(), plugin=[as_plugin(case)]).fault
+    (fault,) = verify(case.graph(), plugin=[as_plugin(case)]).faults
     assert fault.stage == case.name
     assert fault.op.split(".")[0] == case.node
     assert fault.sources in ([case.node], ["cast", "sub", "hide", case.node])  # a mask goes with its reader
@@ -407,7 +407,7 @@ def test_a_wrong_pass_is_blamed_with_its_op(case):
 def test_a_wrong_model_is_blamed_with_its_op(case, names):
     graph = case.graph()
     lowered, culprits = as_model(case, graph, names)
-    fault = verify(graph, lowered, with_cycles=False).fault
+    (fault,) = verify(graph, lowered, with_cycles=False).faults
     assert culprits & set(fault.ops)
     assert fault.op in culprits or case.node == "turn"  # a nameless view shows only in the op that reads it
     assert fault.sources in ([case.node], ["cast", "sub", "hide", case.node])  # a mask goes with its reader

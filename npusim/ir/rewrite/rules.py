@@ -20,11 +20,15 @@ class Rule:
     pattern: Pattern
     replace: Replace
     check: Check | None = None
+    error: float | str | None = None
+    """What `verify` allows an approximation: an absolute error, or text such as `0.5%` or `2codes`."""
 
 
-def rule(pattern: Pattern, check: Check | None = None) -> Callable[[Replace], Rule]:
+def rule(
+    pattern: Pattern, check: Check | None = None, error: float | str | None = None
+) -> Callable[[Replace], Rule]:
     """Makes a rule of a replacement function, under the function's name."""
-    return lambda replace: Rule(replace.__name__, pattern, replace, check)
+    return lambda replace: Rule(replace.__name__, pattern, replace, check, error)
 
 
 @dataclass

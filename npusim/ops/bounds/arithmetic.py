@@ -54,7 +54,8 @@ class Arithmetic:
     def approximated(self, op: Op, bound: Bound, argument: Bound) -> Bound:
         """The result of an elementary function, before it is rounded."""
         lost = ulps(op) if self.typed else 0
-        relative: Any = 2 * UNIT * lost
+        # Float64 rounds too: tanh(20) is not exactly 1, although it looks so.
+        relative: Any = 2 * UNIT * lost or 2.0**-52
         if op.kind == "exp" and self.rescales:
             # exp(s - m) is made as exp(s - m1) * exp(m1 - m2) * ... Each factor is an exp and a product, and
             # the differences, which add up to s - m, round apart from it. Past 104 the result underflows.

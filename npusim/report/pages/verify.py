@@ -9,7 +9,7 @@ from npusim.report.pages.layout import Chart, Notes, PageSection, Spec, render_p
 from npusim.report.summary import Fact
 from npusim.report.tables import Cell, Table
 from npusim.report.units import plural
-from npusim.report.verdicts import error_text, fault_notes, headline, verdict_notes
+from npusim.report.verdicts import error_text, fault_line, fault_notes, headline, is_ruined, verdict_notes
 from npusim.verify import Loss, Verdict
 
 MAX_OPS = 2000  # in a chart or a table; `--json` has them all
@@ -19,16 +19,18 @@ _KINDS = {"so far": vega.BLUE, "inf or NaN": vega.AMBER, "the fault": vega.RED}
 
 
 def verify_page(verdict: Verdict, title: str) -> str:
-    fault = verdict.fault
     top = PageSection(
         facts=_facts(verdict),
-        warnings=[headline(verdict)] if fault or verdict.overflow else [],
-        notes=[Notes(*note) for note in fault_notes(fault).items()] if fault else [],
+        warnings=[headline(verdict)] if verdict.ok and (verdict.overflow or is_ruined(verdict)) else [],
     )
+    faults = [
+        PageSection(warnings=[fault_line(fault)], notes=[Notes(*note) for note in fault_notes(fault).items()])
+        for fault in verdict.faults
+    ]
     charts = [chart for chart in (_accumulated(verdict), _declared(verdict)) if chart]
     notes = [Notes(*note) for note in verdict_notes(verdict).items()]
     details = PageSection(charts=charts, tables=[_table(verdict)], notes=notes)
-    return render_page(title, f"checked on {verdict.target}", [top, details])
+    return render_page(title, f"checked on {verdict.target}", [top, *faults, details])
 
 
 def _facts(verdict: Verdict) -> list[Fact]:
@@ -51,6 +53,10 @@ def _facts(verdict: Verdict) -> list[Fact]:
     return found
 
 
+def _blamed(verdict: Verdict) -> set[str]:
+    return {name for fault in verdict.faults for name in fault.ops}
+
+
 def _size(error: float) -> float:
     return error if isfinite(error) else float("inf")
 
@@ -66,12 +72,12 @@ def _errors(errors: Sequence[float]) -> tuple[float, Spec]:
 
 def _accumulated(verdict: Verdict) -> Chart | None:
     top, y = _errors([layer.accumulated for layer in verdict.layers])
-    blamed = verdict.fault.ops if verdict.fault else []
+    blamed = _blamed(verdict)
     stride = -(-len(verdict.layers) // MAX_OPS)
     points = [
         {
             "x": index,
-            "y": min(_size(layer.accumulated), top),
+            "y": min(max(_size(layer.accumulated), y["scale"]["domain"][0]), top),
             "name": layer.op,
             "op": layer.kind,
             "error": error_text(layer.accumulated),
@@ -82,7 +88,7 @@ def _accumulated(verdict: Verdict) -> Chart | None:
             else "inf or NaN",
         }
         for index, layer in enumerate(verdict.layers)
-        if layer.accumulated and (index % stride == 0 or layer.op in blamed)
+        if layer.op in blamed or (layer.accumulated and index % stride == 0)
     ]
     if not points:
         return None
@@ -128,7 +134,7 @@ def _declared(verdict: Verdict) -> Chart | None:
 
 
 def _table(verdict: Verdict) -> Table:
-    blamed = verdict.fault.ops if verdict.fault else []
+    blamed = _blamed(verdict)
     rows = [
         [
             Cell(str(index), index),

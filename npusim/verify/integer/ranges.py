@@ -1,0 +1,223 @@
+"""Judges each quantiser's range against what its format must cost on the same values."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from npusim.ir import I8, Array, Data, Graph, Op, Value
+from npusim.ir.walk import cone
+from npusim.ops.bounds import real
+from npusim.ops.reference import evaluate_op
+from npusim.verify.findings import Finding, Mismatch
+from npusim.verify.graphs import Held, run, stream
+from npusim.verify.integer.constants import Rounded, constant_array
+from npusim.verify.measure import HUGE, relative_error, rms, rms_error
+from npusim.verify.params import QuantParams
+from npusim.verify.probes import REAL
+from npusim.verify.regions import RegionPair
+
+# The ranges of sigmoid, softmax, tanh and ReLU6, which converters fix whatever the samples show.
+_NATURAL = ((0, 1), (-1, 1), (0, 6))
+_GROSS = 0.3  # a tensor that loses this much of itself is destroyed
+_LEAST_HARM = 0.01  # no quantiser is at fault for an output that is this near
+_MAX_TRIED = 6  # suspects whose harm is worked out one by one
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    """How the source's values use the range of one quantiser."""
+
+    region: RegionPair
+    params: QuantParams
+    low: float
+    high: float
+    size: int
+    clipped: float
+    """The share of the values that lie outside the range."""
+    error: float
+    sound_error: float
+    """That of a range that just holds the values. Both are rms errors, as parts of the tensor."""
+
+    @staticmethod
+    def of(region: RegionPair, data: Array) -> "Use":
+        params = region.link.params
+        assert params is not None
+        values = region.link.as_lowered(data, region.value.shape)
+        low, high = float(values.min(initial=0)), float(values.max(initial=0))
+        if not max(-low, high) < HUGE:
+            values = np.where(np.abs(values) < HUGE, values, 0)
+            low, high = float(values.min(initial=0)), float(values.max(initial=0))
+        sound, (least, greatest) = QuantParams.spanning(low, high, params.dtype), params.span
+        step, size = float(np.abs(params.scale).max()), rms(values) or 1.0
+        outside = np.count_nonzero((values < least - step) | (values > greatest + step)) / max(values.size, 1)
+        # A sample may sit on the codes by chance, which no other input would.
+        unavoidable = max(rms(sound.rounded(values) - values), float(sound.scale) / 8) / size
+        return Use(
+            region,
+            params,
+            low,
+            high,
+            values.size,
+            outside,
+            rms(params.rounded(values) - values) / size,
+            unavoidable,
+        )
+
+    @property
+    def fill(self) -> float:
+        """How far the values reach into the range: 1 at its nearer end, and more where they are clipped."""
+        least, greatest = self.params.span
+        step = float(np.abs(self.params.scale).max())
+        return max(self.high / max(greatest, step), self.low / min(least, -step))
+
+    @property
+    def is_natural(self) -> bool:
+        return not self.clipped and any(np.allclose(self.params.span, x, atol=0.02 * x[1]) for x in _NATURAL)
+
+    def is_suspect(self, typical: bool) -> bool:
+        """`typical` says that the inputs are like those that the ranges were chosen for."""
+        if self.is_natural or self.error < 3 * self.sound_error:
+            return False
+        clipped = self.clipped * self.size
+        # The extremes of a few values say little about those of other inputs.
+        if self.size < 32:
+            most = self.clipped > 0.4 and clipped >= 8
+            coarse = self.size >= 4 and self.fill < (1 / 16 if typical and self.size >= 16 else 1 / 64)
+            return self.fill > 6 or (typical and most) or coarse
+        if not typical:
+            return (self.fill > 4 and self.clipped > 0.05) or self.fill < 1 / 48
+        if clipped and (self._is_misplaced or (self.clipped > 0.005 and clipped >= 16) or self.clipped > 0.3):
+            return True
+        return not 1 / 5 < self.fill < 2.5
+
+    @property
+    def _is_misplaced(self) -> bool:
+        """Whether a good part of the range lies on a side of 0 that the values keep away from. A symmetric
+        quantiser has no choice."""
+        least, greatest = self.params.span
+        unused, reach = (-least, -self.low) if self.high > greatest else (greatest, self.high)
+        lopsided = unused > (greatest - least) / 5 and reach < unused / 4
+        return self.size >= 64 and lopsided and abs(least + greatest) > (greatest - least) / 64
+
+    def applied(self, data: Array, sound: bool) -> Array:
+        link, params = self.region.link, self.params
+        if sound and not self.is_natural and self.error > self.sound_error:
+            params = QuantParams.spanning(self.low, self.high, params.dtype)
+        return link.from_lowered(params.rounded(link.as_lowered(data, self.region.value.shape)))
+
+    def complaint(self) -> str:
+        least, greatest = self.params.span
+        sound = QuantParams.spanning(self.low, self.high, self.params.dtype)
+        used = (
+            np.ptp(
+                np.rint(
+                    self.params.steps(
+                        np.array([self.low, self.high]).reshape(2, *[1] * self.params.scale.ndim)
+                    )
+                ),
+                axis=0,
+            ).max()
+            + 1
+        )
+        harm = (
+            f"clips {self.clipped:.1%} of its tensor"
+            if self.fill > 1
+            else f"leaves its tensor only {used:.0f} of its codes"
+        )
+        return (
+            f"the quantiser {harm}. With {self.params} it holds {least:.4g} to {greatest:.4g}, and the values "
+            f"lie from {self.low:.4g} to {self.high:.4g}, for which {sound} would do"
+        )
+
+
+def uses(source: Graph, inputs: Held, regions: Sequence[RegionPair]) -> list[Use]:
+    """Of each distinct quantiser, from the source alone, so that one bad range does not spoil the next."""
+    by_value: dict[Value, list[RegionPair]] = {}
+    for region in regions:
+        params, before = region.link.params, [x.params for x in region.inputs.values()]
+        if params and not any(x is params for x in before):
+            others = by_value.setdefault(region.link.source, [])
+            others += [] if any(x.link.params and x.link.params.equals(params) for x in others) else [region]
+    made = stream(cone(by_value), inputs)
+    return [Use.of(region, real(data)) for x, data in made for region in by_value.get(x, ())]
+
+
+class Ranges:
+    def __init__(
+        self, source: Graph, inputs: Held, regions: Sequence[RegionPair], weights: Mapping[Value, Rounded]
+    ) -> None:
+        self._source, self._inputs, self._regions, self._weights = source, inputs, regions, weights
+        self._uses = uses(source, inputs, regions)
+
+    def mismatches(self, given: bool) -> Iterator[Mismatch]:
+        """A poor range is a fault only if the outputs suffer: what follows it may ignore what it loses."""
+        fitting = sum(0.35 < x.fill < 1.5 or x.is_natural for x in self._uses)
+        typical = given or fitting >= max(1, 0.8 * (len(self._uses) - 1))
+        suspects: list[Use | Value] = [*self._erased]
+        suspects += sorted((x for x in self._uses if x.is_suspect(typical)), key=lambda x: -x.error)
+        if not suspects:
+            return
+        together = self._output_error(suspects)
+        if together < _LEAST_HARM or together < 1.5 * (sound := self._output_error([])):
+            return
+        for suspect in suspects[:_MAX_TRIED]:
+            error = self._output_error([suspect]) if suspects[1:] else together
+            gross = not isinstance(suspect, Use) or suspect.error > _GROSS
+            if error > max(_LEAST_HARM, (1.5 if gross else 2.5) * sound):
+                yield self._mismatch(
+                    suspect, f"The outputs are off by {error:.1%}, where {sound:.1%} is unavoidable"
+                )
+
+    @cached_property
+    def _erased(self) -> dict[Value, Array]:
+        """The weights that their codes have destroyed, each as 8-bit codes would hold it."""
+        found = {}
+        for x, rounded in self._weights.items():
+            weights = constant_array(x)
+            used = any(rounded.stored.reader in region.ours.ops for region in self._regions)
+            if used and rms_error(rounded.values, weights) > _GROSS:
+                found[x] = QuantParams.spanning(weights.min(), weights.max(), I8).rounded(weights)
+        return found
+
+    def _mismatch(self, suspect: Use | Value, harm: str) -> Mismatch:
+        op: Op | None
+        if isinstance(suspect, Use):
+            region, reason, error, op = suspect.region, suspect.complaint(), suspect.error, None
+        else:
+            rounded, weights = self._weights[suspect], constant_array(suspect)
+            op, error = rounded.stored.reader, relative_error(rounded.values, weights)
+            region = next(x for x in self._regions if op in x.ours.ops)
+            reason = (
+                f"the quantiser of the weights '{suspect.name}' leaves them only {np.unique(rounded.values).size} "
+                f"distinct values. They reach {np.abs(weights).max():.4g}, which should be the largest code"
+            )
+        cuts = run(cone(region.cuts), self._inputs)
+        return Mismatch(region, REAL, Finding(f"{reason}. {harm}", error, cause="range"), cuts, op)
+
+    @cached_property
+    def _exact(self) -> list[Data]:
+        return run(self._source, self._inputs)
+
+    def _output_error(self, kept: Sequence[Use | Value]) -> float:
+        """Of the source with a sound quantiser in the place of each of the lowering's, except those `kept`."""
+        changes: dict[Value, list[Callable[[Array], Array]]] = {}
+        for use in self._uses:
+            changes.setdefault(use.region.link.source, []).append(
+                lambda data, use=use: use.applied(data, use not in kept)  # type: ignore[misc]
+            )
+        weights = {x: rounded.values for x, rounded in self._weights.items()}
+        weights |= {x: sound for x, sound in self._erased.items() if x not in kept}
+
+        def changed(x: Value, data: Data) -> Data:
+            for change in changes.get(x, ()):
+                data = change(real(data))
+            return data
+
+        def step(op: Op, operands: Sequence[Data]) -> Sequence[Data]:
+            operands = [real(weights[x]) if x in weights else data for x, data in zip(op.operands, operands)]
+            return list(map(changed, op.results, evaluate_op(op, operands)))
+
+        outputs = run(self._source, {x: changed(x, data) for x, data in self._inputs.items()}, step)
+        return max(map(rms_error, outputs, self._exact))
