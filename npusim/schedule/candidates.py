@@ -15,8 +15,9 @@ from npusim.schedule.spreads import spreads
 from npusim.target import Target
 from npusim.timing.costs import CostModel
 
-_MAX_TILINGS = 1200
-_FEW_TILINGS = 400
+_MAX_TILINGS = 600
+_FEW_TILINGS = 150
+_MAX_ALONG_SUM = 7
 _MAX_IN_FAMILY = 160
 _FEW_BLOCKS = 8
 _EVERY_COUNT_UP_TO = 12  # tiles of a dimension; above that the counts that are tried thin out
@@ -89,9 +90,9 @@ def candidates(model: CostModel, pin: Pin, fine: bool) -> Candidates:
         return Candidates({}, {})
     base = np.concatenate([_tilings(tiling, pinned, grain, target, small) for small in {False, fine}], axis=1)
     units = {name: dim.unit for name, dim in tiling.dims.items()} | pinned
-    tables = []
-    for spread in [pin.cores] if pin.cores is not None else spreads(model, units, grain | pinned):
-        for evened in (True, False) if base.shape[1] <= _FEW_TILINGS and pin.cores is None else (True,):
+    tables, few = [], base.shape[1] <= _FEW_TILINGS
+    for spread in [pin.cores] if pin.cores is not None else spreads(model, units, grain | pinned, 1 + few):
+        for evened in (True, False) if few and pin.cores is None else (True,):
             columns = []
             for (name, dim), steps in zip(tiling.dims.items(), base):
                 wanted = spread.get(name, 1)
@@ -126,7 +127,10 @@ def _tilings(
         ladders["n"] = [step for step in ladders["n"] if step <= most] or ladders["n"][:1]
     families = _families(tiling)
     options = [list(_staircase([ladders[dim] for dim in family])) for family in families]
-    counts = [min(len(option), _MAX_IN_FAMILY) for option in options]
+    counts = [
+        min(len(x), _MAX_ALONG_SUM if family == [SUMMED] else _MAX_IN_FAMILY)
+        for family, x in zip(families, options)
+    ]
     while prod(counts) > _MAX_TILINGS:
         counts[counts.index(max(counts))] -= 1
     steps: dict[str, Array] = {}

@@ -10,9 +10,8 @@ from itertools import groupby
 
 from npusim.ir import Graph, Op, Value
 from npusim.ir.traits import is_view
-from npusim.schedule.residency import resident_limits
 from npusim.target import Target
-from npusim.target.memories import constant_memory, memories
+from npusim.target.memories import constant_memory, memories, resident_limits
 from npusim.tiles.splits import Chain
 from npusim.tiles.stripes import ROWS, Rows, Stripes
 from npusim.tiles.tensors import TensorLayouts

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from npusim.errors import NpusimError, suggest
 from npusim.ir import Op
+from npusim.schedule.paths import Wish
 from npusim.schedule.plans import FREE
-from npusim.schedule.residency import Wish
 from npusim.schedule.routines import STREAM
 from npusim.schedule.search import Search
 from npusim.schedule.steps import Opening, best_step

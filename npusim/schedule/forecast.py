@@ -46,10 +46,16 @@ class Prospects(NamedTuple):
     def take(self, rows: Array) -> "Prospects":
         return Prospects(*(column[rows] for column in self))
 
-    def timed(self, ahead: Count) -> tuple[Array, Array]:
-        """The cycles, and for how long before the end the bus is idle, if fetching begins `ahead` of the rest."""
-        cycles = np.maximum(self.cold - ahead, self.warm)
-        return cycles, np.maximum(np.minimum(self.spare, cycles + ahead - self.busy), 0)
+
+Option = Sequence[Count]
+"""The columns of `Prospects`, or one entry of each."""
+
+
+def with_head_start(option: Option, ahead: Count) -> tuple[Count, Count]:
+    """The cycles, and for how long before the end the bus is idle, if fetching begins `ahead` of the rest."""
+    _, _, cold, warm, busy, spare = option
+    cycles = larger(cold - ahead, warm)
+    return cycles, larger(smaller(spare, cycles + ahead - busy), 0)
 
 
 class _Node(NamedTuple):
@@ -97,19 +103,22 @@ class Forecast:
         for name, value in values.items():
             memory = memory_of(self.pipeline, value, target)
             needs[memory] = needs[memory] + self._bytes(value, name in direct)
-        weights = [value for value, node in moves.items() if node.cost.queue == "fetch"]
+        weights = {value: node for value, node in moves.items() if node.cost.queue == "fetch"}
+        cold, floor = self._cycles(moves)
+        if target.accumulator.bytes:
+            cold = np.where(needs["accumulator"] > target.accumulator.bytes, inf, cold)
         early = sum(self._bytes(value, False) for value in weights)
-
-        launch = self.model.launch() + np.where(needs["accumulator"] > target.accumulator.bytes, inf, 0)
-        cold = warm = self._cycles(moves)
-        if weights and target.dma.prefetch:
-            warm = self._cycles(moves | {value: self._prefetched(moves[value]) for value in weights})
-        bus, busy, spare = constant_memory(target), 0, inf
+        # Full buffers take their transfers off every path that has them, but no engine works any faster.
+        saved = sum(
+            smaller(node.times, self.buffers) * node.first + node.cost.latency / len(weights)
+            for node in weights.values()
+        )
+        warm = larger(cold - saved, floor) if weights and target.dma.prefetch else cold
+        bus, launch, busy, tiles = constant_memory(target), self.model.launch(), 0, 0
         for node in moves.values():
             busy = busy + node.totals.get(bus, 0)
-            if bus in node.cost.holds:
-                waiting = self.buffers * (cold / node.times) + self._last
-                spare = smaller(spare, np.where(node.times > self.buffers, waiting, inf))
+            tiles = larger(tiles, node.times) if bus in node.cost.holds else tiles
+        spare = np.where(tiles > self.buffers, cold * (self.buffers / larger(tiles, 1)) + self._last, inf)
         columns = (
             needs["scratchpad"],
             early,
@@ -118,31 +127,39 @@ class Forecast:
             busy + launch * bool(weights),
             spare,
         )
-        return Prospects(*(np.broadcast_to(column, self.shape).ravel() for column in columns))
+        table = np.empty((len(columns), *self.shape))
+        for row, column in zip(table, columns):
+            row[...] = column
+        return Prospects(*table.reshape(len(columns), -1))
 
-    def _cycles(self, moves: Mapping[Value, _Node]) -> Count:
-        loads = [node for node in moves.values() if node.cost.queue != "store"]
-        stores = [node for node in moves.values() if node.cost.queue == "store"]
+    def _cycles(self, moves: Mapping[Value, _Node]) -> tuple[Count, Count]:
+        """The cycles from the launch on, and the least that they could be if weights took no time."""
         opening = next(iter(self._runs)).inputs
-        head = _longest(
-            (node, node.first)
-            for value, node in moves.items()
-            if value in opening or node.cost.queue == "fetch"
+        fetches, loads, stores = (
+            [x for x in moves.values() if x.cost.queue == queue] for queue in ("fetch", "load", "store")
+        )
+        first_loads = [x for value, x in moves.items() if value in opening and x.cost.queue == "load"]
+        start, head = (
+            _longest((x, x.first) for x in nodes) for nodes in (first_loads, fetches + first_loads)
         )
         tail = _longest((node, node.last) for node in stores)
-        bounds = [head + self._computing + tail]
-        loaded, stored = _totals(loads), _totals(stores)
-        latency = reduce(larger, (node.cost.latency for node in loads), 0)
+        loaded, stored = _totals(fetches + loads), _totals(stores)
+        latency = max((node.cost.latency for node in fetches + loads), default=0)
+        ending, writing = self._last + tail, self._computing + tail
+        if stores:
+            writing = larger(writing, self._first + stores[0].cost.latency + reduce(larger, stored.values()))
+        floors, bounds = [start + writing], [head + writing]
         for resource, total in loaded.items():
             if resource in stored:  # all stores but the last come before the last load
-                both = latency + total + stored[resource]
-                bounds.append(both + larger(0, self._last + tail - sum(node.first for node in stores)))
+                after = stored[resource] + larger(0, ending - sum(node.first for node in stores))
             else:
-                bounds.append(latency + total + self._last + tail)
-        if stores:
-            bounds.append(head + self._first + stores[0].cost.latency + reduce(larger, stored.values()))
+                after = ending
+            (bounds if any(resource in x.totals for x in fetches) else floors).append(
+                total + (latency + after)
+            )
         turns = reduce(larger, (self._turns(stage, moves) for stage in self._runs))
-        return larger(reduce(larger, bounds), head + self._first + tail + turns / self.buffers)
+        floor = reduce(larger, floors)
+        return larger(reduce(larger, bounds, floor), head + self._first + tail + turns / self.buffers), floor
 
     def _turns(self, stage: Stage, moves: Mapping[Value, _Node]) -> Count:
         """A stage takes turns at its slots with what feeds and drains it. More slots divide that time."""
@@ -173,13 +190,6 @@ class Forecast:
             before, after = sum(run.first for run in runs[:first]), sum(run.last for run in runs[last + 1 :])
             bounds.append(before + total + blocked + after)
         return reduce(larger, bounds)
-
-    def _prefetched(self, node: _Node) -> _Node:
-        left = larger(0, 1 - self.buffers / node.times)
-        totals = {resource: total * left for resource, total in node.totals.items()}
-        return node._replace(
-            cost=node.cost._replace(latency=0), first=0, rest=node.first * node.times * left, totals=totals
-        )
 
     def _run(self, stage: Stage) -> _Node:
         cost, steps = self.model.run(stage, self._shape_of), self.table.steps
@@ -279,5 +289,5 @@ def _longest(transfers: Iterable[tuple[_Node, Count]]) -> Count:
     ends: dict[str, Count] = {}
     for node, work in transfers:
         resource = node.cost.bottleneck
-        ends[resource] = larger(ends.get(resource, 0), node.cost.latency) + work
+        ends[resource] = ends.get(resource, node.cost.latency) + work
     return reduce(larger, ends.values(), 0)

@@ -1,10 +1,9 @@
 """From a lowered graph to a tile program."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from math import inf
-
-import numpy as np
 
 from npusim.errors import NpusimError
 from npusim.ir import Builder, Graph, Op, Value, definition
@@ -13,9 +12,10 @@ from npusim.ir.traits import only_moves
 from npusim.schedule.allocation import Holes, common, place_tensors, without
 from npusim.schedule.candidates import check_pin
 from npusim.schedule.chains import find_chains
-from npusim.schedule.forecast import Prospects
+from npusim.schedule.forecast import Option
+from npusim.schedule.paths import Turn, Wish
 from npusim.schedule.plans import FREE, Pin, Pins, match_pins, require_matches
-from npusim.schedule.residency import Wish, plan_residency, preloaded
+from npusim.schedule.residency import plan_residency, preloaded
 from npusim.schedule.routines import STREAM, needs
 from npusim.schedule.search import Search, cramped
 from npusim.schedule.steps import HeadStart, Opening, Placed, best_step
@@ -49,7 +49,7 @@ class _Scheduler:
         self.stream = cache(
             lambda task: Timer(self.model(task.pipeline), task, STREAM, task.pipeline.capacities)
         )
-        self.place = cache(self._place)
+        self.place, self.streaming = cache(self._place), cache(self._streaming)
         self.least: dict[Hashable, int | None] = {}
         self.split: dict[Pipeline, bool] = {}
 
@@ -72,22 +72,24 @@ class _Scheduler:
         for op in (op for op, needed in least.items() if needed is None):
             self._check_streams(op, pinned.get(op, FREE))
 
-        def shortlist(op: Op, resident: Mapping[Value, str]) -> tuple[Prospects, float]:
+        def shortlist(op: Op, resident: Mapping[Value, str]) -> tuple[Sequence[Option], float]:
             task = self.tasks.task(op, tensors, resident)
             if least[op] is None:
-                return self._streaming(task), 0
+                return self.streaming(task), 0
             search = self.search(task.pipeline, pinned.get(op, FREE))
             return search.shortlist(task), search.model.launch()
 
-        resident, wishes = plan_residency(tensors, self.tasks, shortlist, pinned, target)
-        allocation, holes = place_tensors(tensors, resident, [size or 0 for size in least.values()], target)
+        plan = plan_residency(tensors, self.tasks, shortlist, pinned, target)
+        allocation, holes = place_tensors(
+            tensors, plan.memories, [size or 0 for size in least.values()], target
+        )
         for op, pin in pinned.items():
             if pin.resident and any(
-                x in resident and x not in allocation for x in map(tensors.base, op.results)
+                x in plan.memories and x not in allocation for x in map(tensors.base, op.results)
             ):
                 raise NpusimError(f"the result of {op!r} is pinned on chip, but does not fit there")
         choices = [None if needed is None else pinned.get(op, FREE) for op, needed in least.items()]
-        steps = tuple(self._steps(tensors, allocation, holes, choices, wishes))
+        steps = tuple(self._steps(tensors, allocation, holes, choices, plan.turns))
         return TileProgram(graph, target, split, tensors, steps, allocation)
 
     def _steps(
@@ -96,12 +98,15 @@ class _Scheduler:
         allocation: Mapping[Value, Place],
         holes: Sequence[Holes],
         pins: Sequence[Pin | None],
-        wishes: Sequence[Wish],
+        turns: Sequence[Turn],
     ) -> Iterator[Step]:
         """An op whose pin is None streams."""
         target, resident = self.target, {tensor: place.memory for tensor, place in allocation.items()}
         progress, left, accumulator = Progress(target), list[Holes](), Holes()
-        following = zip([*holes[1:], ()], [*wishes[1:], Wish()])
+        weights, total = defaultdict[Pipeline, float](float), sum(turn.cycles for turn in turns) or 1
+        for op, turn in zip(tensors.working, turns):
+            weights[self.tasks.pipeline(op)] += turn.cycles / total
+        following = zip([*holes[1:], ()], [*(turn.wish for turn in turns[1:]), Wish()])
         for index, (op, pin, own, after) in enumerate(zip(tensors.working, pins, holes, following)):
             task, prefetches, overlap = self.tasks.task(op, tensors, resident), list[HeadStart](), None
             fetches = pin and pin.prefetch is not False and task.pipeline.constants and target.dma.prefetch
@@ -113,7 +118,14 @@ class _Scheduler:
                 prefetches.insert(0, HeadStart(steps, lead, clear))
             if target.policy.overlap_ops and index and _independent(index, tensors, allocation, left[-1]):
                 overlap = HeadStart(1, progress.lead(0, True), common(own, left[-1]))
-            opening = Opening(own, tuple(prefetches), overlap, accumulator if overlap else (), *after)
+            opening = Opening(
+                own,
+                tuple(prefetches),
+                overlap,
+                accumulator if overlap else (),
+                *after,
+                weights[task.pipeline],
+            )
             if (placed := self.place(task, pin, opening)) is None:
                 raise NpusimError(
                     f"no tiling of {op!r} fits the scratchpad; pin fewer buffers, or raise scratchpad.bytes"
@@ -131,10 +143,14 @@ class _Scheduler:
             STREAM, {}, 0, bool(opening.overlap), opening.holes, ((0, self.target.accumulator.bytes),), time
         )
 
-    def _streaming(self, task: Task) -> Prospects:
-        cycles = self.stream(task).time().cycles
-        on_bus = any(storage.memory == constant_memory(self.target) for storage in task.storage.values())
-        return Prospects(*np.array([[0], [0], [cycles], [cycles], [cycles * on_bus], [inf]]))
+    def _streaming(self, task: Task) -> list[Option]:
+        model = self.model(task.pipeline)
+        cost = model.stream(task, lambda value: tuple(map(int, value.shape)))
+        cycles, on_bus = (
+            model.launch(task.op.host) + cost.latency + cost.work,
+            constant_memory(self.target) in cost.holds,
+        )
+        return [(0, 0, cycles, cycles, cycles * on_bus, inf)]
 
     def splits(self, op: Op) -> bool:
         """Whether a composite must run as its parts, or is quicker that way because they cut better."""

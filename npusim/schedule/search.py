@@ -8,7 +8,7 @@ import numpy as np
 
 from npusim.ir import Array
 from npusim.schedule.candidates import candidates, grains, orders
-from npusim.schedule.forecast import Forecast, Prospects
+from npusim.schedule.forecast import Forecast, Option, Prospects
 from npusim.schedule.plans import LoopNest, Pin, Tiled
 from npusim.schedule.routines import build_routine, needs
 from npusim.target import Target
@@ -22,7 +22,7 @@ from npusim.timing.events import Timer
 _TILE_TAX = 0.0006  # for each doubling of the tiles: of two equal nests, take the shorter program
 _BUS_TAX = 0.004  # and the one that moves less
 _ROOMY = 8  # a memory that holds so many array-sized tiles has no use for smaller ones
-_SLOWER = 1 + np.array([0, 0.004, 0.012, 0.03, 0.06, 0.12, 0.25, 0.5, 1, 3, 10, inf])[:, None]
+_SLOWER = 1 + np.array([0, 0.004, 0.012, 0.03, 0.06, 0.12, 0.25, 0.5, 1, 3, 10, inf])
 
 
 class Ranking(NamedTuple):
@@ -73,19 +73,27 @@ class Search:
         doublings = np.broadcast_to(self._doublings, self.table.rows)[numbers % self.table.rows]
         return Ranking(prospects, _TILE_TAX * doublings * prospects.warm + _BUS_TAX * prospects.busy, numbers)
 
-    def _shortlist(self, task: Task) -> Prospects:
+    def _shortlist(self, task: Task) -> list[Option]:
         """A few nests that stand for all: for each of several times, the one that needs the least memory."""
         prospects, tax, _ = self.ranking(task)
+        if not len(tax):
+            return []
         prospects = prospects._replace(cold=prospects.cold + tax, warm=prospects.warm + tax)
         scores = [prospects.cold]
         if self.target.dma.prefetch and prospects.early.any():
             scores.append(np.maximum(prospects.warm, prospects.busy))
-        rows = {
-            row
-            for score in (scores if len(tax) else ())
-            for row in np.where(score <= (score.min() + 1) * _SLOWER, prospects.bytes, inf).argmin(axis=1)
-        }
-        return prospects.take(np.array(sorted(rows), int))
+        rising, rows = np.argsort(prospects.bytes, kind="stable"), set[int]()
+        for score in scores:
+            best = np.minimum.accumulate(score[rising])
+            rows.update(rising[np.searchsorted(-best, -(best[-1] + 1) * _SLOWER)].tolist())
+        return list(
+            zip(
+                *(
+                    column.tolist()
+                    for column in prospects.take(np.array(sorted(rows, key=lambda row: prospects.warm[row])))
+                )
+            )
+        )
 
     def _routine(self, task: Task, nest: LoopNest) -> Routine:
         return build_routine(task, nest, self.target)

@@ -21,8 +21,13 @@ _MAX_COUNTS = 48  # along one dimension
 _EXTENT_TAX = 1.02  # an extent may turn out short at run time, and would then leave cores idle
 
 
-def spreads(model: CostModel, units: Mapping[str, int], grains: Mapping[str, int]) -> list[dict[str, int]]:
-    """For each way, the cores along each dimension. A core's share is a multiple of that dimension's unit."""
+def spreads(
+    model: CostModel, units: Mapping[str, int], grains: Mapping[str, int], each: int
+) -> list[dict[str, int]]:
+    """For each way, the cores along each dimension. A core's share is a multiple of that dimension's unit.
+
+    The best `each` are taken for every guess at where the tensors will be.
+    """
     dims, cores = model.pipeline.tiling.dims, model.target.cores
     names = sorted(dims.keys() - {SUMMED}, key=lambda name: (-int(dims[name].size) / grains[name], name))
     if cores == 1 or not names:
@@ -45,7 +50,9 @@ def spreads(model: CostModel, units: Mapping[str, int], grains: Mapping[str, int
         if isinstance(dims[name].size, Extent)
     )
     best = [
-        row for score in _scores(model, along, shares) for row in np.argsort(score * tax, kind="stable")[:2]
+        row
+        for score in _scores(model, along, shares)
+        for row in np.argsort(score * tax, kind="stable")[:each]
     ]
     return [{name: int(count[row]) for name, count in along.items()} for row in dict.fromkeys(best)]
 

@@ -6,14 +6,15 @@ among the best. A nest is also charged for what it costs the next step's early w
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
-from math import inf
+from math import ceil, inf
 from typing import NamedTuple
 
 import numpy as np
 
 from npusim.schedule.allocation import Holes, Span, common, fit, largest, without
+from npusim.schedule.forecast import with_head_start
+from npusim.schedule.paths import Wish
 from npusim.schedule.plans import LoopNest
-from npusim.schedule.residency import Wish
 from npusim.schedule.search import Search
 from npusim.target.memories import constant_memory
 from npusim.tiles import Routine
@@ -23,6 +24,7 @@ from npusim.timing.events import Lead, StepTime
 
 _GOOD_ENOUGH = 0.99  # stop timing when no forecast is below this share of the best time
 _MAX_TIMED = 8
+_TIMED_IN_ALL = 100  # which the distinct steps of a program share by their weight in it
 # A small product has few tiles, whose ragged ends the forecast misses. More of its nests are timed.
 _SMALL_ELEMENTS = 1 << 16
 _SMALL_MAX_TIMED = 48
@@ -48,6 +50,8 @@ class Opening(NamedTuple):
     """What the step before leaves alone there."""
     next_holes: Holes
     next_wish: Wish
+    share: float = 1
+    """Of the whole program's time, with the steps that are like it."""
 
 
 class Placed(NamedTuple):
@@ -68,7 +72,7 @@ def best_step(search: Search, task: Task, opening: Opening) -> Placed | None:
     ahead = np.zeros(len(tax))
     for start in reversed(opening.prefetches):
         ahead[(prospects.early <= largest(start.holes)) & (prospects.early > 0)] = start.lead.longest + launch
-    cycles, spare = prospects.timed(ahead)
+    cycles, spare = with_head_start(prospects, ahead)
     scores = cycles + np.where(
         prospects.bytes + wish.bytes > space, wish.gain, np.maximum(wish.lead - spare, 0)
     )
@@ -83,6 +87,7 @@ def best_step(search: Search, task: Task, opening: Opening) -> Placed | None:
         pipeline.tiling.matrix_ops and sum(x.type.size for x in pipeline.values.values()) <= _SMALL_ELEMENTS
     )
     limit, error = (_SMALL_MAX_TIMED, _SMALL_ERROR) if small else (_MAX_TIMED, 0)
+    limit = min(limit, ceil(opening.share * _TIMED_IN_ALL))
     overhead = launch + dma.load_latency_cycles + dma.store_latency_cycles
     best, least, seen = None, inf, set()
     while len(taxed) and taxed[row := int(taxed.argmin())] < inf:

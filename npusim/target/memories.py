@@ -60,3 +60,9 @@ def constant_memory(target: Target) -> str:
 def resident_memories(target: Target) -> list[str]:
     """Where tensors can stay on chip from one op to the next."""
     return ["scratchpad", "shared"] if target.shared.bytes else ["scratchpad"]
+
+
+def resident_limits(target: Target) -> dict[str, float]:
+    """The bytes of each of those that tensors may take."""
+    shares = {"scratchpad": target.scratchpad.resident_share}
+    return {name: memories(target)[name].bytes * shares.get(name, 1) for name in resident_memories(target)}

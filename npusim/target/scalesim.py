@@ -42,6 +42,7 @@ def read_config(path: Path) -> dict[str, Any]:
         "vector.bytes_per_cycle": UNLIMITED,
         "scratchpad.bytes": _UNBOUNDED_BYTES,
         "dram.bytes_per_second": UNLIMITED,
+        "dma.prefetch": False,  # it simulates each layer alone
     }
     if config.choice("InterfaceBandwidth", ("calc", "user"), "calc") == "user":
         sizes = (config.number(f"{name}SramSzkB") for name in ("Ifmap", "Filter", "Ofmap"))

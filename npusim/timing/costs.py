@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npusim.ir import Op, Value, definition
-from npusim.ir.traits import index_operands, is_view, only_moves
+from npusim.ir.traits import index_operands, is_matrix, is_view, only_moves
 from npusim.ops.tiling import SUMMED, Window
 from npusim.ops.tiling.rules import rule_of
 from npusim.target import Target
@@ -73,13 +73,14 @@ class CostModel:
 
     def __init__(self, pipeline: Pipeline, target: Target) -> None:
         self.pipeline, self.target, self.memories = pipeline, target, memories(target)
+        self._reductions = sum(
+            bool(rule_of(op).summed) and not is_matrix(op) for op in pipeline.tiling.graph.ops
+        )
         self._work = vector_work(pipeline.tiling, target)
         self._terms = {name: self._vector_terms(stage.ops) for name, stage in pipeline.stages.items()}
 
     def launch(self, host: bool = False) -> int:
-        ops = () if host else self.pipeline.tiling.graph.ops
-        reductions = sum(bool(rule_of(op).summed) and not definition(op.kind).matrix for op in ops)
-        return int(up(self.target.op_cycles + reductions * self.target.reduction_cycles))
+        return int(up(self.target.op_cycles + self._reductions * (not host) * self.target.reduction_cycles))
 
     def transfer(
         self, queue: str, value: Value, storage: Storage, boxes: Sequence[Boxes], multicast: bool = False

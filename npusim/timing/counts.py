@@ -16,15 +16,19 @@ _ROUNDING = 1e-9  # so that a quotient that is whole on paper is not rounded up
 
 
 def up(x: Count) -> Count:
-    return np.ceil(x - _ROUNDING) if isinstance(x, np.ndarray) else ceil(x - _ROUNDING)
+    return np.ceil(x - _ROUNDING) if type(x) is np.ndarray else ceil(x - _ROUNDING)
 
 
 def larger(a: Count, b: Count) -> Count:
-    return np.maximum(a, b) if isinstance(a, np.ndarray) or isinstance(b, np.ndarray) else max(a, b)
+    if type(a) is np.ndarray or type(b) is np.ndarray:
+        return np.maximum(a, b)
+    return a if a >= b else b
 
 
 def smaller(a: Count, b: Count) -> Count:
-    return np.minimum(a, b) if isinstance(a, np.ndarray) or isinstance(b, np.ndarray) else min(a, b)
+    if type(a) is np.ndarray or type(b) is np.ndarray:
+        return np.minimum(a, b)
+    return a if a <= b else b
 
 
 def down(x: Count) -> Count:
