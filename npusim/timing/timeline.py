@@ -73,8 +73,8 @@ class Timeline:
             try:
                 key = step.task, step.routine
                 if key not in known:
-                    useful = int(sum(macs(op, valid) for op in step.task.products))
-                    known[key] = self._timer(step, padded), useful
+                    count = int(sum(macs(op, valid) for op in step.task.products))
+                    known[key] = self._timer(step, padded), count
                 timer, count = known[key]
                 if step.op in useful:
                     count = int(count * useful[step.op])
