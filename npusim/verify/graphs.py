@@ -29,7 +29,7 @@ Evaluator = Callable[[Op, Sequence[Data]], Sequence[Data]]
 
 @dataclass(frozen=True, eq=False)
 class Flat:
-    """A graph at given extents, and the same with its fused ops opened, so that fusion hides nothing."""
+    """A graph at given extents, and the same with its fused ops and loops opened, so that they hide nothing."""
 
     whole: Graph
     graph: Graph
@@ -46,7 +46,7 @@ class Flat:
         values: dict[Value, Value] = {}
 
         def add(op: Op, operands: list[Value], owner: Op | None = None) -> Sequence[Value]:
-            if op.kind == "fused" or op.kind in opening:
+            if op.kind in ("fused", "loop", *opening):
                 results = inline(decomposition(op), operands, partial(add, owner=owner or op))
             else:
                 # A body may serve many ops, so what is in it is copied even if nothing changes.
