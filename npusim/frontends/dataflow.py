@@ -72,14 +72,19 @@ class Dataflow(Generic[Node]):
             chosen = sorted((x for x in names if x in varying and x in place), key=place.__getitem__)
             return " ".join(f"{option} {quote(x) if x.isprintable() else repr(x)}" for x in chosen)
 
-        before = [x for x in self.behind(outputs, lost.__contains__) if x not in lost]
-        early = {x for x in self.behind(refused, lost.__contains__) if x in varying or x in refused}
-        needed = self.behind(outputs, lambda x: x in lost and x not in early)
-        after = [x for x in needed if x in early or x not in lost]
+        def computed(name: str) -> bool:
+            """Whether a tensor takes work at run time, or might."""
+            return name in varying or name in lost
+
+        # The first part is only what the refused nodes need, so that few tensors cross the cuts.
+        early = {x for x in self.behind(refused, computed) if x in varying or x in refused}
+        ends = [x for x in outputs if x in lost]
+        after = [x for x in self.behind(ends, lambda x: computed(x) and x not in early) if x in early]
+        before = {*self.behind(refused, lost.__contains__), *after, *outputs} - lost
         lines = []
         if first := options("--cut-output", before):
             lines.append(f"to take the part before these nodes, add {first}")
-        if not early >= lost & set(outputs) and (last := options("--cut-input", after)):
+        if not early.issuperset(ends) and (last := options("--cut-input", after)):
             sizes = ", ".join(repr(x) for x in after if x in lost)
             lines.append(f"to take the part after them, add {last}, and a --shape for {sizes}")
         return lines

@@ -48,10 +48,10 @@ def run_part(model, tensors, fixed=(), **cut):
 
 def test_the_proposed_parts_compute_the_whole():
     (first, last), tensors = proposed(MODEL, {"rows": 8}), dict(FEEDS)
-    assert (first, last) == (["h", "keep", "wide"], ["h", "found", "wide"])
+    assert (first, last) == (["h", "keep"], ["h", "found"])
     run_part(MODEL, tensors, outputs=first)
     tensors["found"] = np.argwhere(tensors["keep"]).T
-    assert list(run_part(MODEL, tensors, inputs=last).inputs) == last
+    assert list(run_part(MODEL, tensors, inputs=last).inputs) == [*last, "bias"]
     assert_close([tensors["y"]], onnx_runtime(MODEL, FEEDS))
 
 
