@@ -10,8 +10,9 @@ import msgspec
 from npusim.errors import OUT_OF_MEMORY, NpusimError
 from npusim.files import read_text
 from npusim.forking import delaying_forks
-from npusim.ir import Extents, Graph, resolve_extents
+from npusim.ir import Array, Extents, Graph, resolve_extents
 from npusim.passes import Lowered, Options, Plugin, lower
+from npusim.passes.precompute import precomputed
 from npusim.passes.unroll import unrolled
 from npusim.target import Target, load_target
 from npusim.target.stacks import with_stack
@@ -77,7 +78,7 @@ def compile(
     if tiles:
         from npusim.tiles import from_text
 
-        program.tiles = from_text(read_text(tiles), program.graph, program.target, str(tiles))
+        program.tiles = from_text(read_text(tiles), program._scheduled, program.target, str(tiles))
     return program
 
 
@@ -87,6 +88,13 @@ def samples_of(data: "SampleData | SampleSet | None") -> "SampleSet | None":
     from npusim.runtime.samples import SampleSet
 
     return data if isinstance(data, SampleSet) else SampleSet(data)
+
+
+def _evaluate(constant: Graph) -> Array:
+    from npusim.runtime import Executable
+
+    values: Array = Executable(constant).run({}, threads=1)["value"]
+    return values
 
 
 class Program:
@@ -109,11 +117,15 @@ class Program:
         return self.lowered.graph
 
     @cached_property
+    def _scheduled(self) -> Graph:
+        return precomputed(self.graph, _evaluate)
+
+    @cached_property
     def tiles(self) -> "TileProgram":
         """The schedule that is timed, and that a strict run executes. `str` gives its text."""
         from npusim.schedule import schedule
 
-        return schedule(self.graph, self.target, self._pins)
+        return schedule(self._scheduled, self.target, self._pins)
 
     @property
     def executable(self) -> "Executable":

@@ -164,3 +164,10 @@ def is_zero(vector: Value) -> bool:
     """Whether a vector is known to be all zeros."""
     values = vector_values(vector) if vector.type.size <= max(vector.shape, default=1) else None
     return values is not None and not values.any()
+
+
+def is_filled(x: Value, number: float) -> bool:
+    """Whether a value is a small constant that holds one number throughout, or a broadcast of such."""
+    if x.producer and x.producer.kind == "broadcast":
+        return is_filled(x.producer.operands[0], number)
+    return (known := x.small()) is not None and bool((known == number).all())

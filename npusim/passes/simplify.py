@@ -2,8 +2,9 @@
 
 from npusim.ir import F32, Builder, Graph, Op, Value, decomposition
 from npusim.ir.rewrite import Match, either, number, op, rule
-from npusim.ops.folding import folded
+from npusim.ops.folding import folded, is_filled
 from npusim.ops.idioms import reshaped
+from npusim.ops.layout import joined
 from npusim.ops.rules import broadcast_shapes
 from npusim.passes.base import Context, Pass
 from npusim.passes.kinds import expands, holds_all_of, kinds_where, last_two_swapped
@@ -182,6 +183,27 @@ def unflatten_softmax(b: Builder, m: Match) -> Value:
     return b.emit(inner.kind, [m["x"]], {**inner.attrs, "axis": -1}, name=inner.name).result
 
 
+def _zero_ends(concat: Op) -> tuple[int, int]:
+    """How many parts of a concatenation are known to be zeros: at its start, and at its end."""
+    zeros = [is_filled(x, 0) for x in concat.operands]
+    return (0, 0) if all(zeros) else (zeros.index(False), zeros[::-1].index(False))
+
+
+def _pads_image(concat: Op) -> bool:
+    return concat.attrs["axis"] >= 2 and concat.result.type.is_float and any(_zero_ends(concat))
+
+
+@rule(op("conv", op("concat", shared=True).where(_pads_image).named("padded"), "w"))
+def absorb_padding(b: Builder, m: Match) -> Value:
+    """Zeros that are joined to an image become the padding of the convolution that reads it."""
+    concat, pads = m.op("padded"), list(m.root.attrs["pads"])
+    (before, after), axis, parts = _zero_ends(concat), concat.attrs["axis"], concat.operands
+    pads[axis - 2] += sum(x.shape[axis] for x in parts[:before])
+    pads[axis - 2 + len(pads) // 2] += sum(x.shape[axis] for x in parts[len(parts) - after :])
+    image = joined(b, parts[before : len(parts) - after], axis)
+    return b.emit("conv", (image, m["w"]), {**m.root.attrs, "pads": pads}).result
+
+
 @rule(op(None).given(lambda m: expands(m.root, "always", m.context.target)))
 def expand_composite(b: Builder, m: Match) -> tuple[Value, ...]:
     """A composite whose parameters are better folded, such as a batch norm, unless the target lists its name."""
@@ -194,6 +216,7 @@ TIDYING = (drop_identity, fold_constants, merge_reshapes, merge_transposes, merg
 _RULES = (
     *TIDYING,
     expand_composite,
+    absorb_padding,
     drop_broadcast,
     drop_neutral,
     sink_transpose,

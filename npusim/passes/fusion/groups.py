@@ -12,6 +12,7 @@ from npusim.ir import Graph, Op, definition
 from npusim.ir.traits import is_elementwise, is_matrix
 from npusim.passes.base import Context
 from npusim.passes.integer.weights import weight_decoding
+from npusim.passes.precompute import constant_ops
 
 ELEMENTWISE, ADD_NORM = "elementwise", "add_norm"
 # The fusion of each kind of op with the elementwise ops after it.
@@ -51,8 +52,9 @@ class _Grouping:
         self.places = {op: index for index, op in enumerate(graph.ops)}
         self.groups: dict[Op, Group] = {}
         self.missed: dict[tuple[str, str], str] = {}
+        ahead = constant_ops(graph)  # in a group they would run every time
         for op in reversed(graph.ops):
-            if op.host or op in self.groups:
+            if op.host or op in self.groups or op in ahead:
                 continue
             if op.kind in EPILOGUES:
                 self._anchor(op)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from npusim.ir import F32, Builder, Op, Shape, Value
 from npusim.ir.rewrite import Match, Operand, Pattern, either, number, op, rule, scalar
+from npusim.ops.folding import is_filled
 from npusim.ops.idioms import reshaped
 from npusim.passes.kinds import last_two_swapped
 
@@ -152,6 +153,12 @@ def attention(b: Builder, m: Match) -> Value:
     floor = _ABSORBING if any(step.fill for step in _mask_steps(m)) else None
     mixed = b.attention(q, k, v, *_masks(b, m, batch), scale=scale, softcap=cap, mask_floor=floor)
     return reshaped(b, mixed, m.root.result.shape)
+
+
+@rule(op("attention", "q", "k", "v", "mask", resume=False).given(lambda m: is_filled(m["mask"], 0)))
+def drop_zero_mask(b: Builder, m: Match) -> Value:
+    """A mask that is known to be all zeros hides nothing."""
+    return b.emit("attention", m.root.operands[:3], m.root.attrs).result
 
 
 def _unrepeated(x: Value) -> Value | None:

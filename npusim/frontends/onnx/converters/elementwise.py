@@ -9,6 +9,7 @@ from npusim.frontends.onnx.builder import NodeBuilder
 from npusim.frontends.onnx.converters.common import as_float
 from npusim.frontends.onnx.registry import converts
 from npusim.ir import BOOL, I32, DType, Value, require
+from npusim.ops.folding import is_filled
 from npusim.ops.idioms import floor_remainder
 from npusim.ops.layout import as_scalar, broadcast
 
@@ -114,9 +115,10 @@ def clip(
 
 @converts("Where")
 def where(b: NodeBuilder, condition: Value, x: Value, y: Value) -> Value:
-    chosen, known = b.select(condition, x, y), condition.small()
-    if known is not None and known.all() == known.any():  # as in a guard that a fixed mask never trips
-        return broadcast(b, x if known.any() else y, chosen.shape)
+    chosen = b.select(condition, x, y)
+    for holds, taken in ((True, x), (False, y)):
+        if is_filled(condition, holds):  # as in a guard that a fixed mask never trips
+            return broadcast(b, taken, chosen.shape)
     return chosen
 
 
