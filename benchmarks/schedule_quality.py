@@ -2,13 +2,27 @@
 
 import argparse
 import random
+from math import ceil
 
 from npusim.schedule import schedule
 from npusim.target import flatten, load_target
 from npusim.timing import time_program
 from tests.schedule.exhaustive import fewest_cycles
-from tests.schedule.workloads import ONE_OP, build
+from tests.schedule.workloads import ONE_OP, build, classifier, decoder, network, perceptron
 from tests.timing.toy import linear
+
+MECHANISMS = {
+    "cores": [1, 2, 6, 11, 16],
+    "scratchpad.direct": [False, True],
+    "scratchpad.resident_share": [0, 0.5, 0.9],
+    "shared.bytes": [0, 0, 2**20],
+    "shared.bytes_per_cycle": [256],
+    "dma.multicast": [False, True],
+    "policy.concat_in_place": [False, True],
+    "policy.overlap_ops": [False, True],
+    "policy.prefetch_ops": [1, 8],
+    "policy.stripes": [False, True],
+}
 
 
 def drawn_target(draw, array, scratchpad):
@@ -41,10 +55,19 @@ def against_plans_in_whole_blocks(draw):
 
 
 def with_more_hardware(draw):
-    target = drawn_target(draw, [4, 16], range(4096, 65536))
-    graph = build(draw.choice(ONE_OP), lambda most: draw.randint(1, most))
-    key = draw.choice(["dram.bytes_per_second", "scratchpad.bytes"])
-    better = load_target(target, {key: int(flatten(target)[key] * draw.choice([1.1, 1.5, 2, 16]))})
+    if draw.random() < 0.5:
+        kind, target = (
+            draw.choice([*ONE_OP, network, decoder]),
+            drawn_target(draw, [4, 16], range(4096, 65536)),
+        )
+    else:
+        sizes = [int(2 ** (power / 4)) for power in range(64, 88)]
+        kind, target = draw.choice([perceptron, classifier]), drawn_target(draw, [16, 32], sizes)
+    if draw.random() < 0.5:
+        target = load_target(target, {key: draw.choice(values) for key, values in MECHANISMS.items()})
+    graph = build(kind, lambda most: draw.randint(1, most))
+    key = draw.choice(["cores", "dram.bytes_per_second", "scratchpad.bytes"])
+    better = load_target(target, {key: ceil(flatten(target)[key] * draw.choice([1.1, 1.3, 1.5, 2]))})
     return time_program(schedule(graph, better)).cycles / time_program(schedule(graph, target)).cycles
 
 

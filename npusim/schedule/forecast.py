@@ -55,7 +55,9 @@ def with_head_start(option: Option, ahead: Count) -> tuple[Count, Count]:
     """The cycles, and for how long before the end the bus is idle, if fetching begins `ahead` of the rest."""
     _, _, cold, warm, busy, spare = option
     cycles = larger(cold - ahead, warm)
-    return cycles, larger(smaller(spare, cycles + ahead - busy), 0)
+    # A head start that the buffers cannot take up is lost, unless they hold all the weights.
+    used = larger(cold - cycles, ahead * (spare == inf))
+    return cycles, larger(smaller(spare, cycles + used - busy), 0)
 
 
 class _Node(NamedTuple):

@@ -6,7 +6,7 @@ comparisons look at cycles first, so the breakdown of the final time comes for f
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from npusim.errors import NpusimError
@@ -57,6 +57,18 @@ class Repeat(NamedTuple):
     body: "Sequence[Event | Repeat]"
 
 
+def unfolded(
+    body: Sequence[Event | Repeat], wanted: Callable[[Event], bool] = lambda event: True
+) -> Iterator[Event]:
+    """The wanted events, in the order of their issue."""
+    for item in body:
+        if isinstance(item, Event):
+            yield from [item] * wanted(item)
+        elif next(unfolded(item.body, wanted), None):
+            for _ in range(item.times):
+                yield from unfolded(item.body, wanted)
+
+
 class Clock:
     """When each resource is next free, and when each token was sent."""
 
@@ -65,6 +77,22 @@ class Clock:
         self.gates, self.done = gates, list(free)
         self.tokens = [deque([0] * count) for count in tokens]
         self.events = 0
+        self.fetched: deque[int] = deque()
+        """For each of the next events of the `fetch` queue, the work that it has done ahead of its turn."""
+
+    def fetch_ahead(self, events: Iterable[Event], until: int) -> None:
+        """Give the first fetches the bus until the other queues start.
+
+        Otherwise they would wait in program order behind a load that cannot begin yet.
+        """
+        for event in events:
+            free = max(self.done[resource] for resource in (0, *event.holds))
+            begin = max(self.gates[0] + event.latency, self.done[0] + event.gap, free)
+            if (cycles := min(cycles_of(event.work), cycles_of(until) - cycles_of(begin))) <= 0:
+                break
+            self.fetched.append(cycles * TICK["dma"])
+            for resource in (0, *event.holds):
+                self.done[resource] = begin + self.fetched[-1]
 
     def run(self, body: Sequence[Event | Repeat]) -> None:
         for item in body:
@@ -78,6 +106,8 @@ class Clock:
         queue, waits, signals, latency, gap, work, holds, lender, loan, command = event
         done = self.done
         ready = self.gates[queue]
+        if self.fetched and not queue:
+            work, gap = work - self.fetched.popleft(), 0
         for token in waits:
             if not self.tokens[token]:
                 raise NpusimError(f"deadlock: `{command}` waits for a token that nothing before it sends")
@@ -146,7 +176,7 @@ class Clock:
             self.run(loop.body)
 
     def _state(self) -> list[int]:
-        return self.done + [time for token in self.tokens for time in token]
+        return self.done + [time for token in (*self.tokens, self.fetched) for time in token]
 
     def _restore(self, state: list[int]) -> None:
         times = iter(state)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
+from itertools import islice
 from math import prod
 from typing import NamedTuple
 
@@ -10,10 +11,12 @@ from npusim.ir import Value
 from npusim.target.memories import constant_memory
 from npusim.tiles import QUEUES, Command, Loop, Routine
 from npusim.tiles.tasks import Task
-from npusim.timing.clock import RESOURCES, TICK, Clock, Event, Repeat, causes_of, cycles_of
+from npusim.timing.clock import RESOURCES, TICK, Clock, Event, Repeat, causes_of, cycles_of, unfolded
 from npusim.timing.costs import ENGINE_USAGE, Boxes, CommandCost, CostModel
 from npusim.timing.engines import ShapeOf
 from npusim.timing.rounds import Rounds, Team
+
+_MAX_AHEAD = 32  # fetches that may pass the loads before them
 
 
 class Lead(NamedTuple):
@@ -79,7 +82,21 @@ class Timer:
                 origin - lead.fetch
             )
         gates, free = ([cycles * TICK["launch"] for cycles in times] for times in (gates, free))
-        return Clock(list(self.routine.tokens.values()), gates, free)
+        clock = Clock(list(self.routine.tokens.values()), gates, free)
+        if lead.fetch is not None:
+            clock.fetch_ahead(self._first_fetches, gates[1])
+        return clock
+
+    @cached_property
+    def _first_fetches(self) -> list[Event]:
+        """Those that find a free slot without waiting for any other queue."""
+        tokens, found = Counter(dict(enumerate(self.routine.tokens.values()))), []
+        for event in islice(unfolded(self.events, lambda event: event.queue == 0), _MAX_AHEAD):
+            tokens.subtract(event.waits)
+            if any(tokens[token] < 0 for token in event.waits):
+                break
+            found.append(event)
+        return found
 
     def time(self, lead: Lead = NO_LEAD) -> StepTime:
         if lead not in self._times:

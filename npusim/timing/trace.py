@@ -1,12 +1,12 @@
 """A timeline of bounded size, in the JSON trace format that Perfetto opens."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import accumulate, islice
 from math import inf, nextafter
 from typing import Any
 
 from npusim.tiles import QUEUES, Command, TileProgram
-from npusim.timing.clock import Event, Repeat, cycles_of
+from npusim.timing.clock import cycles_of, unfolded
 from npusim.timing.timeline import Timed, Timeline
 
 FORMAT = 1
@@ -28,7 +28,7 @@ def trace(
     steps, timings = program.steps, list(Timeline(program).run(extents))
     starts = [0, *accumulate(timed.time.cycles for timed in timings)]
     merged = max(1, -(-len(steps) // max_slices))
-    quota = max_slices // max(1, len(steps)) - len(_TRACKS)
+    quota = max_slices // max(1, len(steps)) - len(_TRACKS) - 1
     slices: list[_Slice] = []
     for index in range(0, len(steps), merged):
         stop = min(index + merged, len(steps))
@@ -62,21 +62,15 @@ def _microseconds(nanoseconds: int) -> float:
 def _instructions(timed: Timed, start: int, quota: int) -> Iterator[_Slice]:
     events, origin = timed.timer.events, start - timed.lead.longest
     clock, whole = timed.timer.clock(timed.lead), timed.timer.clock(timed.lead)
-    for event in islice(_unfolded(events), quota):
+    if clock.fetched:
+        until = origin + cycles_of(clock.done[0])
+        yield "fetch", "fetch ahead", until - cycles_of(sum(clock.fetched)), until
+    for event in islice(unfolded(events), quota):
         begin, end = map(cycles_of, clock.issue(event))
         if end > begin:
             yield QUEUES[event.queue], str(Command(*event.command[:2])), origin + begin, origin + end
     whole.run(events)
-    drawn = sum(1 for _ in islice(_unfolded(events), quota + 1)) <= quota
+    drawn = sum(1 for _ in islice(unfolded(events), quota + 1)) <= quota
     for queue, shown, done in zip(QUEUES, map(cycles_of, clock.done), map(cycles_of, whole.done)):
         if done > shown and not drawn:
             yield queue, "further instructions and waits", origin + shown, origin + done
-
-
-def _unfolded(body: Sequence[Event | Repeat]) -> Iterator[Event]:
-    for item in body:
-        if isinstance(item, Event):
-            yield item
-        else:
-            for _ in range(item.times if item.body else 0):
-                yield from _unfolded(item.body)

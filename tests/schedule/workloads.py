@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from npusim.ir import F16, F32, I8, I32, Builder, Extent
 from npusim.quant import INT4, INT8, Format, quantise
+from tests.timing.toy import weights
 
 RANDOM = np.random.default_rng
 
@@ -157,6 +158,36 @@ def movement(b, size):
     joined = b.concat(b.neg(x), b.broadcast(b.cast(b.iota(size=columns), to=F32), shape=(2, columns)), axis=0)
     backwards = b.slice(joined, starts=(rows, 0), sizes=(rows, columns), steps=(-1, 1))
     return [b.transpose(b.mul(backwards, x), perm=(1, 0)), *b.emit("sort", [joined], {}).results]
+
+
+def perceptron(b, size):
+    """A model of some size, for timing alone."""
+    x = b.input("x", (8 * size(32), 16 * size(64)), F16)
+    for _ in range(1 + size(4)):
+        y = b.matmul(x, weights(b, (x.shape[1], 16 * size(64))))
+        y = [b.relu, b.gelu, b.softmax, b.layer_norm][size(4) - 1](y)
+        x = b.add(x, b.matmul(y, weights(b, (y.shape[1], x.shape[1])))) if size(2) == 1 else y
+    return [x]
+
+
+def classifier(b, size):
+    """Likewise, of convolutions."""
+    x = b.input("x", (1, 8, *[8 * size(10)] * 2), F16)
+
+    def conv(x, filters, taps, stride=1, groups=1):
+        place = {"strides": (stride,) * 2, "pads": (taps // 2,) * 4, "dilations": (1, 1), "groups": groups}
+        w = weights(b, (filters, x.shape[1] // groups, taps, taps))
+        return fuse(b, [x, w], lambda b, x, w: b.relu(b.conv(x, w, **place)))[0]
+
+    blocks = [
+        lambda x, filters: conv(x, filters, 3, size(2)),
+        lambda x, filters: conv(x, filters, 1),
+        lambda x, filters: b.add(x, conv(conv(x, filters, 3), x.shape[1], 1)),
+        lambda x, filters: conv(x, x.shape[1], 3, groups=x.shape[1]),
+    ]
+    for _ in range(1 + size(4)):
+        x = blocks[size(4) - 1](x, 8 * size(16))
+    return [x]
 
 
 ONE_OP = (matmul, batched_matmul, integer_matmul, quantised_linear, gated_linear, add_norm, attention)

@@ -231,3 +231,10 @@ def test_the_largest_input_that_fits_is_on_chip_before_the_run(shared, kept):
     pins = {"*": {"tile": {"m": 32, "n": 64, "k": 64}}}
     (op,) = estimate(graph, toy(shared__bytes=shared, policy__prefetch_input=True), pins).ops
     assert (op.onchip_bytes, op.dram_bytes) == (kept, 4096 + 8192 + 4096 - kept)
+
+
+def test_early_weights_do_not_wait_behind_a_load_that_cannot_begin():
+    pins = {"*": {"tile": {"m": 64, "n": 32, "k": 64}, "buffers": 2, "resident": False}}
+    target = toy(launch_cycles=1000, scratchpad__bytes=2**17, matrix__arrays=64)
+    _, second = estimate(chain(2), target, pins).ops
+    assert second.cycles == 1000 + (10 + 8192 // 16) + (16 + 8 + 30) + 2 * (10 + 4096 // 16)

@@ -1,10 +1,13 @@
 """What must hold for every graph on every target."""
 
 from collections import defaultdict
+from math import ceil
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from npusim.ir import F16, Builder, Extent
 from npusim.schedule import schedule
 from npusim.target import flatten, load_target
 from npusim.target.strategies import targets
@@ -14,7 +17,8 @@ from npusim.timing.clock import RESOURCES, TICK, Clock, Event, Repeat, cycles_of
 from npusim.timing.costs import CostModel
 from npusim.timing.events import Timer, make_event
 from npusim.timing.timeline import Progress
-from tests.schedule.workloads import ONE_OP, short_extents, workloads
+from tests.schedule.workloads import ONE_OP, decoder, network, short_extents, workloads
+from tests.timing.toy import estimate, weights
 
 
 def positions(body, outer=()):
@@ -113,12 +117,25 @@ def test_engines_keep_to_their_floors_and_the_parts_add_up(graph, target):
 
 @settings(max_examples=25)
 @given(
-    workloads(ONE_OP),
+    workloads((*ONE_OP, network, decoder)),
     targets(),
-    st.sampled_from(["dram.bytes_per_second", "scratchpad.bytes"]),
-    st.sampled_from([1.1, 1.5, 2, 16]),
+    st.sampled_from(["cores", "dram.bytes_per_second", "scratchpad.bytes"]),
+    st.sampled_from([1.1, 1.5, 2]),
 )
-def test_more_bandwidth_or_scratchpad_is_never_more_than_2_percent_slower(graph, target, key, factor):
-    better = load_target(target, {key: int(flatten(target)[key] * factor)})
+def test_more_hardware_is_never_more_than_2_percent_slower(graph, target, key, factor):
+    better = load_target(target, {key: ceil(flatten(target)[key] * factor)})
     before, after = (time_program(schedule(graph, chip)).cycles for chip in (target, better))
     assert after <= 1.02 * before
+
+
+@pytest.mark.parametrize(
+    ("target", "keys", "cores"),
+    [("intel-npu4", {}, (11, 12)), ("generic", {"scratchpad.bytes": 2**19}, (16, 32))],
+)
+def test_more_cores_do_not_slow_a_decoder_block(target, keys, cores):
+    b = Builder()
+    x = b.rms_norm(b.input("x", (Extent(1024, "tokens"), 4096), F16))
+    gate, up = (b.matmul(x, weights(b, (4096, 14336))) for _ in range(2))
+    graph = b.build({"y": b.add(x, b.matmul(b.swiglu(gate, up), weights(b, (14336, 4096))))})
+    fewer, more = (estimate(graph, load_target(target, keys | {"cores": count})).cycles for count in cores)
+    assert more <= 1.02 * fewer
