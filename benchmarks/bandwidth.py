@@ -14,7 +14,7 @@ _TURN_BYTES = 1 << 29  # Enough that starting the threads does not count.
 
 
 @emitted
-def _read(e: Emitter, chunk: Val, scratch: Val, start: Val, length: Val, streams: Val) -> None:
+def _read(e: Emitter, start: Val, length: Val, streams: Val) -> None:
     for at in e.range(0, length, 64):
         for stream in e.range(streams):
             line = e.pointer(start, U8) + (stream * length + at)

@@ -9,7 +9,7 @@ from npusim.errors import NpusimError, suggest
 from npusim.ir import Array, Data, DType, Extent, Graph, TensorType
 from npusim.kernels import driver
 from npusim.quant import Quantised
-from npusim.runtime.planning.arguments import Formula, Slot
+from npusim.runtime.planning.arguments import Formula, Placeholder
 
 # A call is given each array's `id`, and the driver reads the data pointer that follows the object's header,
 # as NumPy's C API does. Asking Python for it would take longer than a small run.
@@ -38,7 +38,7 @@ class Port:
         self.name, self.type, self.is_state = name, type, is_state
         self._types = type.parts
         self.layouts = [(part.capacity, part.dtype.numpy) for part in self._types]
-        self.slots = [Slot() for _ in self._types]
+        self.slots = [Placeholder() for _ in self._types]
         self.addresses = [Formula(driver.LOAD, slot, _DATA_OFFSET) for slot in self.slots]
         self.is_plain = not type.quantised
         self.is_simple = self.is_plain and not any(isinstance(size, Extent) for size in type.shape)

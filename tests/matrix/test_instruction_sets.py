@@ -52,7 +52,7 @@ def test_each_isa_gives_the_bits_of_the_portable_one(isa):
             "ymm",
             {
                 "quantised_matmul(4, none, 32, run)": ("vpmaddubsw", 4 * 2 * 8),
-                "segmented_matmul": ("vpmaddubsw", 6 * 2),
+                "segmented_matmul()": ("vpmaddubsw", 6 * 2),
                 "float_matmul(f32, f32)": ("vfmadd231ps", 6 * 2 * 4),
             },
         ),

@@ -10,7 +10,7 @@ from npusim.kernels.isa.portable import PORTABLE
 
 
 def convert(values, source, target, dtype, portable):
-    def kernel(e: Emitter, chunk: Val, scratch: Val, x: Val, y: Val, length: Val) -> None:
+    def kernel(e: Emitter, x: Val, y: Val, length: Val) -> None:
         e = Emitter(e.builder, PORTABLE) if portable else e
         for i in e.range(0, length, e.lanes):
             part = (e.pointer(x, source) + i).load(e.lanes, length - i)
@@ -44,7 +44,7 @@ def test_every_half_and_every_tie_converts_as_numpy_does(kind, dtype, portable):
 
 @pytest.mark.parametrize("side", [4, 8, 16])
 def test_transpose(side):
-    def kernel(e: Emitter, chunk: Val, scratch: Val, square: Val) -> None:
+    def kernel(e: Emitter, square: Val) -> None:
         rows = [e.pointer(square, I32) + i * side for i in range(side)]
         for row, column in zip(rows, transpose([row.load(side) for row in rows])):
             row.store(column)

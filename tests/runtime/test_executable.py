@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 from npusim.errors import NpusimError
 from npusim.ir import F32, I32, Builder, Extent, Source, TensorType
 from npusim.kernels.codegen.jit import Kernel, all_kernels
-from npusim.kernels.isa import current_isa
 from npusim.runtime import Executable
 from npusim.runtime.execution.arena import allocate
-from npusim.runtime.planning.arguments import Buffer
+from npusim.runtime.planning.arguments import Allocation
 from npusim.testing import assert_agrees
 from npusim.testing.strategies import KINDS, graphs
 
@@ -29,7 +28,7 @@ def test_drawn_graphs_stay_within_their_bounds(graph):
 def test_warm_knows_every_kernel():
     listed = all_kernels()
     ours = [x for x in gc.get_objects() if type(x) is Kernel and x._function.__module__.startswith("npusim.")]
-    assert {kernel for kernel in ours if kernel.isa in (None, current_isa())} <= set(listed)
+    assert set(ours) <= set(listed)
     assert len({kernel.key for kernel in listed}) == len(listed) > 200
 
 
@@ -124,7 +123,7 @@ def test_constant_expressions_leave_the_plan_and_elementwise_ops_fuse():
 def test_buffers_that_live_at_once_never_overlap(requests):
     buffers = []
     for size, first, life in requests:
-        buffers.append(buffer := Buffer(size))
+        buffers.append(buffer := Allocation(size))
         buffer.first, buffer.last = first, first + life
     offsets, total = allocate(buffers)
     for index, a in enumerate(buffers):

@@ -43,7 +43,7 @@ from npusim.kernels.rows.indexing import gather
 
 table, out, index = np.array([5, 6, 7]), np.zeros(1, np.int64), np.array([2])
 axes, starts = np.array([1, 0, 0, 0]), np.array([array.ctypes.data for array in (table, index, out)])
-gather("i64").run(1, bounds=(3, 0, 0), nest=(1, axes.ctypes.data, starts.ctypes.data), share=(1, 1), stride=8, run=8)
+gather("i64").run(1, bounds=(3, 0, 0), rows=((1, axes.ctypes.data, starts.ctypes.data), (1, 1)), stride=8, run=8)
 print(out[0], "compiled" if "numba" in sys.modules else "loaded")
 """
 

@@ -13,18 +13,38 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from llvmlite import ir
 
-from npusim.kernels.codegen.vector import I32, I64, U8, Code, Kind, Operand, Val
+from npusim.kernels.codegen.vector import I32, I64, MASK, U8, Code, Kind, Operand, Val
+
+if TYPE_CHECKING:
+    from npusim.kernels.isa.portable import Isa
 
 Index = Val | int
 T = TypeVar("T")
 
 
 class Emitter(Code):
-    """Loops, branches, variables and pointers."""
+    """Loops, branches, variables and pointers, within one call of a kernel."""
+
+    def __init__(self, builder: Any, isa: Isa, chunk: Any, scratch: Any) -> None:
+        super().__init__(builder, isa)
+        self.chunk, self.scratch = Val(self, chunk, I64), Val(self, scratch, I64)
+
+    def call_at(self, address: Val, *arguments: Val, returns: Kind | None = None) -> Any:
+        """Calls a C function, such as another kernel."""
+        signature = ir.FunctionType(
+            returns.llvm() if returns else ir.VoidType(), [x.ir.type for x in arguments]
+        )
+        function = self.builder.inttoptr(address.ir, signature.as_pointer())
+        result = self.builder.call(function, [x.ir for x in arguments])
+        return returns and Val(self, result, returns)
+
+    def pause(self) -> None:
+        """Tells the processor that this thread is spinning."""
+        self.builder.asm(ir.FunctionType(ir.VoidType(), []), self.isa.spin_hint, "", [], side_effect=True)
 
     @property
     def lanes(self) -> int:
@@ -60,11 +80,14 @@ class Emitter(Code):
         """A loop of the kernel, counting upwards. Its Python body runs once, and must not break."""
         first, end = self.index(0 if stop is None else start), self.index(start if stop is None else stop)
         counter = self.var(first)
-        with self.when(first < end):
-            for _ in self.repeat(lambda: counter < end):
-                current = counter.get()
-                yield current
-                counter.set(current + step)
+        for _ in self.while_(lambda: counter < end):
+            current = counter.get()
+            yield current
+            counter.set(current + step)
+
+    def while_(self, condition: Callable[[], Val]) -> Iterator[None]:
+        with self.when(condition()):
+            yield from self.repeat(condition)
 
     def repeat(self, condition: Callable[[], Val]) -> Iterator[None]:
         """A loop of the kernel that runs once, and then again for as long as `condition` holds."""
@@ -234,6 +257,22 @@ class Ptr:
     def touch(self) -> None:
         """Load this element, only to wait until its line is in the cache."""
         self.emitter.builder.load_atomic(self.ir, "monotonic", self.kind.bits // 8)
+
+    def acquire(self) -> Val:
+        """Reads a word, and sees all that its writer wrote before it."""
+        return Val(self.emitter, self.emitter.builder.load_atomic(self.ir, "acquire", 8), self.kind)
+
+    def release(self, value: Val) -> None:
+        """Writes a word, after all earlier writes."""
+        self.emitter.builder.store_atomic(value.ir, self.ir, "release", 8)
+
+    def increase(self, amount: Val) -> None:
+        self.emitter.builder.atomic_rmw("add", self.ir, amount.ir, "acq_rel")
+
+    def exchange(self, old: Val, new: Val) -> Val:
+        """Stores `new` if the word still holds `old`, and gives whether it did."""
+        outcome = self.emitter.builder.cmpxchg(self.ir, old.ir, new.ir, "acq_rel", "acquire")
+        return Val(self.emitter, self.emitter.builder.extract_value(outcome, 1), MASK)
 
     def prefetch(self) -> None:
         """Start to bring this line into the cache. Any address is safe."""

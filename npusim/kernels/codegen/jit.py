@@ -1,20 +1,15 @@
 """The decorators that kernels are written with. Each waits for first use before it compiles.
 
-Vector code is `emitted` through the layer in `simd`. Scalar code may be a plain Numba `kernel`:
+A kernel is one Numba intrinsic, which a Python function writes through an `Emitter`:
 
     @emitted
-    def scale(e: Emitter, chunk: Val, scratch: Val, x: Val, factor: Float) -> None:
-        line = e.pointer(x, F32) + chunk * 16
+    def scale(e: Emitter, x: Val, factor: Float) -> None:
+        line = e.pointer(x, F32) + e.chunk * 16
         line.store(line.load(16) * factor)
 
-    @kernel
-    def count(chunk: int, scratch: int, totals: int) -> None:
-        as_i64(totals)[chunk] += 1
-
-Both have the C signature `void(int64 *arguments, int64 chunk, int64 scratch)`. The parameters after
-`scratch` are read from `arguments`, one word each: a count, an address, or a float32 in the low half. One
-that is annotated with a NamedTuple takes a word for each field. `scratch` is the address of memory
-private to the calling thread.
+All have the C signature `void(int64 *arguments, int64 chunk, int64 scratch)`. Each parameter is one word of
+`arguments`: a count, an address, or a float32 in the low half. One that is annotated with a NamedTuple takes a
+word for each field. `scratch` is the address of memory private to the calling thread.
 """
 
 import ctypes
@@ -26,24 +21,19 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache, wraps
-from typing import Annotated, Any, Literal, ParamSpec, TypeAlias, TypeVar, cast, get_type_hints, overload
+from typing import Annotated, Any, ParamSpec, TypeAlias, cast, get_type_hints
 
 import llvmlite.binding as llvm
-from llvmlite import ir
 
 from npusim.forking import delaying_forks
 from npusim.kernels.codegen import cache
 from npusim.kernels.codegen.emitter import Emitter
 from npusim.kernels.codegen.vector import F32, I32, I64, Val
 from npusim.kernels.isa import current_isa, host
-from npusim.kernels.isa.portable import Isa
 
 P = ParamSpec("P")
-R = TypeVar("R")
 Function = Callable[..., Any]
 Float: TypeAlias = Annotated[Val, "f32"]
-
-_Returns: TypeAlias = Literal["word", "pointer"]
 
 _ENTRY = "npusim_kernel"
 _C_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
@@ -55,20 +45,18 @@ _loading = threading.RLock()
 class Kernel:
     """A function with the common C signature."""
 
-    def __init__(self, function: Function, emits: bool) -> None:
+    def __init__(self, function: Function) -> None:
         self.name = function.__name__
-        self._function, self._emits = function, emits
-        self._address = 0
-        self.isa: Isa | None = None  # if it is for just one
+        self._function, self._address = function, 0
         if "<locals>" not in function.__qualname__:  # A nested kernel is listed by its `variants`.
             _families.append(lambda: iter([self]))
 
     @cached_property
     def _parameters(self) -> dict[str, Any]:
         declared = list(inspect.signature(self._function, eval_str=True).parameters.values())
-        return {parameter.name: parameter.annotation for parameter in declared[2 + self._emits :]}
+        return {parameter.name: parameter.annotation for parameter in declared[1:]}
 
-    def words(self, arguments: Mapping[str, Any]) -> list[Any]:
+    def pack(self, arguments: Mapping[str, Any]) -> list[Any]:
         """Named arguments in the order and form in which the kernel reads them."""
         if arguments.keys() != self._parameters.keys():
             raise TypeError(f"{self.name} takes {list(self._parameters)}, not {list(arguments)}")
@@ -91,7 +79,7 @@ class Kernel:
 
     def run(self, chunks: int, scratch: int = 0, **arguments: Any) -> None:
         """Runs every chunk now, on this thread, with `scratch` bytes to work in."""
-        words = self.words(arguments)
+        words = self.pack(arguments)
         packed = struct.pack(f"{len(words)}q", *words)
         memory = ctypes.create_string_buffer(scratch + 128)
         entry = self.entry
@@ -107,19 +95,16 @@ class Kernel:
         if code is None:
             from npusim.kernels.codegen import compiler
 
-            if self._emits:
-                code = compiler.compile_emitter(self._emit, _ENTRY)
-            else:
-                code = compiler.compile_function(self._function, len(self._parameters), _ENTRY)
+            code = compiler.compile_kernel(self._emit, _ENTRY)
             cache.write(self.key, code)
         return code
 
     def _emit(self, builder: Any, arguments: Any, chunk: Any, scratch: Any) -> None:
-        e = Emitter(builder, current_isa())
+        e = Emitter(builder, current_isa(), chunk, scratch)
         table = e.pointer(Val(e, arguments, I64), I64)
         words = (table[index] for index in itertools.count())
         values = [_unpack(words, kind) for kind in self._parameters.values()]
-        self._function(e, Val(e, chunk, I64), Val(e, scratch, I64), *values)
+        self._function(e, *values)
 
 
 @lru_cache
@@ -140,24 +125,7 @@ def _unpack(words: Iterator[Val], kind: Any) -> Any:
     return next(words).to(I32).bitcast(F32) if kind is Float else next(words)
 
 
-def emitted(function: Callable[..., None]) -> Kernel:
-    """A kernel whose body is one Numba intrinsic, which `function` writes through an `Emitter`."""
-    return Kernel(function, emits=True)
-
-
-def kernel(function: Callable[..., None]) -> Kernel:
-    """A kernel in plain Numba. All its parameters are integers."""
-    return Kernel(function, emits=False)
-
-
-def only_for(isa: Isa) -> Callable[[Kernel], Kernel]:
-    """Marks a kernel that other instruction sets neither need nor can compile."""
-
-    def mark(made: Kernel) -> Kernel:
-        made.isa = isa
-        return made
-
-    return mark
+emitted = Kernel
 
 
 def variants(
@@ -191,47 +159,7 @@ def variants(
 
 def all_kernels() -> list[Kernel]:
     """Every kernel and variant that this host may run, of the modules imported so far."""
-    return [made for family in _families for made in family() if made.isa in (None, current_isa())]
-
-
-class _Callee:
-    """Stands for a Numba object, which is made when Numba first asks for its type."""
-
-    def __init__(self, function: Function, maker: str, *options: Any) -> None:
-        self._function, self._maker, self._options = function, maker, options
-
-    @cached_property
-    def _numba_type_(self) -> Any:
-        from npusim.kernels.codegen import compiler
-
-        # Kept, since Numba's types refer to it only weakly.
-        self._made = getattr(compiler, self._maker)(self._function, *self._options)
-        return compiler.type_of(self._made)
-
-    def __call__(self, *args: Any) -> Any:
-        raise TypeError(f"{self._function.__name__} can only be called from a kernel")
-
-
-def helper(function: Callable[P, R]) -> Callable[P, R]:
-    """A Numba function of integers, for plain kernels to call."""
-    return cast(Callable[P, R], _Callee(function, "make_helper"))
-
-
-@overload
-def intrinsic(emit: Function, /) -> Function: ...
-@overload
-def intrinsic(*, returns: _Returns) -> Callable[[Function], Function]: ...
-def intrinsic(emit: Function | None = None, /, *, returns: _Returns | None = None) -> Function:
-    """Code that `emit(builder, *words)` writes in LLVM IR, in place of each call."""
-    if emit is None:
-        return lambda emit: _Callee(emit, "make_intrinsic", returns)
-    return _Callee(emit, "make_intrinsic", None)
-
-
-def emit_call(builder: Any, code: Any, arguments: Any, chunk: Any, scratch: Any) -> None:
-    """Writes a call of the kernel at the address `code`."""
-    signature = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 3)
-    builder.call(builder.inttoptr(code, signature.as_pointer()), [arguments, chunk, scratch])
+    return [made for family in _families for made in family()]
 
 
 def _link(code: bytes) -> Any:

@@ -48,6 +48,17 @@ class Share(NamedTuple):
         return chunk // count, self.of(chunk % count)
 
 
+class Walk(NamedTuple):
+    """A nest whose positions are cut into chunks."""
+
+    nest: Nest
+    share: Share
+
+    def each(self, e: Emitter, tensors: int, chunk: Val | None = None) -> Iterator[list[Val]]:
+        """A loop over the positions of a chunk, by default the kernel's, that gives the address of each tensor."""
+        return self.nest.walk(e, tensors, *self.share.of(e.chunk if chunk is None else chunk))
+
+
 def bands(e: Emitter, size: Val, first: Index, end: Index) -> Iterator[tuple[Val, Val, Val]]:
     """Cuts flat positions at the multiples of `size`. Gives each band's number and its range within."""
     first, end = e.index(first), e.index(end)

@@ -22,9 +22,9 @@ SIZES = (1, 2, 4, 8)
 _BAND = 96  # rows that share the loaded parameters, and whose lines stay in the first-level cache meanwhile
 
 
-def _open(e: Emitter, frame: Val, places: Val, count: int) -> tuple[Val, Val, list[Strided]]:
+def _open(e: Emitter, places: Val, count: int) -> tuple[Val, Val, list[Strided]]:
     """The rows and columns of the block, and the result followed by the operands."""
-    words = e.pointer(frame, I64)
+    words = e.pointer(e.chunk, I64)
     entries = (words + (FRAME_HEADER_WORDS + e.pointer(places, I64)[i] * 3) for i in range(count))
     return words[0], words[1], [Strided(entry[0], entry[1], entry[2]) for entry in entries]
 
@@ -112,8 +112,8 @@ def instruction(term: Term) -> Kernel:
     """Its result shares no memory with its operands."""
 
     @emitted
-    def run(e: Emitter, frame: Val, scratch: Val, places: Val) -> None:
-        rows, columns, blocks = _open(e, frame, places, 1 + len(term.operands))
+    def run(e: Emitter, places: Val) -> None:
+        rows, columns, blocks = _open(e, places, 1 + len(term.operands))
         (_with_parameters if has_parameters(term) else _along_rows)(e, term, rows, columns, *blocks)
 
     return run
@@ -122,8 +122,8 @@ def instruction(term: Term) -> Kernel:
 @variants(size=SIZES)
 def copy(size: int) -> Kernel:
     @emitted
-    def run(e: Emitter, frame: Val, scratch: Val, places: Val) -> None:
-        rows, columns, (target, source) = _open(e, frame, places, 2)
+    def run(e: Emitter, places: Val) -> None:
+        rows, columns, (target, source) = _open(e, places, 2)
         copy_block(e, target, source, rows, columns, KINDS[f"u{8 * size}"])
 
     return run

@@ -7,7 +7,7 @@ Its frame and registers lie just below the thread's scratch, so a kernel that ca
 from typing import NamedTuple
 
 from npusim.kernels.codegen.emitter import Emitter, Index, Ptr
-from npusim.kernels.codegen.jit import emit_call, emitted
+from npusim.kernels.codegen.jit import emitted
 from npusim.kernels.codegen.nest import Share, bands
 from npusim.kernels.codegen.vector import I64, U8, Val
 
@@ -30,12 +30,7 @@ class RegionArguments(NamedTuple):
     frame_offset: Val  # How far below the scratch the frame starts.
 
 
-def call(e: Emitter, code: Val, arguments: Val, chunk: Val, scratch: Val) -> None:
-    """Calls the kernel at the address `code`."""
-    emit_call(e.builder, code.ir, arguments.ir, chunk.ir, scratch.ir)
-
-
-def set_stream(frame: Ptr, place: Index, address: Val, stride: Index, step: Index) -> None:
+def set_place(frame: Ptr, place: Index, address: Val, stride: Index, step: Index) -> None:
     words = frame + FRAME_HEADER_WORDS + place * 3
     words[0], words[1], words[2] = address, stride, step
 
@@ -43,7 +38,6 @@ def set_stream(frame: Ptr, place: Index, address: Val, stride: Index, step: Inde
 def finish(
     e: Emitter,
     epilogue: Val,
-    scratch: Val,
     block: Ptr,
     stride: Index,
     row: Index,
@@ -58,30 +52,31 @@ def finish(
     request = e.stack(I64, 6)
     for index, word in enumerate((block.address, stride, row, rows, column, columns)):
         request[index] = e.index(word)
-    call(e, e.pointer(epilogue, I64)[0], epilogue + 8, request.address, scratch)
+    e.call_at(e.pointer(epilogue, I64)[0], epilogue + 8, request.address, e.scratch)
 
 
 @emitted
-def run_region(e: Emitter, request: Val, scratch: Val, region: RegionArguments) -> None:
-    block, block_stride, first, rows, column, columns = (e.pointer(request, I64)[i] for i in range(6))
-    frame, sizes = e.pointer(scratch - region.frame_offset, I64), e.pointer(region.sizes, I64)
+def run_region(e: Emitter, region: RegionArguments) -> None:
+    """Its chunk is the address of a request from `finish`."""
+    block, block_stride, first, rows, column, columns = (e.pointer(e.chunk, I64)[i] for i in range(6))
+    frame, sizes = e.pointer(e.scratch - region.frame_offset, I64), e.pointer(region.sizes, I64)
     with e.when((rows > 0) & (columns > 0)):
         width = columns.min(region.block_columns)
         padded = (width + 15) & -16
         height = region.block_size // padded
         for register in e.range(region.register_count):
             offset, size = (e.pointer(region.registers, I64)[register * 2 + i] for i in range(2))
-            set_stream(frame, region.tensor_count + 1 + register, frame.address + offset, padded * size, size)
+            set_place(frame, region.tensor_count + 1 + register, frame.address + offset, padded * size, size)
         for band, begin, end in bands(e, sizes[0], first, first + rows):
             for row in e.range(begin, end, height):
                 frame[0] = (end - row).min(height)
-                set_stream(frame, 0, block + (band * sizes[0] + row - first) * block_stride, block_stride, 4)
+                set_place(frame, 0, block + (band * sizes[0] + row - first) * block_stride, block_stride, 4)
                 _place_tensors(e, region, frame, band, row, column)
                 for done in e.range(0, columns, width):
                     frame[1] = (columns - done).min(width)
                     for index in e.range(region.instruction_count):
                         instruction = e.pointer(region.instructions, I64) + index * 2
-                        call(e, instruction[0], (instruction + 1).address, frame.address, scratch)
+                        e.call_at(instruction[0], (instruction + 1).address, frame.address, e.scratch)
                     for place in e.range(region.tensor_count + 1):
                         stream = frame + FRAME_HEADER_WORDS + place * 3
                         stream[0] = stream[0] + stream[2] * width
@@ -91,7 +86,7 @@ def _place_tensors(e: Emitter, region: RegionArguments, frame: Ptr, band: Val, r
     tensors, sizes = e.pointer(region.tensors, I64), e.pointer(region.sizes, I64)
     for index in e.range(region.tensor_count):
         tensor = tensors + index * (region.depth + 2)
-        set_stream(frame, index + 1, tensor[0] + column * tensor[1] + row * tensor[2], tensor[2], tensor[1])
+        set_place(frame, index + 1, tensor[0] + column * tensor[1] + row * tensor[2], tensor[2], tensor[1])
     rest = e.var(band)
     for axis in e.range(1, region.depth):
         position = rest % sizes[axis]
@@ -102,8 +97,8 @@ def _place_tensors(e: Emitter, region: RegionArguments, frame: Ptr, band: Val, r
 
 
 @emitted
-def elementwise(e: Emitter, chunk: Val, scratch: Val, region: Val, rows: Share, columns: Share) -> None:
+def elementwise(e: Emitter, region: Val, rows: Share, columns: Share) -> None:
     """A region that stands alone."""
-    band, (left, right) = columns.innermost(chunk)
+    band, (left, right) = columns.innermost(e.chunk)
     top, bottom = rows.of(band)
-    finish(e, region, scratch, e.pointer(scratch, U8), 0, top, bottom - top, left, right - left)
+    finish(e, region, e.pointer(e.scratch, U8), 0, top, bottom - top, left, right - left)

@@ -8,6 +8,7 @@ class Avx2(Isa):
     features = frozenset({"avx2", "fma", "f16c"})
     converts_f16 = True
     register_class = "v"
+    spin_hint = "pause"
     multiplies_bytes = False
     nibble_sums = I16
 

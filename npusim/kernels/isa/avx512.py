@@ -11,6 +11,7 @@ class Vnni(Isa):
     features = Avx2.features | {"avx512f", "avx512bw", "avx512vl", "avx512vnni"}
     converts_f16 = True
     register_class = "v"
+    spin_hint = "pause"
 
     def has_masks(self, kind: Kind) -> bool:
         return True

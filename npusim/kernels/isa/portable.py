@@ -19,6 +19,7 @@ class Isa:
     features: ClassVar[frozenset[str]] = frozenset()  # that the CPU must have, by LLVM's names
     converts_f16: ClassVar[bool] = False
     register_class: ClassVar[str] = ""  # of vectors, as a constraint of inline assembly
+    spin_hint: ClassVar[str] = ""  # in assembly
     multiplies_bytes: ClassVar[bool] = True  # exactly. Otherwise full bytes are widened to int16 first.
     nibble_sums: ClassVar[Kind] = I32  # what products of 4-bit codes are best added up in
 

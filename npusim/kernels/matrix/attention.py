@@ -16,7 +16,7 @@ from npusim.kernels.codegen.transpose import transpose
 from npusim.kernels.codegen.vector import F32, I8, I32, KINDS, U8, Kind, Val
 from npusim.kernels.elementwise.elementary import exp, tanh, weight
 from npusim.kernels.elementwise.regions import finish
-from npusim.kernels.matrix.blocks import LINE, Tile, row_ranges, tile_width
+from npusim.kernels.matrix.blocks import LINE, RegisterTile, row_ranges, tile_width
 from npusim.kernels.matrix.matmul_float import add_products
 from npusim.kernels.matrix.panels import STRIP, each_group, round_up
 
@@ -59,7 +59,7 @@ class Sight(NamedTuple):
         return (token + self.ahead).max(0).min(self.keys)
 
 
-class Workspace(NamedTuple):
+class Scratch(NamedTuple):
     """Where the parts of the scratch start, and the lengths of their rows, all in floats."""
 
     sums: Val
@@ -73,7 +73,7 @@ class Workspace(NamedTuple):
 
 
 def plan_workspace(rows: int, key_size: int, value_size: int, key_block: int) -> tuple[tuple[int, ...], int]:
-    """A `Workspace`, and its size in bytes. The queries come first, and the results reuse the scores."""
+    """A `Scratch`, and its size in bytes. The queries come first, and the results reuse the scores."""
     sums_stride = round_up(value_size, _COLUMNS)
     scores_stride = (
         round_up(max(key_block, value_size + 2), _KEYS) + LANES
@@ -103,20 +103,20 @@ class Attention(NamedTuple):
     softcap: Float
     mask_floor: Float  # NaN if the mask only adds
     raw: Val
-    workspace: Workspace
+    workspace: Scratch
     epilogue: Val
 
 
 @variants(cache=("f32", "f16", "bf16", "i8"), acc=("f32", "f16"))
 def attention(cache: str, acc: str) -> Kernel:
     @emitted
-    def attend(e: Emitter, chunk: Val, scratch: Val, job: Attention) -> None:
+    def attend(e: Emitter, job: Attention) -> None:
         pieces = job.tokens.ceil_div(job.chunk_tokens)
-        head = chunk // pieces
+        head = e.chunk // pieces
         for q, k, k_scales, v, v_scales, mask, start, row, column in job.heads.walk(e, 9, head, head + 1):
             keys = _Head(e, job.keys, KINDS[cache], k, k_scales)
             values = _Head(e, job.values, KINDS[cache], v, v_scales)
-            work = _Chunk(e, job, scratch, chunk % pieces * job.chunk_tokens, keys, values, KINDS[acc])
+            work = _Chunk(e, job, e.chunk % pieces * job.chunk_tokens, keys, values, KINDS[acc])
             work.begin(q, start)
             for first, end in work.key_blocks():
                 work.score(first, end)
@@ -152,7 +152,7 @@ class _Head(NamedTuple):
                 yield at, ragged
 
 
-class _Reader:
+class _CacheReader:
     """Fetches keys and values ahead of a chunk with few rows, which would otherwise wait for memory.
 
     It takes both at once, since two streams come faster than one. Loads set its pace: prefetches alone are
@@ -187,25 +187,18 @@ class _Chunk:
     """The rows of a chunk are its tokens' heads, with the head counting fastest."""
 
     def __init__(
-        self,
-        e: Emitter,
-        job: Attention,
-        scratch: Val,
-        first_token: Val,
-        keys: _Head,
-        values: _Head,
-        acc: Kind,
+        self, e: Emitter, job: Attention, first_token: Val, keys: _Head, values: _Head, acc: Kind
     ) -> None:
-        self.e, self.job, self.scratch, self.first_token = e, job, scratch, first_token
+        self.e, self.job, self.first_token = e, job, first_token
         self.keys, self.values, self.acc = keys, values, acc
         self.tokens = job.chunk_tokens.min(job.tokens - first_token)
         self.rows = self.tokens * job.sharing
-        self.queries = e.pointer(scratch, F32)
+        self.queries = e.pointer(e.scratch, F32)
         self.sums, self.peaks, self.totals, self.factors, self.staged, self.scores = (
             self.queries + offset for offset in job.workspace[:6]
         )
         self.sums_stride, self.scores_stride = job.workspace[6:]
-        self.reader = _Reader(keys, values, *self._seen(0, self.rows), wanted=self.rows <= _FEW_ROWS)
+        self.reader = _CacheReader(keys, values, *self._seen(0, self.rows), wanted=self.rows <= _FEW_ROWS)
 
     def _rounded(self, x: Val) -> Val:
         return x.to(self.acc).to(F32)
@@ -283,7 +276,7 @@ class _Chunk:
                 queries = [self.queries + (row + r) * size for r in range(height)]
                 for key in e.range(strip, stop.min(seen), vectors * e.lanes):
                     corner = self.scores + (row * self.scores_stride + key - first)
-                    tile = Tile(e, corner, self.scores_stride, height, vectors)
+                    tile = RegisterTile(e, corner, self.scores_stride, height, vectors)
                     sums = tile.zeros()
                     self._multiply(sums, queries, self.staged + (key - strip), width, size)
                     tile.store(sums)
@@ -379,7 +372,7 @@ class _Chunk:
             vectors = min(2 if count > 3 else STRIP, _COLUMNS // e.lanes)
             rows = [weights + ((row + r) * self.scores_stride + first) for r in range(count)]
             for at in e.range(0, (first < end).select(stride, 0), vectors * e.lanes):
-                tile = Tile(e, self.sums + (row * stride + at), stride, count, vectors)
+                tile = RegisterTile(e, self.sums + (row * stride + at), stride, count, vectors)
                 sums = tile.load()
                 self._multiply(sums, rows, lines + (first * step + at), step, end - first)
                 tile.store(sums)
@@ -407,6 +400,4 @@ class _Chunk:
             result[size], result[size + 1] = self.peaks[row], total
         columns = width * job.sharing
         row = first_row + self.first_token
-        finish(
-            e, job.epilogue, self.scratch, self.scores, columns * 4, row, self.tokens, first_column, columns
-        )
+        finish(e, job.epilogue, self.scores, columns * 4, row, self.tokens, first_column, columns)

@@ -21,7 +21,7 @@ LINE = 64  # bytes in a cache line
 ROUTE_WORDS = 3
 
 
-class Matrix(NamedTuple):
+class Footprint(NamedTuple):
     """Memory with an element for each result. Strides are in bytes, and all is 0 if there is none."""
 
     address: Val
@@ -43,15 +43,15 @@ class Product(NamedTuple):
     start: Val  # accumulators to resume from, or 0
     start_columns: Val
     epilogue: Val
-    stored: Matrix  # What the epilogue will write and read, which the tiles prefetch.
-    added: Matrix
+    stored: Footprint  # What the epilogue will write and read, which the tiles prefetch.
+    added: Footprint
     routes: (
         Val  # 0, or for each batch: the offset of its matrix, its first entry in the tables of rows, its rows
     )
     result_table: Val  # with routes: the row of the result for each entry
 
 
-class Tile(NamedTuple):
+class RegisterTile(NamedTuple):
     """`height` rows by `width` vectors of accumulators."""
 
     e: Emitter
@@ -83,7 +83,7 @@ class Tile(NamedTuple):
                 self.cell(r, v).store(total)
 
     @contextmanager
-    def close_by(self, written: Val) -> Iterator["Tile"]:
+    def close_by(self, written: Val) -> Iterator["RegisterTile"]:
         """A copy on the stack, where reaching it takes no registers. It is copied back afterwards."""
         stride = self.width * self.e.lanes
         copy = self._replace(
@@ -125,7 +125,7 @@ class Stack(NamedTuple):
 class Site(NamedTuple):
     """A tile and its plain operands."""
 
-    tile: Tile
+    tile: RegisterTile
     rows: list[Ptr]
     column: Val  # within the block
     vectors: list[tuple[Ptr, int]]  # each one's panel, and its first column there
@@ -170,14 +170,17 @@ class Block:
                 for vectors in e.switch(needed, widths, True) if narrow and height == heights[0] else [full]:
                     yield Stack(column, vectors, height, first, stop)
 
-    def tiles(self, stack: Stack) -> Iterator[tuple[Tile, list[Ptr]]]:
+    def tiles(self, stack: Stack) -> Iterator[tuple[RegisterTile, list[Ptr]]]:
         """A loop that gives each tile, with its rows of the left matrix."""
         stride = self.product.block_columns
         for row in self.e.range(stack.first, stack.stop, stack.height):
             corner = self.sums + (row * stride + stack.column)
             for matrix in (self.product.stored, self.product.added):
                 self._prefetch(matrix, row, stack)
-            yield Tile(self.e, corner, stride, stack.height, stack.width), self._rows(row, stack.height)
+            yield (
+                RegisterTile(self.e, corner, stride, stack.height, stack.width),
+                self._rows(row, stack.height),
+            )
 
     def sites(
         self, strip: Val, heights: Sequence[int], piece: tuple[Val, Val] | None = None, narrow: bool = False
@@ -203,7 +206,7 @@ class Block:
         first = Record.first(self.right, apart, groups, bits, self.first_column + column, self.e.lanes)
         return [first.beside(v, apart) for v in range(width)]
 
-    def _prefetch(self, matrix: Matrix, row: Val, stack: Stack) -> None:
+    def _prefetch(self, matrix: Footprint, row: Val, stack: Stack) -> None:
         top, left = self.corner[0] + row, self.corner[1] + stack.column
         first = self.e.pointer(matrix.address + top * matrix.row_stride + left * matrix.column_stride, U8)
         with self.e.when(matrix.address.ne(0)):
@@ -252,15 +255,15 @@ def row_ranges(e: Emitter, rows: Val, heights: Sequence[int]) -> Iterator[tuple[
 
 
 @contextmanager
-def open_block(e: Emitter, chunk: Val, scratch: Val, product: Product, kind: Kind) -> Iterator[Block]:
+def open_block(e: Emitter, product: Product, kind: Kind) -> Iterator[Block]:
     """Sets up the accumulators of a chunk, and afterwards hands them to the epilogue."""
     across, down = product.columns.ceil_div(product.block_columns), product.rows.ceil_div(product.block_rows)
-    row, column = chunk // across % down * product.block_rows, chunk % across * product.block_columns
+    row, column = e.chunk // across % down * product.block_rows, e.chunk % across * product.block_columns
     rows, columns = (
         product.block_rows.min(product.rows - row),
         product.block_columns.min(product.columns - column),
     )
-    batch, sums, stride = chunk // (across * down), e.pointer(scratch, I32), product.block_columns
+    batch, sums, stride = e.chunk // (across * down), e.pointer(e.scratch, I32), product.block_columns
     routed, (offset, first, count) = product.routes.ne(0), (e.var(word) for word in (e.index(0), row, rows))
     with e.when(routed):
         for index, word in enumerate((offset, first, count)):
@@ -281,4 +284,4 @@ def open_block(e: Emitter, chunk: Val, scratch: Val, product: Product, kind: Kin
             with e.when(routed):
                 place.set(e.pointer(product.result_table, I64)[row + r])
             done, height = sums + r * stride, routed.select(1, rows)
-            finish(e, product.epilogue, scratch, done, stride * 4, place.get(), height, corner[1], columns)
+            finish(e, product.epilogue, done, stride * 4, place.get(), height, corner[1], columns)

@@ -38,10 +38,10 @@ def float_matmul(weights: str, acc: str) -> Kernel:
     kind = KINDS[weights]
 
     @emitted
-    def multiply(e: Emitter, chunk: Val, scratch: Val, product: Product, depth: Val, places: Val) -> None:
+    def multiply(e: Emitter, product: Product, depth: Val, places: Val) -> None:
         """`places` holds, as int32, where each k lies in a row. That is how a convolution finds its taps."""
         line_bytes = panel_width(e.isa) * kind.bits // 8
-        with open_block(e, chunk, scratch, product, F32) as block:
+        with open_block(e, product, F32) as block:
             # A panel that just one tile reads is best read in one go.
             for first, length in depth_blocks(e, depth, (block.rows > 2).select(DEPTH_BLOCK, depth + 1)):
                 piece = first * line_bytes, (first + length) * line_bytes

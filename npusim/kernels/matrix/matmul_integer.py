@@ -3,7 +3,7 @@
 from npusim.kernels.codegen.emitter import Emitter, Ptr
 from npusim.kernels.codegen.jit import Kernel, emitted, variants
 from npusim.kernels.codegen.vector import F32, I32, I64, U64, Val
-from npusim.kernels.matrix.blocks import Product, Tile, open_block
+from npusim.kernels.matrix.blocks import Product, RegisterTile, open_block
 from npusim.kernels.matrix.dots import Dot
 from npusim.kernels.matrix.panels import ROW_HEADER, RUNS, Groups, Record, each_group, panel_width
 from npusim.quant.format import ZEROS
@@ -17,15 +17,13 @@ def heights(dot: Dot) -> tuple[int, ...]:
 @variants(signed=(True, False))
 def integer_matmul(signed: bool) -> Kernel:
     @emitted
-    def multiply(
-        e: Emitter, chunk: Val, scratch: Val, product: Product, lines: Val, places: Val, bias: Val
-    ) -> None:
+    def multiply(e: Emitter, product: Product, lines: Val, places: Val, bias: Val) -> None:
         """`places` holds, as int32, where each four values of k lie in a row.
 
         `bias` was added to the activations, to give them the signedness that the dot product wants.
         """
         dot, width = Dot(e.isa, 8, signed), panel_width(e.isa)
-        with open_block(e, chunk, scratch, product, I32) as block:
+        with open_block(e, product, I32) as block:
             for strip in block.strips():
                 for tile, rows, _, vectors, ahead in block.sites(strip, heights(dot), narrow=True):
                     right = [panel.cast(I32) + at for panel, at in vectors]
@@ -49,9 +47,9 @@ def quantised_matmul(bits: int, zero: str, run: int, group: str) -> Kernel:
     """
 
     @emitted
-    def multiply(e: Emitter, chunk: Val, scratch: Val, product: Product, groups: Groups, raw: Val) -> None:
+    def multiply(e: Emitter, product: Product, groups: Groups, raw: Val) -> None:
         dot = Dot(e.isa, bits)
-        with open_block(e, chunk, scratch, product, I32 if group == "row" else F32) as block:
+        with open_block(e, product, I32 if group == "row" else F32) as block:
             for strip in block.strips():
                 for stack in block.stacks(strip, heights(dot)):
                     records = block.records(stack.column, stack.width, groups, bits)
@@ -64,7 +62,7 @@ def quantised_matmul(bits: int, zero: str, run: int, group: str) -> Kernel:
                         with tile.close_by(block.resumed) as near:
                             fill(near, rows, records, ahead, raw)
 
-    def fill(tile: Tile, rows: list[Ptr], records: list[Record], ahead: Record, raw: Val) -> None:
+    def fill(tile: RegisterTile, rows: list[Ptr], records: list[Record], ahead: Record, raw: Val) -> None:
         e, groups, dot = tile.e, ahead.groups, Dot(tile.e.isa, bits)
         for number, _, length in each_group(e, groups.depth, groups.size):
             step = _Group(tile, rows, records, dot, zero, number, late=dot.narrow and group == "run")
@@ -87,7 +85,14 @@ class _Group:
     """
 
     def __init__(
-        self, tile: Tile, rows: list[Ptr], records: list[Record], dot: Dot, zero: str, number: Val, late: bool
+        self,
+        tile: RegisterTile,
+        rows: list[Ptr],
+        records: list[Record],
+        dot: Dot,
+        zero: str,
+        number: Val,
+        late: bool,
     ) -> None:
         self.e = e = tile.e
         self.tile, self.dot, self.zero, self.late = tile, dot, zero, late

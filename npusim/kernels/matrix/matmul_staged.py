@@ -31,9 +31,9 @@ def unpacked_matmul(weights: str) -> Kernel:
     """For a matrix that so few rows meet that packing it first would take longer than the product."""
 
     @emitted
-    def multiply(e: Emitter, chunk: Val, scratch: Val, product: Product, plain: Plain) -> None:
+    def multiply(e: Emitter, product: Product, plain: Plain) -> None:
         kind = KINDS[weights]
-        with open_block(e, chunk, scratch, product, F32) as block:
+        with open_block(e, product, F32) as block:
 
             def stage(column: Val, target: Ptr, first: Val, stop: Val) -> None:
                 copy_panel(block.panel(column).cast(kind), target, plain, block.columns - column, first, stop)
@@ -47,9 +47,9 @@ def unpacked_matmul(weights: str) -> Kernel:
 @decoder_variants(acc=("f32", "f16"))
 def weight_only_matmul(bits: int, decoder: str, acc: str) -> Kernel:
     @emitted
-    def multiply(e: Emitter, chunk: Val, scratch: Val, product: Product, groups: Groups) -> None:
+    def multiply(e: Emitter, product: Product, groups: Groups) -> None:
         dot = Dot(e.isa, bits)
-        with open_block(e, chunk, scratch, product, F32) as block:
+        with open_block(e, product, F32) as block:
 
             def stage(column: Val, target: Ptr, first: Val, stop: Val) -> None:
                 _decode(block, groups, dot, decoder, column, target, first, stop)

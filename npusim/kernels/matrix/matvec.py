@@ -26,8 +26,8 @@ def matvec(weights: str) -> Kernel:
     kind = KINDS[weights]
 
     @emitted
-    def multiply(e: Emitter, chunk: Val, scratch: Val, product: Product, plain: Plain) -> None:
-        with open_block(e, chunk, scratch, product, F32 if kind in FLOATS else I32) as block:
+    def multiply(e: Emitter, product: Product, plain: Plain) -> None:
+        with open_block(e, product, F32 if kind in FLOATS else I32) as block:
             by_rows = plain.column_stride.eq(1) & (plain.depth_stride.ne(1) | int(kind in FLOATS))
             for along_rows in e.either(by_rows):
                 read = _add_rows if along_rows else _turn_columns if kind in FLOATS else _dot_columns

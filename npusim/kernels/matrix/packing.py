@@ -14,24 +14,22 @@ from npusim.kernels.matrix.panels import STRIP, Groups, Record, each_group, pane
 from npusim.quant.format import ZEROS
 
 
-class Packing(NamedTuple):
+class PanelJob(NamedTuple):
     matrices: Nest  # the parts of the source, then the target
     columns: Val
     skipped: Val  # columns of the target that come before those of the source
     apart: Val  # bytes from panel to panel, or from stream to stream
 
-    def locate(
-        self, e: Emitter, chunk: Val, sources: int, width: int
-    ) -> Iterator[tuple[list[Ptr], Ptr, Val]]:
+    def locate(self, e: Emitter, sources: int, width: int) -> Iterator[tuple[list[Ptr], Ptr, Val]]:
         """A chunk's source, its target and its first column, if chunks have `width` columns."""
         across = self.columns.ceil_div(width)
-        for addresses in self.matrices.walk(e, sources + 1, chunk // across, chunk // across + 1):
+        for addresses in self.matrices.walk(e, sources + 1, e.chunk // across, e.chunk // across + 1):
             *parts, target = (e.pointer(address, U8) for address in addresses)
-            yield parts, target, chunk % across * width
+            yield parts, target, e.chunk % across * width
 
-    def panel(self, e: Emitter, chunk: Val) -> Iterator[tuple[Ptr, Ptr, Val]]:
+    def panel(self, e: Emitter) -> Iterator[tuple[Ptr, Ptr, Val]]:
         """A chunk's plain source, its panel and its first column."""
-        for (matrix,), target, first in self.locate(e, chunk, 1, panel_width(e.isa)):
+        for (matrix,), target, first in self.locate(e, 1, panel_width(e.isa)):
             yield matrix, target + (self.skipped + first) // panel_width(e.isa) * self.apart, first
 
 
@@ -69,8 +67,8 @@ def pack_floats(bits: int) -> Kernel:
     kind = U32 if bits == 32 else U16
 
     @emitted
-    def pack(e: Emitter, chunk: Val, scratch: Val, job: Packing, plain: Plain) -> None:
-        for matrix, panel, first in job.panel(e, chunk):
+    def pack(e: Emitter, job: PanelJob, plain: Plain) -> None:
+        for matrix, panel, first in job.panel(e):
             source = matrix.cast(kind) + first * plain.column_stride
             copy_panel(source, panel, plain, job.columns - first, e.index(0), plain.depth)
 
@@ -80,8 +78,8 @@ def pack_floats(bits: int) -> Kernel:
 @variants(signed=(True, False))
 def pack_integers(signed: bool) -> Kernel:
     @emitted
-    def pack(e: Emitter, chunk: Val, scratch: Val, job: Packing, plain: Plain) -> None:
-        for matrix, panel, first in job.panel(e, chunk):
+    def pack(e: Emitter, job: PanelJob, plain: Plain) -> None:
+        for matrix, panel, first in job.panel(e):
             dot, width, lanes = Dot(e.isa, 8, signed), panel_width(e.isa), e.lanes
             for at in e.range(0, width, lanes):
                 column, lines = first + at, panel.cast(U32) + at
@@ -124,10 +122,10 @@ def portable_point(zeros: Ptr, group: Val, bits: int, bias: Val) -> Val:
 @variants(bits=(4, 8), zero=ZEROS)
 def pack_codes(bits: int, zero: str) -> Kernel:
     @emitted
-    def pack(e: Emitter, chunk: Val, scratch: Val, job: Packing, strides: RowBytes, groups: Groups) -> None:
+    def pack(e: Emitter, job: PanelJob, strides: RowBytes, groups: Groups) -> None:
         dot, lanes = Dot(e.isa, bits), e.lanes
         flip = groups.bias.to(U32) * (0x11111111 if bits == 4 else 0x01010101)
-        for (codes, scales, zeros), target, first in job.locate(e, chunk, 3, STRIP * lanes):
+        for (codes, scales, zeros), target, first in job.locate(e, 3, STRIP * lanes):
             for at in e.range(0, STRIP * lanes, lanes):
                 start = Record.first(target, job.apart, groups, bits, job.skipped + first + at, lanes)
                 starts = _starts(e, first + at, job.columns, strides.codes)

@@ -7,7 +7,7 @@ import numpy as np
 
 from npusim.kernels.codegen.emitter import Emitter, Ptr
 from npusim.kernels.codegen.jit import Kernel, emitted, variants
-from npusim.kernels.codegen.nest import Nest, Share
+from npusim.kernels.codegen.nest import Walk
 from npusim.kernels.codegen.vector import F32, FLOATS, I8, I32, I64, KINDS, U8, U32, Val
 from npusim.kernels.matrix.decoders import Decoder, decoder_variants
 from npusim.kernels.matrix.dots import Dot
@@ -44,10 +44,8 @@ def _codes(values: Val, scale: Val) -> Val:
 @variants(source=("f32", "f16", "bf16"))
 def quantise_rows(source: str) -> Kernel:
     @emitted
-    def quantise(
-        e: Emitter, chunk: Val, scratch: Val, rows: Nest, share: Share, depth: Val, size: Val
-    ) -> None:
-        for x, codes, scales in rows.walk(e, 3, *share.of(chunk)):
+    def quantise(e: Emitter, rows: Walk, depth: Val, size: Val) -> None:
+        for x, codes, scales in rows.each(e, 3):
             for group, first, length in each_group(e, depth, size):
                 values, target = e.pointer(x, KINDS[source]) + first, e.pointer(codes, I8) + first
                 scale = e.pointer(scales, F32)[group] = _scale(e, values, length, e.lanes)
@@ -63,12 +61,10 @@ def pack_rows(source: str, bits: int, run: int) -> Kernel:
     """Lays activations out for weights of `bits` bits. Floats are quantised on the way."""
 
     @emitted
-    def pack(
-        e: Emitter, chunk: Val, scratch: Val, rows: Nest, share: Share, groups: Groups, point: Val
-    ) -> None:
+    def pack(e: Emitter, rows: Walk, groups: Groups, point: Val) -> None:
         kind, stored = KINDS[source], Dot(e.isa, bits).activation
         stride = groups.padded * (stored.bits // 8) + ROW_HEADER
-        for x, scales, target in rows.walk(e, 3, *share.of(chunk)):
+        for x, scales, target in rows.each(e, 3):
             # In two passes, so that the long wait for one scale overlaps with those for the next ones.
             for group, first, length in each_group(e, groups.depth, groups.size):
                 values, header = e.pointer(x, kind) + first, e.pointer(target + group * stride, F32)
@@ -90,9 +86,9 @@ def pack_rows(source: str, bits: int, run: int) -> Kernel:
 @decoder_variants()
 def dequantise_rows(bits: int, decoder: str) -> Kernel:
     @emitted
-    def dequantise(e: Emitter, chunk: Val, scratch: Val, rows: Nest, share: Share, groups: Groups) -> None:
+    def dequantise(e: Emitter, rows: Walk, groups: Groups) -> None:
         """From the portable form to float32."""
-        for packed, scales, zeros, target in rows.walk(e, 4, *share.of(chunk)):
+        for packed, scales, zeros, target in rows.each(e, 4):
             for group, first, length in each_group(e, groups.depth, groups.size):
                 scale, offset = e.var(e.const(0, F32)), e.var(e.const(0, F32))
                 for kind in e.choose(groups.scale, FLOATS):
@@ -122,19 +118,10 @@ def gather_rows(bits: int, decoder: str) -> Kernel:
     """Reads rows of a table as products hold it, so that a tied output head needs no second copy."""
 
     @emitted
-    def gather(
-        e: Emitter,
-        chunk: Val,
-        scratch: Val,
-        rows: Nest,
-        share: Share,
-        table: Val,
-        apart: Val,
-        groups: Groups,
-    ) -> None:
+    def gather(e: Emitter, rows: Walk, table: Val, apart: Val, groups: Groups) -> None:
         dot = Dot(e.isa, bits)
         shifts = e.vector(map(dot.shift, range(dot.depth)), U32)
-        for index, target in rows.walk(e, 2, *share.of(chunk)):
+        for index, target in rows.each(e, 2):
             row = e.pointer(index, I64)[0]
             start = Record.first(e.pointer(table, U8), apart, groups, bits, row, lanes=1)
             for group, first, length in each_group(e, groups.depth, groups.size):

@@ -10,8 +10,6 @@ from npusim.kernels.matrix.blocks import ROUTE_WORDS
 @emitted
 def route(
     e: Emitter,
-    chunk: Val,
-    scratch: Val,
     slots: Nest,
     total: Val,
     experts: Val,
@@ -26,7 +24,7 @@ def route(
 
     It writes the `routes` of `blocks` blocks, of which the last may be empty, and the two tables of rows.
     """
-    cursors, table = e.pointer(scratch, I64), e.pointer(routes, I64)
+    cursors, table = e.pointer(e.scratch, I64), e.pointer(routes, I64)
     for expert in e.range(experts):
         cursors[expert] = e.index(0)
     for index, _, _ in slots.walk(e, 3, 0, total):

@@ -7,9 +7,9 @@ import numpy as np
 import numpy.typing as npt
 
 from npusim.kernels.codegen.emitter import Emitter, Ptr
-from npusim.kernels.codegen.jit import emitted, only_for
+from npusim.kernels.codegen.jit import Kernel, emitted, variants
 from npusim.kernels.codegen.vector import I8, I16, I32, I64, U32, Val
-from npusim.kernels.isa.avx2 import AVX2
+from npusim.kernels.isa import current_isa
 from npusim.kernels.matrix.blocks import LINE
 from npusim.kernels.matrix.dots import Dot
 from npusim.kernels.matrix.panels import panel_width, round_up
@@ -34,7 +34,7 @@ def cut(panels: Bytes, places: npt.NDArray[np.int32]) -> list[tuple[Bytes, Bytes
     addresses = {name: array.ctypes.data for name, array in arrays.items()}
     made = []
     for panel in panels:
-        cut_panel.run(
+        cut_panel().run(
             1, (LINE + 12) * 2 * len(places) + 8, panel=panel.ctypes.data, count=len(places), **addresses
         )
         made.append((lines[: sizes[0]].copy(), script[: sizes[1]].copy()))
@@ -54,30 +54,25 @@ def gathered(panels: list[tuple[Bytes, Bytes]], allocate: Callable[[int], Bytes]
     return memory
 
 
-@only_for(AVX2)
-@emitted
-def cut_panel(
-    e: Emitter,
-    chunk: Val,
-    scratch: Val,
-    panel: Val,
-    places: Val,
-    count: Val,
-    lines: Val,
-    script: Val,
-    sizes: Val,
-) -> None:
-    """Writes the `lines` and the `script` of a plain panel of `count` lines, and their `sizes` in bytes."""
-    width, source, queue = panel_width(e.isa), e.pointer(panel, U32), e.pointer(scratch, U32)
-    queued_places = (queue + count * (2 * width)).cast(I32)
-    ends, target = (queued_places + count * 2).cast(I64), e.pointer(lines, U32)
-    length = _split_pairs(source + width, e.pointer(places, I32), count, queue, queued_places)
-    segments = _fill_segments(queue, queued_places, length, ends)
-    added = _write_segments(queue, queued_places, ends, segments, target + 2 * width, e.pointer(script, I32))
-    target.store(source.load(width))
-    (target + width).store(added.bitcast(U32))
-    written = length + segments
-    e.pointer(sizes, I64)[0], e.pointer(sizes, I64)[1] = (written + 2) * (4 * width), written * 4
+@variants(lambda: not current_isa().multiplies_bytes)
+def cut_panel() -> Kernel:
+    @emitted
+    def cut(e: Emitter, panel: Val, places: Val, count: Val, lines: Val, script: Val, sizes: Val) -> None:
+        """Writes the `lines` and the `script` of a plain panel of `count` lines, and their `sizes` in bytes."""
+        width, source, queue = panel_width(e.isa), e.pointer(panel, U32), e.pointer(e.scratch, U32)
+        queued_places = (queue + count * (2 * width)).cast(I32)
+        ends, target = (queued_places + count * 2).cast(I64), e.pointer(lines, U32)
+        length = _split_pairs(source + width, e.pointer(places, I32), count, queue, queued_places)
+        segments = _fill_segments(queue, queued_places, length, ends)
+        added = _write_segments(
+            queue, queued_places, ends, segments, target + 2 * width, e.pointer(script, I32)
+        )
+        target.store(source.load(width))
+        (target + width).store(added.bitcast(U32))
+        written = length + segments
+        e.pointer(sizes, I64)[0], e.pointer(sizes, I64)[1] = (written + 2) * (4 * width), written * 4
+
+    return cut
 
 
 def _split_pairs(source: Ptr, places: Ptr, count: Val, queue: Ptr, queued_places: Ptr) -> Val:

@@ -14,10 +14,10 @@ list, and then the list: where in a row each of its lines finds its activations.
 """
 
 from npusim.kernels.codegen.emitter import Emitter, Ptr, Var
-from npusim.kernels.codegen.jit import emitted, only_for
+from npusim.kernels.codegen.jit import Kernel, emitted, variants
 from npusim.kernels.codegen.vector import I8, I16, I32, I64, U8, Val
-from npusim.kernels.isa.avx2 import AVX2
-from npusim.kernels.matrix.blocks import LINE, Lookahead, Product, Tile, open_block
+from npusim.kernels.isa import current_isa
+from npusim.kernels.matrix.blocks import LINE, Lookahead, Product, RegisterTile, open_block
 from npusim.kernels.matrix.panels import panel_vectors, panel_width
 
 HEIGHTS = (6, 4, 2, 1)
@@ -25,28 +25,31 @@ HEIGHTS = (6, 4, 2, 1)
 _FEW_ROWS = 48
 
 
-@only_for(AVX2)
-@emitted
-def segmented_matmul(e: Emitter, chunk: Val, scratch: Val, product: Product, bias: Val) -> None:
-    """`bias` was added to the activations, to make them unsigned."""
-    width = panel_width(e.isa)
-    with open_block(e, chunk, scratch, product, I32) as block:
-        for strip in block.strips():
-            for stack in block.stacks(strip, HEIGHTS, narrow=True, width=panel_vectors(e.isa)):
-                entry = block.panel(stack.column)
-                lines, script, end = ((entry + entry.cast(I64)[i]).cast(I32) for i in range(3))
-                few = block.rows < _FEW_ROWS  # Then the next panel is prefetched line by line.
-                ahead = Lookahead(end, few.select(stack.passes, 1))
-                for tile, rows in block.tiles(stack):
-                    vectors = (lines + v * e.lanes for v in range(tile.width))
-                    excess = [x.load(e.lanes) * bias.to(I32) + (x + width).load(e.lanes) for x in vectors]
-                    tile.store(tile.load(block.resumed, [-x for x in excess]))
-                    for eager in e.either(few):
-                        _add_segments(tile, rows, lines + 2 * width, script, end, ahead, eager)
+@variants(lambda: not current_isa().multiplies_bytes)
+def segmented_matmul() -> Kernel:
+    @emitted
+    def multiply(e: Emitter, product: Product, bias: Val) -> None:
+        """`bias` was added to the activations, to make them unsigned."""
+        width = panel_width(e.isa)
+        with open_block(e, product, I32) as block:
+            for strip in block.strips():
+                for stack in block.stacks(strip, HEIGHTS, narrow=True, width=panel_vectors(e.isa)):
+                    entry = block.panel(stack.column)
+                    lines, script, end = ((entry + entry.cast(I64)[i]).cast(I32) for i in range(3))
+                    few = block.rows < _FEW_ROWS  # Then the next panel is prefetched line by line.
+                    ahead = Lookahead(end, few.select(stack.passes, 1))
+                    for tile, rows in block.tiles(stack):
+                        vectors = (lines + v * e.lanes for v in range(tile.width))
+                        excess = [x.load(e.lanes) * bias.to(I32) + (x + width).load(e.lanes) for x in vectors]
+                        tile.store(tile.load(block.resumed, [-x for x in excess]))
+                        for eager in e.either(few):
+                            _add_segments(tile, rows, lines + 2 * width, script, end, ahead, eager)
+
+    return multiply
 
 
 def _add_segments(
-    tile: Tile, rows: list[Ptr], lines: Ptr, script: Ptr, end: Ptr, ahead: Lookahead, eager: bool
+    tile: RegisterTile, rows: list[Ptr], lines: Ptr, script: Ptr, end: Ptr, ahead: Lookahead, eager: bool
 ) -> None:
     e = tile.e
     line, word = e.var(lines.address), e.var(script.address)

@@ -2,7 +2,7 @@
 
 from npusim.kernels.codegen.emitter import Emitter, Index, Ptr
 from npusim.kernels.codegen.jit import Kernel, emitted, variants
-from npusim.kernels.codegen.nest import Nest, Share, covering, first_that_holds
+from npusim.kernels.codegen.nest import Share, Walk, covering, first_that_holds
 from npusim.kernels.codegen.vector import F32, I32, KINDS, Val
 from npusim.kernels.elementwise.operations import maximum
 from npusim.kernels.rows.reductions import folded
@@ -38,18 +38,8 @@ def first_extreme(dtype: str) -> Kernel:
     kind = KINDS[dtype]
 
     @emitted
-    def kernel(
-        e: Emitter,
-        chunk: Val,
-        scratch: Val,
-        nest: Nest,
-        rows: Share,
-        columns: Share,
-        length: Val,
-        stride: Val,
-        flip: Val,
-    ) -> None:
-        band, (left, right) = columns.innermost(chunk)
+    def kernel(e: Emitter, rows: Walk, columns: Share, length: Val, stride: Val, flip: Val) -> None:
+        band, (left, right) = columns.innermost(e.chunk)
         widths = 2 * e.lanes, 4
 
         def along_row(x: Ptr, out: Ptr, lanes: int) -> None:
@@ -70,7 +60,7 @@ def first_extreme(dtype: str) -> Kernel:
         ways = [(right - left >= lanes, (down_columns, lanes)) for lanes in widths]
         ways += [(columns.total.eq(1) & (length >= lanes), (along_row, lanes)) for lanes in widths]
         for way, lanes in first_that_holds(e, ways, (down_columns, 1)):
-            for x, out in nest.walk(e, 2, *rows.of(band)):
+            for x, out in rows.each(e, 2, band):
                 way(e.pointer(x, kind) + left, e.pointer(out, I32) + left, lanes)
 
     return kernel

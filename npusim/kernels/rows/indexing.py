@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from npusim.kernels.codegen.emitter import Emitter, Ptr
 from npusim.kernels.codegen.jit import Kernel, emitted, variants
-from npusim.kernels.codegen.nest import Nest, Share, covering, first_that_holds
+from npusim.kernels.codegen.nest import Share, Walk, covering, first_that_holds
 from npusim.kernels.codegen.vector import F32, I32, I64, KINDS, MASK, U8, U32, U64, Kind, Val
 from npusim.kernels.driver import DETAIL, FAULT
 from npusim.kernels.rows.reductions import COMBINE
@@ -41,8 +41,8 @@ def check_indices(dtype: str) -> Kernel:
     """Copies indices as i64 that count from the front."""
 
     @emitted
-    def kernel(e: Emitter, chunk: Val, scratch: Val, nest: Nest, share: Share, bounds: Bounds) -> None:
-        for source, target in nest.walk(e, 2, *share.of(chunk)):
+    def kernel(e: Emitter, rows: Walk, bounds: Bounds) -> None:
+        for source, target in rows.each(e, 2):
             e.pointer(target, I64)[0] = bounds.from_front(e, e.pointer(source, KINDS[dtype])[0])
 
     return kernel
@@ -53,11 +53,9 @@ def gather(dtype: str) -> Kernel:
     """The nest walks the table, the indices and the result. Each position takes `run` bytes."""
 
     @emitted
-    def kernel(
-        e: Emitter, chunk: Val, scratch: Val, nest: Nest, share: Share, bounds: Bounds, stride: Val, run: Val
-    ) -> None:
+    def kernel(e: Emitter, rows: Walk, bounds: Bounds, stride: Val, run: Val) -> None:
         for size in e.switch(((run & run - 1).eq(0) & (run <= 8)).select(run, 0), [0, 1, 2, 4, 8]):
-            for table, index, out in nest.walk(e, 3, *share.of(chunk)):
+            for table, index, out in rows.each(e, 3):
                 source = table + bounds.from_front(e, e.pointer(index, KINDS[dtype])[0]) * stride
                 if size:
                     kind = KINDS[f"u{8 * size}"]
@@ -72,20 +70,19 @@ def gather(dtype: str) -> Kernel:
 class Columns(NamedTuple):
     """Rows of `length` that each give `taken` results. The nest walks the table and the result."""
 
-    nest: Nest
-    rows: Share
+    rows: Walk
     length: Val
     taken: Val
 
 
 def _take_columns(
-    e: Emitter, chunk: Val, columns: Columns, kind: Kind, tables: list[Val], combine: Callable[..., Val]
+    e: Emitter, columns: Columns, kind: Kind, tables: list[Val], combine: Callable[..., Val]
 ) -> None:
     """Stores `combine` of a vector's first column and what each table of checked indices names there.
 
     Indices that lie close together, as in resizing and padding, are looked up within loaded vectors.
     """
-    (nest, rows, length, count), lanes = columns, e.lanes
+    (rows, length, count), lanes = columns, e.lanes
 
     def nearby(row: Ptr, wanted: Val, low: Val, windows: int) -> Val:
         offsets, found = (wanted - low).to(I32), e.const(0, F32, lanes)
@@ -108,7 +105,7 @@ def _take_columns(
         options = [(high - low < n * lanes, n) for n in range(1, _MOST_WINDOWS + 1)]
         for windows in first_that_holds(e, options, 0):
             first = low.min(length - windows * lanes).max(0)
-            for table, out in nest.walk(e, 2, *rows.of(chunk)):
+            for table, out in rows.each(e, 2):
                 row = e.pointer(table, kind)
                 found = (nearby(row, tap, first, windows) if windows else scattered(row, tap) for tap in taps)
                 (e.pointer(out, kind) + column).store(combine(column, *found), count)
@@ -119,8 +116,8 @@ def gather_columns(size: int) -> Kernel:
     """Takes the same indices from every row."""
 
     @emitted
-    def kernel(e: Emitter, chunk: Val, scratch: Val, columns: Columns, indices: Val) -> None:
-        _take_columns(e, chunk, columns, KINDS[f"u{8 * size}"], [indices], lambda _, found: found)
+    def kernel(e: Emitter, columns: Columns, indices: Val) -> None:
+        _take_columns(e, columns, KINDS[f"u{8 * size}"], [indices], lambda _, found: found)
 
     return kernel
 
@@ -133,22 +130,20 @@ class Tap(NamedTuple):
 
 
 @emitted
-def blend_columns(e: Emitter, chunk: Val, scratch: Val, columns: Columns, first: Tap, second: Tap) -> None:
+def blend_columns(e: Emitter, columns: Columns, first: Tap, second: Tap) -> None:
     def blend(column: Val, x: Val, y: Val) -> Val:
         a, b = (
             (e.pointer(tap.weights, F32) + column).load(e.lanes, columns.taken) for tap in (first, second)
         )
         return (x.bitcast(F32) * a + y.bitcast(F32) * b).bitcast(U32)
 
-    _take_columns(e, chunk, columns, U32, [first.indices, second.indices], blend)
+    _take_columns(e, columns, U32, [first.indices, second.indices], blend)
 
 
 @emitted
-def blend_rows(
-    e: Emitter, chunk: Val, scratch: Val, nest: Nest, rows: Share, length: Val, first: Tap, second: Tap
-) -> None:
+def blend_rows(e: Emitter, rows: Walk, length: Val, first: Tap, second: Tap) -> None:
     """The nest walks the table, the place along the axis, and the result. Rows are dense, and `length` long."""
-    for table, place, out in nest.walk(e, 3, *rows.of(chunk)):
+    for table, place, out in rows.each(e, 3):
         x, y = (
             e.pointer(table, F32) + e.pointer(tap.indices, I64)[place] * length for tap in (first, second)
         )
@@ -170,18 +165,16 @@ def scatter(mode: str, dtype: str) -> Kernel:
 
     Chunks are cut by column, since rows with one index must be taken in order.
     """
-    kind = KINDS[dtype]
+    kind, reduction = KINDS[dtype], {"add": "sum", "mul": "prod"}.get(mode, mode)
 
     @emitted
-    def kernel(
-        e: Emitter, chunk: Val, scratch: Val, out: Val, indices: Val, rows: Val, count: Val, columns: Share
-    ) -> None:
-        left, right = columns.of(chunk)
+    def kernel(e: Emitter, out: Val, indices: Val, rows: Val, count: Val, columns: Share) -> None:
+        left, right = columns.of(e.chunk)
         whole = left + (right - left & -e.lanes)
 
         def put(target: Ptr, source: Ptr, lanes: int) -> None:
             new = source.load(lanes)
-            target.store(new if mode == "set" else COMBINE[mode](target.load(lanes), new))
+            target.store(new if mode == "set" else COMBINE[reduction](target.load(lanes), new))
 
         for row in e.range(count):
             target = e.pointer(out, kind) + e.pointer(indices, I64)[row] * columns.total

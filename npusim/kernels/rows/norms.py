@@ -7,49 +7,37 @@ from typing import NamedTuple
 
 from npusim.kernels.codegen.emitter import Emitter, Ptr
 from npusim.kernels.codegen.jit import Float, Kernel, emitted, variants
-from npusim.kernels.codegen.nest import Nest, Share, vectors
+from npusim.kernels.codegen.nest import Walk, vectors
 from npusim.kernels.codegen.vector import F32, I32, Val
 from npusim.kernels.elementwise.elementary import exp, log
 from npusim.kernels.elementwise.regions import finish
 from npusim.kernels.rows.reductions import LANES
 
 
-class Rows(NamedTuple):
+class RowJob(NamedTuple):
     """A chunk's rows go through the scratch to the epilogue, unless `out` says where they belong."""
 
-    nest: Nest  # Walks the input, and the number of each row.
-    share: Share
+    rows: Walk  # The input, and the number of each row.
     length: Val
     epilogue: Val
     out: Val
     stride: Val  # Bytes from row to row, of `out` or else in the scratch.
 
-    def each(self, e: Emitter, chunk: Val, scratch: Val) -> Iterator[tuple[Ptr, Ptr]]:
+    def each(self, e: Emitter) -> Iterator[tuple[Ptr, Ptr]]:
         """A loop that gives each row of the input, and the place for its result."""
-        first, end = self.share.of(chunk)
         direct = self.out.ne(0)
         top, pending = e.var(0), e.var(0)
 
         def flush() -> None:
             with e.when(~direct):
-                finish(
-                    e,
-                    self.epilogue,
-                    scratch,
-                    e.pointer(scratch, F32),
-                    self.stride,
-                    top,
-                    pending,
-                    0,
-                    self.length,
-                )
+                finish(e, self.epilogue, e.pointer(e.scratch, F32), self.stride, top, pending, 0, self.length)
             pending.set(0)
 
-        for x, row in self.nest.walk(e, 2, first, end):
+        for x, row in self.rows.each(e, 2):
             with e.when(row.ne(top + pending)):  # An extent leaves gaps between the rows.
                 flush()
                 top.set(row)
-            place = direct.select(self.out + row * self.stride, scratch + pending * self.stride)
+            place = direct.select(self.out + row * self.stride, e.scratch + pending * self.stride)
             yield e.pointer(x, F32), e.pointer(place, F32)
             pending.set(pending + 1)
         flush()
@@ -99,8 +87,8 @@ def softmax(logarithm: bool) -> Kernel:
             _map(e, out, out, length, lambda weight: weight * factor)
 
     @emitted
-    def kernel(e: Emitter, chunk: Val, scratch: Val, rows: Rows) -> None:
-        for x, out in rows.each(e, chunk, scratch):
+    def kernel(e: Emitter, rows: RowJob) -> None:
+        for x, out in rows.each(e):
             one_row(e, x, out, rows.length)
 
     return kernel
@@ -121,8 +109,8 @@ def normalise(centred: bool) -> Kernel:
         _map(e, x, out, length, lambda value: centre(value) * factor)
 
     @emitted
-    def kernel(e: Emitter, chunk: Val, scratch: Val, rows: Rows, epsilon: Float) -> None:
-        for x, out in rows.each(e, chunk, scratch):
+    def kernel(e: Emitter, rows: RowJob, epsilon: Float) -> None:
+        for x, out in rows.each(e):
             one_row(e, x, out, rows.length, epsilon)
 
     return kernel

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from npusim.kernels.codegen.emitter import Emitter
 from npusim.kernels.codegen.jit import Kernel, emitted, variants
-from npusim.kernels.codegen.nest import Nest, Share, vectors
+from npusim.kernels.codegen.nest import Share, Walk, vectors
 from npusim.kernels.codegen.vector import F16, F32, I32, KINDS, Kind, Val
 from npusim.kernels.elementwise import operations
 
@@ -15,22 +15,20 @@ Combine = Callable[[Val, Val], Val]
 
 COMBINE: dict[str, Combine] = {
     "sum": operator.add,
-    "add": operator.add,
     "prod": operator.mul,
-    "mul": operator.mul,
     "max": operations.maximum,
     "min": operations.minimum,
 }
 EXTREMES = ("max", "min")  # Within a lane, these may be grouped in any way without changing a bit.
 BYTES = ("i8", "u8")  # These are read as they are, and accumulate in i32.
-_FORMS = ("f32", "f16", "i32", "i64", *BYTES)
+_VARIANTS = ("f32", "f16", "i32", "i64", *BYTES)
 
 
-def _arithmetic(kind: str, form: str) -> tuple[Kind, Kind, Combine]:
+def _arithmetic(kind: str, variant: str) -> tuple[Kind, Kind, Combine]:
     """The types that elements and accumulators are held in, and the step. "f16" only rounds as a half."""
-    if form == "f16":
+    if variant == "f16":
         return F32, F32, lambda total, x: COMBINE[kind](total, x).to(F16).to(F32)
-    return KINDS[form], I32 if form in BYTES else KINDS[form], COMBINE[kind]
+    return KINDS[variant], I32 if variant in BYTES else KINDS[variant], COMBINE[kind]
 
 
 def folded(lanes: Val, combine: Combine) -> Val:
@@ -42,14 +40,14 @@ def folded(lanes: Val, combine: Combine) -> Val:
     return lanes.lane(0)
 
 
-@variants(kind=tuple(COMBINE), form=_FORMS)
-def reduce_rows(kind: str, form: str) -> Kernel:
+@variants(kind=tuple(COMBINE), variant=_VARIANTS)
+def reduce_rows(kind: str, variant: str) -> Kernel:
     """Over the last axis. The nest walks the input, the lanes to start from, and the result."""
-    given, element, combine = _arithmetic(kind, form)
+    given, element, combine = _arithmetic(kind, variant)
 
     @emitted
-    def reduce(e: Emitter, chunk: Val, scratch: Val, nest: Nest, rows: Share, length: Val, raw: Val) -> None:
-        for addresses in nest.walk(e, 3, *rows.of(chunk)):
+    def reduce(e: Emitter, rows: Walk, length: Val, raw: Val) -> None:
+        for addresses in rows.each(e, 3):
             x, start, out = map(e.pointer, addresses, (given, element, element))
             total = e.var(start.load(LANES))
             ahead = length & -4 * LANES if kind in EXTREMES else e.index(0)
@@ -65,29 +63,20 @@ def reduce_rows(kind: str, form: str) -> Kernel:
     return reduce
 
 
-@variants(kind=tuple(COMBINE), form=_FORMS)
-def reduce_columns(kind: str, form: str) -> Kernel:
+@variants(kind=tuple(COMBINE), variant=_VARIANTS)
+def reduce_columns(kind: str, variant: str) -> Kernel:
     """Over any other axis. The nest walks the input, the values to start from, and the result.
 
     Entries of the axis lie `stride` bytes apart in the input, and `out_stride` in the result. If that is not
     0, every running value is stored. If `initial` is not 0, all columns start from the value at that address.
     """
-    given, element, combine = _arithmetic(kind, form)
+    given, element, combine = _arithmetic(kind, variant)
 
     @emitted
     def reduce(
-        e: Emitter,
-        chunk: Val,
-        scratch: Val,
-        nest: Nest,
-        rows: Share,
-        columns: Share,
-        length: Val,
-        stride: Val,
-        out_stride: Val,
-        initial: Val,
+        e: Emitter, rows: Walk, columns: Share, length: Val, stride: Val, out_stride: Val, initial: Val
     ) -> None:
-        band, (left, right) = columns.innermost(chunk)
+        band, (left, right) = columns.innermost(e.chunk)
         width = right - left
         # A few rows at a time go across the chunk, so that memory is read in long runs.
         height = (_BAND_BYTES * 8 // given.bits / width).max(_LEAST_BAND)
@@ -115,7 +104,7 @@ def reduce_columns(kind: str, form: str) -> Kernel:
             *(e.lanes >> halvings for halvings in range(e.lanes.bit_length())),
         ]
         for single in e.either(width.eq(1)):
-            for addresses in nest.walk(e, 3, *rows.of(band)):
+            for addresses in rows.each(e, 3, band):
                 for top in e.range(0, length.max(1), height):
                     done = e.index(0)
                     for lanes in [1] if single else widths:

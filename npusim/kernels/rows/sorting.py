@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from npusim.kernels.codegen.emitter import Emitter, Ptr
 from npusim.kernels.codegen.jit import Kernel, emitted, variants
-from npusim.kernels.codegen.nest import Nest, Share, vectors
+from npusim.kernels.codegen.nest import Walk, vectors
 from npusim.kernels.codegen.vector import F32, I32, I64, KINDS, Kind, Val
 from npusim.kernels.elementwise.elementary import lane_bits
 
@@ -81,30 +81,20 @@ def _leading_zeros(x: Val) -> Val:
 
 @variants(dtype=("f32", "i32", "i64"))
 def sort(dtype: str) -> Kernel:
-    """The nest walks the input, the values and the indices. The scratch holds twice `room` + 1 entries."""
+    """The nest walks the input, the values and the indices. The scratch holds twice `capacity` + 1 entries."""
     whole = I64 if dtype == "i64" else I32
 
     @emitted
-    def kernel(
-        e: Emitter,
-        chunk: Val,
-        scratch: Val,
-        nest: Nest,
-        rows: Share,
-        length: Val,
-        keep: Val,
-        room: Val,
-        flip: Val,
-    ) -> None:
-        entries = e.pointer(scratch, I64)
-        spare = entries + (room + 1) * 2
-        for source, values, indices in nest.walk(e, 3, *rows.of(chunk)):
+    def kernel(e: Emitter, rows: Walk, length: Val, keep: Val, capacity: Val, flip: Val) -> None:
+        entries = e.pointer(e.scratch, I64)
+        spare = entries + (capacity + 1) * 2
+        for source, values, indices in rows.each(e, 3):
             x, count = e.pointer(source, KINDS[dtype]), e.var(0)
             worst = e.var(e.const((1 << whole.bits - 1) - 1, whole))
             for i, key in _candidates(e, x, length, flip.to(whole), worst):
                 entries[count * 2], entries[count * 2 + 1] = key.to(I64), i
                 count.set(count + 1)
-                with e.when(count.eq(room) & (i + 1 < length)):
+                with e.when(count.eq(capacity) & (i + 1 < length)):
                     _sort(e, entries, spare, count.get(), whole)
                     count.set(keep)
                     worst.set(entries[keep * 2 - 2].to(whole))

@@ -95,25 +95,17 @@ def depthwise(dtype: str, shape: tuple[int, int]) -> Kernel:
 
     @emitted
     def convolve(
-        e: Emitter,
-        chunk: Val,
-        scratch: Val,
-        x: Images,
-        filters: Val,
-        tiles: Share,
-        channels: Share,
-        start: Val,
-        epilogue: Val,
+        e: Emitter, x: Images, filters: Val, tiles: Share, channels: Share, start: Val, epilogue: Val
     ) -> None:
         """`start` holds accumulators to resume from, or is 0. A last tile in a line may run past its end."""
         width, together = x.width, rows_in_a_lane(e.isa, dtype, shape)
         pixel = F32 if is_float else e.isa.partner(KINDS[dtype])
         fill = e.pointer(x.fill, pixel).load(e.lanes)
         fill = fill if is_float else _interleaved([fill] * together)
-        band, (left, right) = channels.innermost(chunk)
+        band, (left, right) = channels.innermost(e.chunk)
         left, across = left.min((right - e.lanes).max(0)), width.positions.ceil_div(TILE)
         top, bottom = (n // across * width.positions + n % across * TILE for n in tiles.of(band))
-        block, pitch = e.pointer(scratch, kind), channels.each
+        block, pitch = e.pointer(e.scratch, kind), channels.each
         table = (block + (tiles.each + 1) * TILE * pitch).cast(I64)
         for line, begin, end in bands(e, across, *tiles.of(band)):
             count = x.list_rows(table, line, together)
@@ -138,6 +130,6 @@ def depthwise(dtype: str, shape: tuple[int, int]) -> Kernel:
                             add_rows(sums, rows, fill, lines, column, width)
                     for n, total in enumerate(sums):
                         (block + ((position - top + n) * pitch + at)).store(total)
-        finish(e, epilogue, scratch, block, pitch * 4, top, bottom - top, left, right - left)
+        finish(e, epilogue, block, pitch * 4, top, bottom - top, left, right - left)
 
     return convolve

@@ -11,7 +11,7 @@ from npusim.kernels.codegen.emitter import Emitter, Index, Ptr
 from npusim.kernels.codegen.jit import Kernel, emitted, variants
 from npusim.kernels.codegen.nest import Nest, Share, covering
 from npusim.kernels.codegen.vector import I32, I64, KINDS, Val
-from npusim.kernels.elementwise.regions import FRAME_HEADER_WORDS, call, set_stream
+from npusim.kernels.elementwise.regions import FRAME_HEADER_WORDS, set_place
 from npusim.kernels.matrix.blocks import row_ranges
 from npusim.kernels.matrix.matvec import add_product
 from npusim.kernels.rows.reductions import COMBINE
@@ -21,7 +21,7 @@ WIDEST_TILE = 8
 _TILES = {4: 3, 3: 3, 2: 4, 1: WIDEST_TILE}  # The vectors of positions that so many filters take at once.
 
 
-class Source(NamedTuple):
+class Planes(NamedTuple):
     """The input of one group."""
 
     channels: Val
@@ -55,8 +55,8 @@ def _run(e: Emitter, instruction: Val, rows: Val, columns: Val, *streams: tuple[
     frame = e.stack(I64, FRAME_HEADER_WORDS + 3 * len(streams))
     frame[0], frame[1] = rows, columns
     for place, stream in enumerate(streams):
-        set_stream(frame, place, *stream)
-    call(e, e.pointer(instruction, I64)[0], instruction + 8, frame.address, e.index(0))
+        set_place(frame, place, *stream)
+    e.call_at(e.pointer(instruction, I64)[0], instruction + 8, frame.address, e.index(0))
 
 
 def _seen(slide: Slide, first: Val, end: Val) -> tuple[Val, Val, Val, Val]:
@@ -105,25 +105,23 @@ def slide_over_planes(kind: str, dtype: str) -> Kernel:
     @emitted
     def kernel(
         e: Emitter,
-        chunk: Val,
-        scratch: Val,
         nest: Nest,
         groups: Share,
         rows: Share,
         columns: Share,
-        source: Source,
+        source: Planes,
         stage: Staging,
         filters: Filters,
     ) -> None:
         channels, channel_stride, depth, height, width = source
-        band, (left, right) = columns.innermost(chunk)
+        band, (left, right) = columns.innermost(e.chunk)
         sheet, (top, bottom) = rows.innermost(band)
         level = sheet % depth.positions
         first_row, rows_before, row_count, row_pads = _seen(height, top, bottom)
         first_column, columns_before, column_count, column_pads = _seen(width, left, right)
-        staged, plane = e.pointer(scratch, element), stage.rows * stage.pitch
+        staged, plane = e.pointer(e.scratch, element), stage.rows * stage.pitch
         with e.when(row_pads | column_pads | _seen(depth, level, level + 1)[3]):
-            _run(e, stage.copy, e.index(1), stage.size, (scratch, 0, 4), (stage.fill, 0, 0))
+            _run(e, stage.copy, e.index(1), stage.size, (e.scratch, 0, 4), (stage.fill, 0, 0))
 
         # For each vector of positions: where it lies in the stage, and in the result.
         spots, count = (staged + stage.size).cast(I32), e.var(0)

@@ -36,8 +36,6 @@ def pool(kind: str, dtype: str) -> Kernel:
     @emitted
     def kernel(
         e: Emitter,
-        chunk: Val,
-        scratch: Val,
         x: Val,
         out: Val,
         initial: Val,
@@ -47,7 +45,7 @@ def pool(kind: str, dtype: str) -> Kernel:
         height: Slide,
         width: Slide,
     ) -> None:
-        for line in e.range(*lines.of(chunk)):
+        for line in e.range(*lines.of(e.chunk)):
             plane = line // height.positions
             image = x + plane // depth.positions * depth.size * depth.stride
             deep, high = depth.inside(plane % depth.positions), height.inside(line % height.positions)

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from heapq import heappop, heappush
 
 from npusim.kernels.memory import ALIGNMENT
-from npusim.runtime.planning.arguments import Buffer
+from npusim.runtime.planning.arguments import Allocation
 
 _HOLES_TRIED = 32  # Keeps planning linear however fragmented the arena becomes.
 
 
-def allocate(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, int], int]:
+def allocate(buffers: Iterable[Allocation]) -> tuple[dict[Allocation, int], int]:
     """The offsets, and the size of the arena. Low offsets go first, since they are likely to be in cache."""
-    offsets: dict[Buffer, int] = {}
+    offsets: dict[Allocation, int] = {}
     holes: list[tuple[int, int]] = []  # Start and end, in order. All above `top` is free too.
     live: list[tuple[int, int, int]] = []  # Last step, start and end.
     top = peak = 0

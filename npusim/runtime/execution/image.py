@@ -10,8 +10,8 @@ from npusim.errors import NpusimError
 from npusim.kernels import driver
 from npusim.kernels.memory import ALIGNMENT, aligned_empty
 from npusim.runtime.execution.arena import allocate
-from npusim.runtime.execution.team import CLOCK, TEAM, YIELDER
-from npusim.runtime.planning.arguments import Buffer, Formula, Slot, Table, Word
+from npusim.runtime.execution.team import TEAM
+from npusim.runtime.planning.arguments import Allocation, Argument, ArgumentList, Formula, Placeholder
 from npusim.runtime.planning.steps import Steps
 
 _BASE, _ARENA = 0, 1  # The cells that hold a workspace's own addresses.
@@ -20,15 +20,15 @@ _BASE, _ARENA = 0, 1  # The cells that hold a workspace's own addresses.
 class Image:
     """Every table and word of a plan, and the formulas that fill in those which are not constant."""
 
-    def __init__(self, plan: Steps, slots: Iterable[Slot]) -> None:
+    def __init__(self, plan: Steps, slots: Iterable[Placeholder]) -> None:
         self._words: list[int] = [0, 0]
-        self._cells: dict[Word | tuple[int, int, int], int] = {}
-        self._tables: dict[Table, int] = {}
+        self._cells: dict[Argument | tuple[int, int, int], int] = {}
+        self._tables: dict[ArgumentList, int] = {}
         self._varying: set[int] = set()  # Cells that may change from call to call.
         self._formulas: tuple[list[int], list[int]] = ([], [])  # Worked out once, and for each call.
 
         pairs = zip(plan.steps, plan.upcoming_streams())
-        steps = Table(
+        steps = ArgumentList(
             word for s, later in pairs for word in (s.kernel.address, s.arguments, s.chunks, *later, 0)
         )
         self._offsets, self.arena_bytes = allocate(steps.buffers)
@@ -36,7 +36,7 @@ class Image:
         self.threads = self.slots[plan.threads]
         self.status, self.steps = self._table(plan.status), self._table(steps)
         fixed, varying = self._formulas
-        self.formulas, self.formula_counts = len(self._words), (len(fixed + varying) // 4, len(fixed) // 4)
+        self.formulas, self.formula_counts = len(self._words), (len(fixed) // 4, len(fixed + varying) // 4)
         self.words = np.array(self._words + fixed + varying, np.int64)
 
         self.names = [(step.label, step.kernel.name) for step in plan.steps]
@@ -46,7 +46,7 @@ class Image:
         self.thread_bytes = (plan.frame_bytes + plan.scratch_bytes) // ALIGNMENT * ALIGNMENT + 4 * ALIGNMENT
         del self._words, self._cells, self._tables, self._varying, self._formulas, self._offsets
 
-    def _cell(self, word: Word) -> int:
+    def _cell(self, word: Argument) -> int:
         """The index of a cell that holds the word."""
         if (cell := self._cells.get(word)) is not None:
             return cell
@@ -59,25 +59,25 @@ class Image:
         if (cell := self._cells.get(key)) is None:
             cell = self._cells[key] = len(self._words)
             self._words.append(0)
-            if isinstance(word, Slot) and word.value is None:
+            if isinstance(word, Placeholder) and word.value is None:
                 self._varying.add(cell)
             else:
                 self._fill(cell, word)
         self._cells[word] = cell
         return cell
 
-    def _fill(self, cell: int, word: Word) -> None:
+    def _fill(self, cell: int, word: Argument) -> None:
         if isinstance(word, int):
             self._words[cell] = word
-        elif isinstance(word, Table):
+        elif isinstance(word, ArgumentList):
             self._formula(driver.ADD, cell, _BASE, self._cell(8 * self._table(word)))
-        elif isinstance(word, Buffer):
+        elif isinstance(word, Allocation):
             self._formula(driver.ADD, cell, _ARENA, self._cell(self._offsets[word]))
         elif isinstance(word, Formula):
             self._formula(word.operation, cell, self._cell(word.left), self._cell(word.right))
-        elif isinstance(word, Slot) and word.value is not None:
+        elif isinstance(word, Placeholder) and word.value is not None:
             self._words[cell] = word.value
-        elif isinstance(word, Slot):
+        elif isinstance(word, Placeholder):
             self._formula(driver.ADD, cell, self._cell(word), self._cell(0))
         else:
             self._words[cell] = int(word)  # type: ignore[call-overload]  # A NumPy integer.
@@ -88,7 +88,7 @@ class Image:
             self._varying.add(cell)
         self._formulas[varies].extend((operation, cell, left, right))
 
-    def _table(self, table: Table) -> int:
+    def _table(self, table: ArgumentList) -> int:
         """The index of a table's first word."""
         if table not in self._tables:
             first = self._tables[table] = len(self._words)
@@ -110,20 +110,15 @@ class Workspace:
         self.cells[_BASE] = base = self._words.ctypes.data
         self.cells[_ARENA] = self._arena.ctypes.data
         arguments = {
-            "scratch_bytes": image.thread_bytes,
-            "words": base,
-            "formulas": base + 8 * image.formulas,
-            "formula_count": image.formula_counts[0],
-            "fixed_formulas": image.formula_counts[1],
+            "crew": TEAM.crew,
+            "formulas": (base, base + 8 * image.formulas, *image.formula_counts),
             "steps": base + 8 * image.steps,
-            "step_count": len(image.names),
+            "total": len(image.names),
             "status": base + 8 * image.status,
-            "team": TEAM.address,
-            "clock": CLOCK,
-            "yielder": YIELDER,
+            "scratch_bytes": image.thread_bytes,
             "timed": int(timed),
         }
-        self._arguments = np.array(driver.drive.words(arguments), np.int64).tobytes()
+        self._arguments = np.array(driver.drive.pack(arguments), np.int64).tobytes()
         self._drive = driver.drive.entry
         self._threads = 0
         self.states: dict[str, ref[Any]] = {}  # Those that the cells already point to.

@@ -32,7 +32,7 @@ class Team:
 
     def __init__(self) -> None:
         self._memory = aligned_empty(driver.TEAM_HEADER_BYTES + MAX_THREADS * driver.SEAT_BYTES)
-        self.address: int = self._memory.ctypes.data + driver.TEAM_HEADER_BYTES
+        self.crew = self._memory.ctypes.data + driver.TEAM_HEADER_BYTES, CLOCK, YIELDER
         self.reset()
 
     def reset(self) -> None:
@@ -50,14 +50,14 @@ class Team:
 
     def _hire(self, number: int) -> threading.Event:
         serve, gate = driver.serve.entry, threading.Event()
-        arguments = np.array([CLOCK, YIELDER], np.int64).tobytes()
+        arguments = np.array(self.crew, np.int64).tobytes()
 
         def live() -> None:
             while True:
                 gate.wait()
                 gate.clear()  # Before serving, so that a call that comes as the worker leaves is not lost.
                 self.awake.add(number)
-                serve(arguments, number, self.address)
+                serve(arguments, number, 0)
                 self.awake.discard(number)
 
         if self._gates.setdefault(number, gate) is gate:  # Another Python thread may be hiring too.

@@ -9,7 +9,7 @@ from npusim.ops.rules import split_start
 from npusim.runtime.lowering.panels import with_dense_rows
 from npusim.runtime.lowering.quantised import as_floats
 from npusim.runtime.lowering.registry import lowers
-from npusim.runtime.planning.arguments import Word, ceil_div, maximum, minimum
+from npusim.runtime.planning.arguments import Argument, ceil_div, maximum, minimum
 from npusim.runtime.planning.plan import Plan
 from npusim.runtime.planning.steps import nest_of
 from npusim.runtime.planning.views import Axis, View, merged
@@ -25,7 +25,7 @@ def attend(plan: Plan, op: Op) -> None:
     (q, k, v, *rest), attrs = op.operands, op.attrs
     mask, start = split_start(rest, attrs["resume"])
     queries, cache = plan.rows(q, F32), _cache_kind(k) if _cache_kind(k) == _cache_kind(v) else None
-    (keys, key_scales, key_words), (values, value_scales, value_words) = (
+    (keys, key_scales, key_arguments), (values, value_scales, value_arguments) = (
         _cache(plan, x, cache) for x in (k, v)
     )
     masks = _mask(plan, mask, queries, keys) if mask else queries
@@ -45,8 +45,8 @@ def attend(plan: Plan, op: Op) -> None:
     most_rows = max(_LEAST_ROWS, _SCORES // max(key_block, 128))
     least, most = (max(1, min(tokens, rows // max(1, sharing))) for rows in (_LEAST_ROWS, most_rows))
     wanted = ceil_div((plan.threads - 1) * _CHUNKS, maximum(count, 1))
-    pieces = maximum(ceil_div(valid_tokens, most), minimum(wanted, ceil_div(valid_tokens, least)))
-    chunk_tokens = ceil_div(valid_tokens, maximum(pieces, 1))
+    parts = maximum(ceil_div(valid_tokens, most), minimum(wanted, ceil_div(valid_tokens, least)))
+    chunk_tokens = ceil_div(valid_tokens, maximum(parts, 1))
     workspace, scratch = plan_workspace(most * sharing, k.shape[3], v.shape[3], key_block)
     place = valid_keys - valid_tokens + attrs["shift"]
     sight = (
@@ -55,7 +55,7 @@ def attend(plan: Plan, op: Op) -> None:
     )
     floor = nan if attrs["mask_floor"] is None else attrs["mask_floor"]
     job = (
-        *(loops, sharing, valid_tokens, chunk_tokens, _strides(queries), key_words, value_words),
+        *(loops, sharing, valid_tokens, chunk_tokens, _strides(queries), key_arguments, value_arguments),
         *(int(mask is not None), _strides(masks), int(start is not None), _strides(starts)),
         *((*sight, valid_keys), key_block, attrs["scale"], attrs["softcap"], floor),
         *(int(attrs["raw"]), workspace, epilogue.address),
@@ -81,7 +81,7 @@ def _cache_kind(x: Value) -> str | None:
     return "i8" if format == activation_format(format.group) and whole_vectors else None
 
 
-def _cache(plan: Plan, x: Value, kind: str | None) -> tuple[View, View, tuple[Word, ...]]:
+def _cache(plan: Plan, x: Value, kind: str | None) -> tuple[View, View, tuple[Argument, ...]]:
     """The elements and the scales of keys or values, and their `Cache`."""
     size = x.shape[3]
     if kind == "i8":

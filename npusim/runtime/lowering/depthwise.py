@@ -14,9 +14,9 @@ from npusim.ops.rules import split_start
 from npusim.runtime.lowering.integers import with_other_sign
 from npusim.runtime.lowering.planes import slides
 from npusim.runtime.lowering.registry import host_rule
-from npusim.runtime.planning.arguments import Word
+from npusim.runtime.planning.arguments import Argument
 from npusim.runtime.planning.plan import Plan
-from npusim.runtime.planning.steps import Share
+from npusim.runtime.planning.steps import Chunking
 from npusim.runtime.planning.views import View, dense_strides, host_bytes
 
 _SUMS = 12 << 10  # accumulators in a chunk
@@ -62,12 +62,13 @@ def lower_depthwise(plan: Plan, op: Op) -> None:
 
     slab = round_up(-(-channels // -(-channels // _MOST_CHANNELS)), lanes)
     lines = x.sizes[0] * depth.positions * height.positions
-    tiles = Share(lines * -(-width.positions // TILE), max(1, _SUMS // TILE // slab))
-    across = Share(channels, slab)
+    each = max(1, _SUMS // TILE // slab)
+    tiles = Chunking(lines * -(-width.positions // TILE), each)
+    across = Chunking(channels, slab)
     plan.call(
         depthwise(dtype, shape),
         tiles.chunks * across.chunks,
-        scratch=4 * (tiles.each + 1) * TILE * slab + 8 * depth.window * (height.window + together),
+        scratch=4 * (each + 1) * TILE * slab + 8 * depth.window * (height.window + together),
         x=(x.address, x.strides[0] * x.itemsize, padding.address, depth, height, width),
         filters=_filters(plan, w, (depth.window, height.window, width.window), together),
         tiles=tiles,
@@ -85,15 +86,17 @@ def _pixels(plan: Plan, x: View, dtype: DType, repeats: int) -> View:
         and x.strides[-1] > 0
     ):
         return x
-    shape, sizes = ((n[0], x.shape[1] * repeats, *n[2:]) for n in (x.shape, x.sizes))
+    shape = (x.shape[0], x.shape[1] * repeats, *x.shape[2:])
     strides = dense_strides(shape, (0, *range(2, len(shape)), 1))
-    pixels = View(plan.buffer(host_bytes(shape, dtype) + _SLACK), dtype, shape, strides, sizes)
+    pixels = View(
+        plan.buffer(host_bytes(shape, dtype) + _SLACK), dtype, shape, strides, (x.sizes[0], *shape[1:])
+    )
     for copy in range(repeats):
         plan.copy(x, pixels.part(1, copy, x)._replace(strides=(strides[0], repeats, *strides[2:])))
     return pixels
 
 
-def _filters(plan: Plan, w: Value, window: tuple[int, int, int], together: int) -> Word:
+def _filters(plan: Plan, w: Value, window: tuple[int, int, int], together: int) -> Argument:
     """As `[depth, sets of rows, columns, channels, rows]`, with zeros that fill up each lane."""
     (depth, height, width), channels = window, w.shape[0]
     dtype = {1: F32, 2: I16}.get(together, w.dtype)

@@ -17,7 +17,7 @@ from npusim.runtime.lowering.products import Multiplier, lookup
 from npusim.runtime.lowering.reductions import sum_of_bytes
 from npusim.runtime.lowering.registry import host_op, host_rule, lowers
 from npusim.runtime.pages import streamed_memory
-from npusim.runtime.planning.arguments import Word
+from npusim.runtime.planning.arguments import Argument
 from npusim.runtime.planning.plan import Plan
 from npusim.runtime.planning.views import has_extent
 
@@ -43,7 +43,7 @@ class IntegerProduct(NamedTuple):
         dtype = U8 if in_segments else DType(dot.partner.name)
         return IntegerProduct(dot, dtype, dtype.range[0] - activations.range[0], weights, in_segments)
 
-    def multiplier(self, plan: Plan, lines: Word, places: Array) -> Multiplier:
+    def multiplier(self, plan: Plan, lines: Argument, places: Array) -> Multiplier:
         """`places` says where in a row each line's four values of k lie, in elements."""
         places, bias = places.astype(np.int32), self.bias
         row_bytes = 4 * len(places) * self.dtype.numpy.itemsize
@@ -51,7 +51,7 @@ class IntegerProduct(NamedTuple):
             assert isinstance(self.weights, Constant)
             panels = _segment_panels(plan, self.weights, places)
             return Multiplier(
-                segments.segmented_matmul, panels, {"bias": bias}, segments.HEIGHTS[0], row_bytes
+                segments.segmented_matmul(), panels, {"bias": bias}, segments.HEIGHTS[0], row_bytes
             )
         arguments = {"lines": lines, "places": lookup(plan, places), "bias": bias}
         kernel = integer_matmul(self.dot.signed)

@@ -10,10 +10,15 @@ from npusim.kernels.codegen.jit import Kernel
 from npusim.kernels.rows import indexing
 from npusim.runtime.lowering.quantised import gather_quantised
 from npusim.runtime.lowering.registry import host_op, host_rule, lowers
-from npusim.runtime.planning.arguments import Word
+from npusim.runtime.planning.arguments import Argument
 from npusim.runtime.planning.plan import Plan, memory_order
 from npusim.runtime.planning.region import computed_in
-from npusim.runtime.planning.steps import CHUNK_ELEMENTS, Share, nest, nest_of, share
+from npusim.runtime.planning.steps import (
+    Chunking,
+    walk,
+    walk_of,
+    walk_rows,
+)
 from npusim.runtime.planning.views import Axis, View, axes_of, has_extent, merged
 
 _SCATTER_COLUMNS = 1024
@@ -41,7 +46,7 @@ def quantise_parts(b: Builder, m: Match) -> Value:
     return b.concat(*(b.quantize_linear(x, m["scale"], m["zero"]) for x in concat.operands), **concat.attrs)
 
 
-def _bounds(plan: Plan, op: Op, axis: int) -> tuple[Word, Word, Word]:
+def _bounds(plan: Plan, op: Op, axis: int) -> tuple[Argument, Argument, Argument]:
     size = op.operands[0].shape[axis]
     return plan.size(size), plan.status, plan.fault(repr(op), f"is outside an axis of {size!r} entries")
 
@@ -50,9 +55,10 @@ def checked_indices(plan: Plan, op: Op, axis: int, operand: int = 1) -> Value:
     """The op's indices as dense i64, counted from the front. One out of range stops the run."""
     given = op.operands[operand]
     checked = Value(given.type.with_element(I64), given.name)
-    loops, total = nest([plan.view(given), plan.output(checked)])
-    each, kernel = share(total, 2), indexing.check_indices(given.dtype.value)
-    plan.call(kernel, each.chunks, nest=loops, share=each, bounds=_bounds(plan, op, axis))
+    rows = walk([plan.view(given), plan.output(checked)], 2)
+    plan.call(
+        indexing.check_indices(given.dtype.value), rows.chunks, rows=rows, bounds=_bounds(plan, op, axis)
+    )
     return checked
 
 
@@ -69,13 +75,8 @@ def gather(plan: Plan, op: Op) -> None:
     along_rows = indices.rank == 1 and order[-1] == axis and x.strides[axis] == 1 and x.shape[axis]
     if along_rows and x.itemsize <= 4 and rows >= _MANY_ROWS:
         checked = plan.view(checked_indices(plan, op, axis)).address
-        _over_columns(
-            plan,
-            indexing.gather_columns(x.itemsize),
-            x.transpose(order),
-            out.transpose(order),
-            indices=checked,
-        )
+        kernel = indexing.gather_columns(x.itemsize)
+        _over_columns(plan, kernel, x.transpose(order), out.transpose(order), indices=checked)
         return
     before, after = x.strides[:axis], x.strides[axis + 1 :]
     in_indices = (*[0] * axis, *plan.view(indices).strides, *[0] * len(after))
@@ -88,9 +89,8 @@ def _layout(x: View) -> list[int]:
 
 
 def _over_columns(plan: Plan, kernel: Kernel, x: View, out: View, **arguments: Any) -> None:
-    loops, total = nest([view.without(len(x.shape) - 1) for view in (x, out)])
-    rows = Share(total, max(_MANY_ROWS, CHUNK_ELEMENTS // max(1, out.shape[-1])))
-    plan.call(kernel, rows.chunks, columns=(loops, rows, x.sizes[-1], out.sizes[-1]), **arguments)
+    rows = walk_rows([x, out], out.shape[-1], _MANY_ROWS)
+    plan.call(kernel, rows.chunks, columns=(rows, x.sizes[-1], out.sizes[-1]), **arguments)
 
 
 @host_op
@@ -147,11 +147,8 @@ def lower_blend(plan: Plan, op: Op) -> None:
         Axis(tables, tables, (4 * length * x.shape[axis], 0, 4 * length * count)),
         Axis(count, count, (0, 1, 4 * length)),
     ]
-    loops, total = nest_of(axes, [x.address, 0, out.address])
-    rows = share(total, length + 8)
-    plan.call(
-        indexing.blend_rows, rows.chunks, nest=loops, rows=rows, length=length, first=first, second=second
-    )
+    rows = walk_of(axes, [x.address, 0, out.address], length + 8)
+    plan.call(indexing.blend_rows, rows.chunks, rows=rows, length=length, first=first, second=second)
 
 
 @lowers("gather_elements")
@@ -174,16 +171,10 @@ def _gather(plan: Plan, op: Op, out: View, order: Sequence[int], in_table: Shape
     ]
     axes = merged(axes_of([view.transpose(order) for view in views]))
     run = axes.pop() if axes and axes[-1].strides == (x.itemsize, 0, x.itemsize) else None
-    loops, total = nest_of(axes, [view.address for view in views])
-    each = share(total, run.capacity + 4 if run else 2)
+    rows = walk_of(axes, [view.address for view in views], run.capacity + 4 if run else 2)
+    sizes = {"stride": x.strides[axis] * x.itemsize, "run": (run.size if run else 1) * x.itemsize}
     plan.call(
-        indexing.gather(indices.dtype.value),
-        each.chunks,
-        nest=loops,
-        share=each,
-        bounds=_bounds(plan, op, axis),
-        stride=x.strides[axis] * x.itemsize,
-        run=(run.size if run else 1) * x.itemsize,
+        indexing.gather(indices.dtype.value), rows.chunks, rows=rows, bounds=_bounds(plan, op, axis), **sizes
     )
 
 
@@ -204,7 +195,7 @@ def scatter(plan: Plan, op: Op) -> None:
     indices, mode = plan.view(checked_indices(plan, op, 0)), op.attrs["mode"]
     (result,) = _writable(plan, op)
     out = result if mode == "set" else plan.arranged(result, computed_in(result.dtype))
-    columns = Share(prod(out.shape[1:]), _SCATTER_COLUMNS)
+    columns = Chunking(prod(out.shape[1:]), _SCATTER_COLUMNS)
     plan.call(
         indexing.scatter(mode, f"i{8 * out.itemsize}" if mode == "set" else out.dtype.value),
         columns.chunks,

@@ -14,7 +14,7 @@ from npusim.ops.idioms import reshaped
 from npusim.runtime.lowering.reductions import by_columns, has_short_rows
 from npusim.runtime.lowering.registry import host_op, host_rule, lowers
 from npusim.runtime.planning.plan import Plan
-from npusim.runtime.planning.steps import CHUNK_ELEMENTS, nest, share
+from npusim.runtime.planning.steps import CHUNK_ELEMENTS, walk
 from npusim.runtime.planning.views import dense_strides
 
 _KERNELS = {
@@ -71,14 +71,9 @@ def over_rows(plan: Plan, op: Op) -> None:
     starts = x.without(len(x.shape) - 1)
     # A tensor of bytes at address 0 has each row's number as its address.
     numbers = starts._replace(address=0, dtype=U8, strides=dense_strides(starts.shape))
-    loops, total = nest([starts, numbers])
-    each = share(total, 2 * x.shape[-1] + 64)
+    rows = walk([starts, numbers], 2 * x.shape[-1] + 64)
     out, stride = epilogue.direct or (0, 4 * x.shape[-1])
-    rows = (loops, each, x.sizes[-1], epilogue.address, out, stride)
-    plan.call(
-        _KERNELS[op.kind],
-        each.chunks,
-        scratch=0 if epilogue.direct else max(4 * CHUNK_ELEMENTS, stride),
-        rows=rows,
-        **({"epsilon": op.attrs["epsilon"]} if "epsilon" in op.attrs else {}),
-    )
+    scratch = 0 if epilogue.direct else max(4 * CHUNK_ELEMENTS, stride)
+    arguments = {"epsilon": op.attrs["epsilon"]} if "epsilon" in op.attrs else {}
+    arguments["rows"] = rows, x.sizes[-1], epilogue.address, out, stride
+    plan.call(_KERNELS[op.kind], rows.chunks, scratch, **arguments)

@@ -14,7 +14,7 @@ from npusim.kernels.matrix import packing
 from npusim.kernels.matrix.panels import STRIP, code_layout, panel_count, panel_width, round_up
 from npusim.quant import Format, Quantised
 from npusim.runtime.pages import streamed_memory
-from npusim.runtime.planning.arguments import Word, ceil_div
+from npusim.runtime.planning.arguments import Argument, ceil_div
 from npusim.runtime.planning.plan import Plan
 from npusim.runtime.planning.steps import nest
 from npusim.runtime.planning.views import View, dense_strides
@@ -54,7 +54,7 @@ class Panels(NamedTuple):
     apart: int  # bytes from panel to panel, or from stream to stream
 
 
-class _Form(NamedTuple):
+class _Packer(NamedTuple):
     element: DType | Format
     depth: int
 
@@ -110,22 +110,22 @@ def matrices_of(plan: Plan, value: Value, transposed: bool) -> Matrices:
 def pack(plan: Plan, matrices: Matrices) -> Panels:
     """Makes a weight of a constant, or else adds a step."""
     shape = matrices.type.shape
-    form = _Form(matrices.type.element, shape[-1])
-    apart, size = form.extent(shape[-2])
+    layout = _Packer(matrices.type.element, shape[-1])
+    apart, size = layout.extent(shape[-2])
     if isinstance(matrices, Constant):
-        address = plan.weight(matrices.value, ("panels", matrices.key), partial(_make, form, matrices))
+        address = plan.weight(matrices.value, ("panels", matrices.key), partial(_make, layout, matrices))
         return Panels(starts(address, shape[:-2], size), apart)
     target = Panels(starts(plan.buffer(prod(shape[:-2]) * size), shape[:-2], size), apart)
-    _pack_each_run(plan, form, readable(plan, matrices.parts), target)
+    _pack_each_run(plan, layout, readable(plan, matrices.parts), target)
     return target
 
 
 def packed(block: Array) -> Array:
     """The panels of a plain matrix of `[columns, depth]`, a row of bytes for each."""
-    form = _Form(DType.of(block.dtype), block.shape[1])
-    apart, size = form.extent(len(block))
+    layout = _Packer(DType.of(block.dtype), block.shape[1])
+    apart, size = layout.extent(len(block))
     panels = np.zeros(size, np.uint8)
-    _pack_now(form, block, panels, 0, apart)
+    _pack_now(layout, block, panels, 0, apart)
     return panels.reshape(-1, apart)
 
 
@@ -138,15 +138,15 @@ def readable(plan: Plan, parts: Sequence[View]) -> Sequence[View]:
     return parts if len(parts) == 1 and parts[0].strides[-2] == 1 else with_dense_rows(plan, parts)
 
 
-def _pack_each_run(plan: Plan, form: _Form, parts: Sequence[View], target: Panels) -> None:
+def _pack_each_run(plan: Plan, layout: _Packer, parts: Sequence[View], target: Panels) -> None:
     batch, columns = range(len(target.matrices.shape)), parts[0].sizes[-2]
     loops, count = nest([*(part.transpose(batch) for part in _with_zeros(parts)), target.matrices])
-    kernel, arguments = form.packer(parts)
-    chunks = count * ceil_div(columns, form.chunk_columns)
+    kernel, arguments = layout.packer(parts)
+    chunks = count * ceil_div(columns, layout.chunk_columns)
     plan.call(kernel, chunks, job=(loops, columns, 0, target.apart), **arguments)
 
 
-def starts(address: Word, batch: Shape, size: int) -> View:
+def starts(address: Argument, batch: Shape, size: int) -> View:
     """Where each of a batch of matrices of `size` bytes starts."""
     return View(address, U8, batch, tuple(size * stride for stride in dense_strides(batch)), batch)
 
@@ -156,18 +156,18 @@ def _with_zeros(parts: Sequence[View]) -> Sequence[View]:
     return [*parts, parts[1]] if len(parts) == 2 else parts
 
 
-def _make(form: _Form, constant: Constant) -> Array:
+def _make(layout: _Packer, constant: Constant) -> Array:
     *batch, columns, _ = constant.type.shape
-    apart, size = form.extent(columns)
+    apart, size = layout.extent(columns)
     matrices = streamed_memory(prod(batch) * size).reshape(*batch, size)
     if not constant.type.quantised:  # Stray subnormals in the padding could slow the arithmetic.
-        matrices[..., columns // form.chunk_columns * apart :] = 0
+        matrices[..., columns // layout.chunk_columns * apart :] = 0
     for index, first, block in constant.blocks():
-        _pack_now(form, block, matrices[index], first, apart)
+        _pack_now(layout, block, matrices[index], first, apart)
     return matrices
 
 
-def _pack_now(form: _Form, block: Data, target: Array, first: int, apart: int) -> None:
+def _pack_now(layout: _Packer, block: Data, target: Array, first: int, apart: int) -> None:
     if isinstance(block, Quantised):
         arrays = list(map(np.ascontiguousarray, block.arrays))
     else:
@@ -179,6 +179,6 @@ def _pack_now(form: _Form, block: Data, target: Array, first: int, apart: int) -
     axes = np.array([1, 0, 0, 0, 0], np.int64)
     addresses = np.array([*(part.address for part in _with_zeros(parts)), target.ctypes.data], np.int64)
     columns = block.shape[0]
-    kernel, arguments = form.packer(parts)
+    kernel, arguments = layout.packer(parts)
     job = ((1, axes.ctypes.data, addresses.ctypes.data), columns, first, apart)
-    kernel.run(-(-columns // form.chunk_columns), job=job, **arguments)
+    kernel.run(-(-columns // layout.chunk_columns), job=job, **arguments)

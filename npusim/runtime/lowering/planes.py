@@ -11,9 +11,9 @@ from npusim.kernels.isa import current_isa
 from npusim.kernels.matrix.panels import round_up
 from npusim.kernels.windows import planes
 from npusim.runtime.lowering.products import lookup
-from npusim.runtime.planning.arguments import Word
+from npusim.runtime.planning.arguments import Argument
 from npusim.runtime.planning.plan import Plan
-from npusim.runtime.planning.steps import CHUNK_ELEMENTS, Share, nest_of
+from npusim.runtime.planning.steps import CHUNK_ELEMENTS, Chunking, nest_of
 from npusim.runtime.planning.views import Axis, View, merged, offsets
 
 _STAGE = 4096  # Elements. A stage of this size stays in the first-level cache.
@@ -21,8 +21,8 @@ _LARGEST_STAGE = 1 << 17
 _LEAST_COLUMNS = 128
 
 
-class Slide(NamedTuple):
-    """The arguments of a `kernels.pooling.Slide`."""
+class Sliding(NamedTuple):
+    """The arguments of a kernel's `Slide`."""
 
     size: int
     stride: int
@@ -37,12 +37,12 @@ class Slide(NamedTuple):
         return (positions - 1) * self.step + (self.window - 1) * self.dilation + 1
 
 
-def slides(op: Op, x: View, window: Shape) -> list[Slide]:
+def slides(op: Op, x: View, window: Shape) -> list[Sliding]:
     """Depth, height and width. An axis that the input lacks has one entry, which spans a whole image."""
     strides = (stride * x.itemsize for stride in x.strides[2:])
     settings = (op.attrs[name] for name in ("strides", "pads", "dilations"))
-    given = list(map(Slide, x.shape[2:], strides, op.result.shape[2:], window, *settings))
-    return [Slide(1, x.strides[0] * x.itemsize, 1, 1, 1, 0, 1)] * (3 - len(given)) + given
+    given = list(map(Sliding, x.shape[2:], strides, op.result.shape[2:], window, *settings))
+    return [Sliding(1, x.strides[0] * x.itemsize, 1, 1, 1, 0, 1)] * (3 - len(given)) + given
 
 
 class Patch(NamedTuple):
@@ -60,12 +60,12 @@ class Patch(NamedTuple):
         wanted = breadth < lanes or (channels == 1 and x.strides[-1] == 1)
         if not wanted or width.positions < min(breadth, lanes) or 0 in (*x.shape, *op.result.shape):
             return None
-        room = _STAGE // (channels * depth.window)
-        columns = _even(width.positions, max(_LEAST_COLUMNS, room // height.span(1) // width.step))
+        capacity = _STAGE // (channels * depth.window)
+        columns = _even(width.positions, max(_LEAST_COLUMNS, capacity // height.span(1) // width.step))
         pitch = round_up(width.span(columns), width.step)
         # Neighbouring patches stage some rows twice, so a patch is not much lower than the window.
         rows = _even(
-            height.positions, max(1, room // pitch // height.step, 2 * (height.span(1) - height.step))
+            height.positions, max(1, capacity // pitch // height.step, 2 * (height.span(1) - height.step))
         )
         stage = channels, depth.window, height.span(rows), pitch
         return Patch(rows, columns, stage) if prod(stage) <= _LARGEST_STAGE else None
@@ -82,8 +82,8 @@ def slide_over_planes(
     patch: Patch,
     window: Shape,
     out: View,
-    fill: Word,
-    initial: Word,
+    fill: Argument,
+    initial: Argument,
     weights: View | None,
 ) -> None:
     """Adds the step: a convolution with dense `weights`, or else a pool. All is in the dtype of `out`."""
@@ -106,8 +106,8 @@ def slide_over_planes(
     per_group = channels * x.strides[1] * x.itemsize, filters * len(places) * 4, filters * out.strides[1] * 4
     axes = merged([Axis(x.shape[0], x.sizes[0], per_image), Axis(groups, groups, per_group)])
     loops, total = nest_of(axes, [x.address, weights.address if weights else 0, out.address])
-    each = Share(total, max(1, 2 * CHUNK_ELEMENTS // (staged * filters)))
-    down, across = Share(height.positions, patch.rows), Share(width.positions, patch.columns)
+    each = Chunking(total, max(1, 2 * CHUNK_ELEMENTS // (staged * filters)))
+    down, across = Chunking(height.positions, patch.rows), Chunking(width.positions, patch.columns)
 
     spots = patch.rows * -(-patch.columns // lanes) + planes.WIDEST_TILE
     plan.call(

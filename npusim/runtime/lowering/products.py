@@ -11,7 +11,7 @@ from npusim.kernels.isa import current_isa
 from npusim.kernels.matrix import matmul_float
 from npusim.kernels.matrix.panels import STRIP, round_up
 from npusim.runtime.lowering.panels import Matrices, Panels, pack
-from npusim.runtime.planning.arguments import Word, ceil_div, maximum, minimum
+from npusim.runtime.planning.arguments import Argument, ceil_div, maximum, minimum
 from npusim.runtime.planning.plan import Plan
 from npusim.runtime.planning.steps import nest_of
 from npusim.runtime.planning.views import Axis
@@ -38,19 +38,19 @@ class Multiplier(NamedTuple):
 class Rows(NamedTuple):
     """The left matrix. Row `i` lies `i * stride` bytes from `address`, or else as far as `table` says."""
 
-    address: Word
+    address: Argument
     capacity: int
-    valid: Word
+    valid: Argument
     stride: int
-    table: Word = 0
+    table: Argument = 0
 
 
 class Routes(NamedTuple):
     """The tables of an indexed product, and the shape of the blocks that they were made for."""
 
-    blocks: Word
-    results: Word
-    block: tuple[Word, Word]
+    blocks: Argument
+    results: Argument
+    block: tuple[Argument, Argument]
 
 
 def multiply(
@@ -59,7 +59,7 @@ def multiply(
     multiplier: Multiplier,
     batch: Sequence[Axis],
     rows: Rows,
-    columns: Word,
+    columns: Argument,
     depth: int,
     order: Sequence[int],
     routes: Routes | None = None,
@@ -95,8 +95,8 @@ def multiply(
 
 
 def block_shape(
-    multiplier: Multiplier, matrices: Word, rows: Rows, columns: Word, depth: int, threads: Word
-) -> tuple[Word, Word]:
+    multiplier: Multiplier, matrices: Argument, rows: Rows, columns: Argument, depth: int, threads: Argument
+) -> tuple[Argument, Argument]:
     """Blocks of even size, in whole tiles. Rows are cut to fit the cache, and columns to keep threads busy."""
     height, strip = multiplier.height, STRIP * current_isa().lanes
     fitting = max(4 * height, _LEFT_BYTES // max(1, multiplier.row_bytes))
@@ -111,17 +111,17 @@ def block_shape(
     return block_rows, ceil_div(strips, ceil_div(strips, widest)) * strip
 
 
-def lookup(plan: Plan, array: Array) -> Word:
+def lookup(plan: Plan, array: Array) -> Argument:
     """The address of a table that the lowering has worked out."""
     key = ("lookup", array.dtype, array.tobytes())
     if key not in plan.memo:
         recipe = Held(array)
         plan.memo[key] = plan.view(Value(recipe.type, "table", recipe=recipe)).address
-    address: Word = plan.memo[key]
+    address: Argument = plan.memo[key]
     return address
 
 
-def float_multiplier(plan: Plan, op: Op, right: Matrices, depth: Word, places: Array) -> Multiplier:
+def float_multiplier(plan: Plan, op: Op, right: Matrices, depth: Argument, places: Array) -> Multiplier:
     """`places` says where in a row each k lies, in elements."""
     return Multiplier(
         matmul_float.float_matmul(right.type.dtype.value, op.attrs["acc"].value),

@@ -11,7 +11,7 @@ from npusim.ops.matmul import sums_codes
 from npusim.runtime.lowering.panels import matrices_of, pack, with_dense_rows
 from npusim.runtime.lowering.registry import lowers
 from npusim.runtime.planning.plan import Plan
-from npusim.runtime.planning.steps import nest, share
+from npusim.runtime.planning.steps import walk, walk_rows
 from npusim.runtime.planning.views import View, dense_strides, host_bytes
 
 
@@ -77,20 +77,11 @@ def gather_quantised(plan: Plan, op: Op) -> None:
     """Takes indices that have been checked, and are i64 from 0."""
     (table, indices), target = op.operands, plan.output(op.result)
     layout, panels = weight_layout(table), pack(plan, matrices_of(plan, table, transposed=True))
-    loops, total = nest([plan.view(indices), target.without(indices.rank)])
-    each = share(total, 4 * table.shape[-1])
-    plan.call(
-        quantise.gather_rows(*layout.variant),
-        each.chunks,
-        rows=loops,
-        share=each,
-        table=panels.matrices.address,
-        apart=panels.apart,
-        groups=layout.groups,
-    )
+    rows = walk([plan.view(indices), target.without(indices.rank)], 4 * table.shape[-1])
+    held: dict[str, Any] = {"table": panels.matrices.address, "apart": panels.apart, "groups": layout.groups}
+    plan.call(quantise.gather_rows(*layout.variant), rows.chunks, rows=rows, **held)
 
 
 def _over_rows(plan: Plan, kernel: Kernel, views: list[View], **arguments: Any) -> None:
-    loops, total = nest([view.without(len(view.shape) - 1) for view in views])
-    each = share(total, 2 * views[0].shape[-1] + 64)
-    plan.call(kernel, each.chunks, rows=loops, share=each, **arguments)
+    rows = walk_rows(views, 2 * views[0].shape[-1] + 64)
+    plan.call(kernel, rows.chunks, rows=rows, **arguments)

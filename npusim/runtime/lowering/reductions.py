@@ -13,20 +13,26 @@ from npusim.kernels.windows import pooling
 from npusim.ops.reductions import identity
 from npusim.runtime.lowering.planes import Patch, slide_over_planes, slides
 from npusim.runtime.lowering.registry import host_op, host_rule, lowers
-from npusim.runtime.planning.arguments import Word, ceil_div, maximum, minimum
+from npusim.runtime.planning.arguments import Argument, ceil_div, maximum, minimum
 from npusim.runtime.planning.plan import Plan, memory_order
 from npusim.runtime.planning.region import Region, computed_in
-from npusim.runtime.planning.steps import CHUNK_ELEMENTS, Share, nest, nest_of, share
+from npusim.runtime.planning.steps import (
+    CHUNK_ELEMENTS,
+    Chunking,
+    share,
+    walk_of,
+    walk_rows,
+)
 from npusim.runtime.planning.views import Axis, View, axes_of, has_extent, merged
 
 _MANY_ROWS = 64
-_MOST_PIECES = 16
-_LEAST_ROOM = 16  # Fewer entries are sorted no more quickly.
+_MOST_PARTS = 16
+_LEAST_CAPACITY = 16  # Fewer entries are sorted no more quickly.
 _COLUMNS = 128  # A whole number of the widest step of `reduce_columns`.
 _WIDEST = 2048  # Its running values stay in the first-level cache.
 
 
-def _identities(plan: Plan, kind: str, dtype: DType, count: int) -> Word:
+def _identities(plan: Plan, kind: str, dtype: DType, count: int) -> Argument:
     return plan.literal(np.full(count, identity(kind, dtype), computed_in(dtype).numpy))
 
 
@@ -52,56 +58,57 @@ def widen_while_summing(b: Builder, m: Match) -> Value:
 def reduce(plan: Plan, op: Op) -> None:
     source, kind, axis = op.operands[0], op.attrs.get("kind", "sum"), op.attrs["axis"]
     wide = computed_in(source.dtype)
-    form = source.dtype.value if source.dtype.value in reductions.BYTES else wide.value
-    form = "f16" if wide is F32 and op.attrs["acc"] is F16 else form
-    if axis == source.rank - 1 and _is_whole(op) and form != "f16":
+    variant = source.dtype.value if source.dtype.value in reductions.BYTES else wide.value
+    variant = "f16" if wide is F32 and op.attrs["acc"] is F16 else variant
+    if axis == source.rank - 1 and _is_whole(op) and variant != "f16":
         given = plan.view(source)
         if has_short_rows(source.shape):
-            _across_rows(plan, op, kind, form, by_columns(plan, given))
+            _across_rows(plan, op, kind, variant, by_columns(plan, given))
             return
-        if _lies_across(given) and given.dtype.value == form:
-            _across_rows(plan, op, kind, form, given)
+        if _lies_across(given) and given.dtype.value == variant:
+            _across_rows(plan, op, kind, variant, given)
             return
-    x = plan.rows(source, source.dtype if form in reductions.BYTES else wide)
+    x = plan.rows(source, source.dtype if variant in reductions.BYTES else wide)
     start = plan.dense(op.operands[1], wide) if op.attrs.get("resume") else None
     with plan.wide_output(op.result) as out:
         if axis < source.rank - 1:
-            _down_columns(plan, kind, form, source.dtype, x, start, out, axis, running=False)
+            _down_columns(plan, kind, variant, source.dtype, x, start, out, axis, running=False)
             return
-        if kind in reductions.EXTREMES and (pieces := _pieces(x)):
-            x = _extremes_of_pieces(plan, kind, form, source.dtype, x, pieces)
-            form = wide.value if form in reductions.BYTES else form
-        _along_rows(plan, kind, form, source.dtype, x, start, out, op.attrs.get("raw", False))
+        if kind in reductions.EXTREMES and (parts := _parts(x)):
+            x = _extremes_of_parts(plan, kind, variant, source.dtype, x, parts)
+            variant = wide.value if variant in reductions.BYTES else variant
+        _along_rows(plan, kind, variant, source.dtype, x, start, out, op.attrs.get("raw", False))
 
 
 def _along_rows(
-    plan: Plan, kind: str, form: str, dtype: DType, x: View, start: View | None, out: View, raw: bool
+    plan: Plan, kind: str, variant: str, dtype: DType, x: View, start: View | None, out: View, raw: bool
 ) -> None:
     axis = len(x.shape) - 1
     if start is None:
         start = out._replace(
             address=_identities(plan, kind, dtype, reductions.LANES), strides=(0,) * (axis + 1)
         )
-    loops, total = nest([view.without(axis) for view in (x, start, out)])
-    rows, kernel = share(total, x.shape[axis] // 2 + 16), reductions.reduce_rows(kind, form)
-    plan.call(kernel, rows.chunks, nest=loops, rows=rows, length=x.sizes[axis], raw=int(raw))
+    rows = walk_rows([x, start, out], x.shape[axis] // 2 + 16)
+    plan.call(
+        reductions.reduce_rows(kind, variant), rows.chunks, rows=rows, length=x.sizes[axis], raw=int(raw)
+    )
 
 
-def _pieces(x: View) -> int:
-    """How many equal pieces of whole lanes a lone long row has, for threads to share. Otherwise 0."""
+def _parts(x: View) -> int:
+    """How many equal parts of whole lanes a lone long row has, for threads to share. Otherwise 0."""
     length = x.sizes[-1]
     if prod(x.shape[:-1]) != 1 or not isinstance(length, int):
         return 0
-    counts = range(min(_MOST_PIECES, length // CHUNK_ELEMENTS), 1, -1)
+    counts = range(min(_MOST_PARTS, length // CHUNK_ELEMENTS), 1, -1)
     return next((count for count in counts if length % (count * reductions.LANES) == 0), 0)
 
 
-def _extremes_of_pieces(plan: Plan, kind: str, form: str, dtype: DType, x: View, count: int) -> View:
+def _extremes_of_parts(plan: Plan, kind: str, variant: str, dtype: DType, x: View, count: int) -> View:
     """A short row with the same extreme in each lane."""
     wide, length, rows = computed_in(dtype), x.shape[-1] // count, x.shape[:-1]
     lanes = plan.at(plan.buffer(8 * count * reductions.LANES), TensorType((count, reductions.LANES), wide))
-    pieces = View(x.address, x.dtype, (count, length), (length, 1), (count, length))
-    _along_rows(plan, kind, form, dtype, pieces, None, lanes, raw=True)
+    parts = View(x.address, x.dtype, (count, length), (length, 1), (count, length))
+    _along_rows(plan, kind, variant, dtype, parts, None, lanes, raw=True)
     return plan.at(lanes.address, TensorType((*rows, count * reductions.LANES), wide))
 
 
@@ -123,7 +130,7 @@ def _lies_across(x: View) -> bool:
     return wide and not x.has_dense_rows and isinstance(x.sizes[-1], int) and 0 not in x.shape
 
 
-def _across_rows(plan: Plan, op: Op, kind: str, form: str, x: View) -> None:
+def _across_rows(plan: Plan, op: Op, kind: str, variant: str, x: View) -> None:
     """Sums and folds as `reduce_rows` does its lanes, but with a tensor for each, so that rows fill the vectors."""
     out, count, rows = plan.output(op.result), reductions.LANES, range(len(x.shape) - 1)
     region, wide, combine = Region(), computed_in(x.dtype), {"sum": "add", "prod": "mul"}.get(kind, kind)
@@ -135,7 +142,7 @@ def _across_rows(plan: Plan, op: Op, kind: str, form: str, x: View) -> None:
         shape, sizes = (rounds, count, *inner.shape), (rounds, count, *inner.sizes)
         dealt = View(x.address, x.dtype, shape, (count * step, step, *inner.strides), sizes)
         partial = plan.temporary(dealt.cropped(0, 0, 1), wide)
-        _down_columns(plan, kind, form, x.dtype, dealt, None, partial, 0, running=False)
+        _down_columns(plan, kind, variant, x.dtype, dealt, None, partial, 0, running=False)
         each = (
             partial.cropped(1, i, 1).transpose([*(2 + order.index(axis) for axis in rows), 1])
             for i in range(count)
@@ -172,13 +179,11 @@ def first_extreme(plan: Plan, op: Op) -> None:
     columns = (
         axes.pop() if axes and axis < len(order) - 1 and axes[-1].strides[0] == x.itemsize else Axis(1, 1, ())
     )
-    across = Share(columns.size, _COLUMNS * max(1, CHUNK_ELEMENTS // _COLUMNS // length))
-    loops, total = nest_of(axes, [x.address, out.address])
-    down = share(total, length * columns.capacity + 16)
+    across = Chunking(columns.size, _COLUMNS * max(1, CHUNK_ELEMENTS // _COLUMNS // length))
+    down = walk_of(axes, [x.address, out.address], length * columns.capacity + 16)
     plan.call(
         extremes.first_extreme(x.dtype.value),
         down.chunks * across.chunks,
-        nest=loops,
         rows=down,
         columns=across,
         length=length,
@@ -228,16 +233,16 @@ def _running_output(plan: Plan, op: Op) -> AbstractContextManager[View]:
         or computed_in(value.dtype) is not value.dtype
     ):
         return plan.wide_output(value)
-    home = plan.output(users[0].result)
-    last = home.part(axis, home.shape[axis] - 1, home)
-    plan.bind(value, last._replace(strides=tuple(map(operator.mul, home.strides, backwards))))
+    target = plan.output(users[0].result)
+    last = target.part(axis, target.shape[axis] - 1, target)
+    plan.bind(value, last._replace(strides=tuple(map(operator.mul, target.strides, backwards))))
     return nullcontext(plan.view(value))
 
 
 def _down_columns(
     plan: Plan,
     kind: str,
-    form: str,
+    variant: str,
     dtype: DType,
     x: View,
     start: View | None,
@@ -256,13 +261,11 @@ def _down_columns(
     )
     least = _COLUMNS * max(1, CHUNK_ELEMENTS // _COLUMNS // max(1, x.shape[axis]))
     fair = ceil_div(columns.size, plan.threads * _COLUMNS) * _COLUMNS
-    across = Share(columns.size, maximum(least, minimum(fair, _WIDEST)))
-    loops, total = nest_of(axes, [view.address for view in views])
-    down = share(total, x.shape[axis] * max(4, columns.capacity))
+    across = Chunking(columns.size, maximum(least, minimum(fair, _WIDEST)))
+    down = walk_of(axes, [view.address for view in views], x.shape[axis] * max(4, columns.capacity))
     plan.call(
-        reductions.reduce_columns(kind, form),
+        reductions.reduce_columns(kind, variant),
         down.chunks * across.chunks,
-        nest=loops,
         rows=down,
         columns=across,
         length=x.sizes[axis],
@@ -278,20 +281,18 @@ def sort(plan: Plan, op: Op) -> None:
     order = [*(other for other in range(values.rank) if other != axis), axis]
     x = plan.arranged(plan.view(op.operands[0]).transpose(order), computed_in(values.dtype))
     length, keep = x.shape[-1], max(1, *(_entries_read(plan, result, axis) for result in op.results))
-    room = min(length, max(2 * keep, _LEAST_ROOM))
+    capacity = min(length, max(2 * keep, _LEAST_CAPACITY))
     with plan.wide_output(values, order) as out:
         views = [x, out, plan.output(indices, order).transpose(order)]
-        loops, total = nest([view.without(values.rank - 1) for view in views])
-        rows = share(total, 8 * length)
+        rows = walk_rows(views, 8 * length)
         plan.call(
             sorting.sort(x.dtype.value),
             rows.chunks if length else 0,
-            scratch=2 * (room + 1) * sorting.ENTRY_BYTES,
-            nest=loops,
+            scratch=2 * (capacity + 1) * sorting.ENTRY_BYTES,
             rows=rows,
             length=x.sizes[-1],
             keep=keep,
-            room=room,
+            capacity=capacity,
             flip=-1 if op.attrs["descending"] else 0,
         )
 

@@ -12,51 +12,51 @@ class Expression:
     """An integer that the driver works out at the start of each call."""
 
     __slots__ = ("buffers",)
-    buffers: tuple[Buffer, ...]
+    buffers: tuple[Allocation, ...]
     """The parts of the arena that a kernel can reach through this word."""
 
-    def __add__(self, other: Word) -> Word:
+    def __add__(self, other: Argument) -> Argument:
         return self if other == 0 else Formula(driver.ADD, self, other)
 
-    def __mul__(self, other: Word) -> Word:
+    def __mul__(self, other: Argument) -> Argument:
         return 0 if other == 0 else self if other == 1 else Formula(driver.MULTIPLY, self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
 
-    def __sub__(self, other: Word) -> Word:
+    def __sub__(self, other: Argument) -> Argument:
         return self if other == 0 else Formula(driver.SUBTRACT, self, other)
 
-    def __rsub__(self, other: Word) -> Word:
+    def __rsub__(self, other: Argument) -> Argument:
         return Formula(driver.SUBTRACT, other, self)
 
-    def __floordiv__(self, other: Word) -> Word:
+    def __floordiv__(self, other: Argument) -> Argument:
         return self if other == 1 else Formula(driver.DIVIDE, self, other)
 
-    def __rfloordiv__(self, other: Word) -> Word:
+    def __rfloordiv__(self, other: Argument) -> Argument:
         return Formula(driver.DIVIDE, other, self)
 
     def __bool__(self) -> bool:
         raise TypeError("the value of an expression is not known while planning")
 
 
-Word: TypeAlias = int | Expression
+Argument: TypeAlias = int | Expression
 
 
 class Formula(Expression):
     __slots__ = ("left", "operation", "right")
 
-    def __init__(self, operation: int, left: Word, right: Word) -> None:
+    def __init__(self, operation: int, left: Argument, right: Argument) -> None:
         self.operation, self.left, self.right = operation, left, right
         self.buffers = buffers_of((left, right))
 
-    def __add__(self, other: Word) -> Word:
+    def __add__(self, other: Argument) -> Argument:
         if self.operation == driver.ADD and isinstance(self.right, int) and isinstance(other, int):
             return self.left + (self.right + other)  # A long chain of slices stays one sum.
         return super().__add__(other)
 
 
-class Slot(Expression):
+class Placeholder(Expression):
     """A word that Python fills in: for each call, or else once by setting `value` before linking."""
 
     __slots__ = ("value",)
@@ -66,7 +66,7 @@ class Slot(Expression):
         self.value: int | None = None
 
 
-class Buffer(Expression):
+class Allocation(Expression):
     """The address of a part of the arena, which lives from the first step that reaches it to the last."""
 
     __slots__ = ("first", "last", "size")
@@ -76,34 +76,34 @@ class Buffer(Expression):
         self.buffers = (self,)
 
 
-class Table(Expression):
+class ArgumentList(Expression):
     """The address of an array of words."""
 
     __slots__ = ("words",)
 
-    def __init__(self, words: Iterable[Word]) -> None:
+    def __init__(self, words: Iterable[Argument]) -> None:
         self.words = list(words)
         self.buffers = buffers_of(self.words)
 
 
-def buffers_of(words: Iterable[Word]) -> tuple[Buffer, ...]:
+def buffers_of(words: Iterable[Argument]) -> tuple[Allocation, ...]:
     return tuple({buffer: None for word in words if isinstance(word, Expression) for buffer in word.buffers})
 
 
-def minimum(a: Word, b: Word) -> Word:
+def minimum(a: Argument, b: Argument) -> Argument:
     return min(a, b) if isinstance(a, int) and isinstance(b, int) else Formula(driver.MINIMUM, a, b)
 
 
-def maximum(a: Word, b: Word) -> Word:
+def maximum(a: Argument, b: Argument) -> Argument:
     return max(a, b) if isinstance(a, int) and isinstance(b, int) else Formula(driver.MAXIMUM, a, b)
 
 
-def ceil_div(a: Word, b: Word) -> Word:
+def ceil_div(a: Argument, b: Argument) -> Argument:
     return (a + (b - 1)) // b
 
 
-def product(words: Iterable[Word]) -> Word:
-    result: Word = 1
+def product(words: Iterable[Argument]) -> Argument:
+    result: Argument = 1
     for word in words:
         result = result * word
     return result

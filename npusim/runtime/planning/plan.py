@@ -10,7 +10,7 @@ import numpy as np
 from npusim.ir import F32, I16, I32, I64, Array, DType, Extent, Graph, Op, Recipe, Shape, TensorType, Value
 from npusim.kernels.elementwise.chains import rebiased
 from npusim.quant import Quantised
-from npusim.runtime.planning.arguments import Slot, Word
+from npusim.runtime.planning.arguments import Argument, Placeholder
 from npusim.runtime.planning.region import Node, Region, computed_in
 from npusim.runtime.planning.selection import Evaluate, select
 from npusim.runtime.planning.steps import Steps
@@ -24,17 +24,17 @@ _WORDS = {2: I16, 4: I32, 8: I64}
 
 
 class Epilogue(NamedTuple):
-    address: Word  # For `regions.finish`.
-    direct: tuple[Word, int] | None  # If it would only store: where to, and the bytes from row to row.
-    matrices: list[tuple[Word, int, int]]  # See `Region.matrices`.
+    address: Argument  # For `regions.finish`.
+    direct: tuple[Argument, int] | None  # If it would only store: where to, and the bytes from row to row.
+    matrices: list[tuple[Argument, int, int]]  # See `Region.matrices`.
 
 
 class Plan(Steps):
     def __init__(self, graph: Graph, evaluate: Evaluate | None) -> None:
         super().__init__()
         self.graph, self._evaluate = graph, evaluate
-        self.extents: dict[str, Slot] = {}
-        self.weights: dict[Weight, Slot] = {}
+        self.extents: dict[str, Placeholder] = {}
+        self.weights: dict[Weight, Placeholder] = {}
         self.memo: dict[Hashable, Any] = {}  # For forms of values that several lowerings can share.
         self.followers: list[Op] = []  # Elementwise ops that the present op's epilogue may take on.
         self.in_place: set[Op] = set()  # Ops that may overwrite their first operand.
@@ -47,11 +47,11 @@ class Plan(Steps):
 
     # Reading values
 
-    def size(self, size: int) -> Word:
+    def size(self, size: int) -> Argument:
         """How many entries of an axis are valid."""
-        return self.extents.setdefault(size.name, Slot()) if isinstance(size, Extent) else size
+        return self.extents.setdefault(size.name, Placeholder()) if isinstance(size, Extent) else size
 
-    def sizes(self, shape: Shape) -> tuple[Word, ...]:
+    def sizes(self, shape: Shape) -> tuple[Argument, ...]:
         return tuple(map(self.size, shape))
 
     def parts(self, value: Value) -> list[View]:
@@ -89,12 +89,12 @@ class Plan(Steps):
     def scalar(self, value: float, dtype: DType) -> View:
         return View(self.literal(np.array(value, dtype.numpy)), dtype, (), (), ())
 
-    def weight(self, value: Value, key: Hashable, make: Callable[[], Array]) -> Word:
+    def weight(self, value: Value, key: Hashable, make: Callable[[], Array]) -> Argument:
         """The address of a constant in the layout that `key` names. `make` runs once, before the first run."""
         assert value.recipe is not None
-        return self.weights.setdefault(shared_weight(value.recipe, key, make), Slot())
+        return self.weights.setdefault(shared_weight(value.recipe, key, make), Placeholder())
 
-    def _constant(self, value: Value, part: int) -> Word:
+    def _constant(self, value: Value, part: int) -> Argument:
         assert value.recipe is not None, f"nothing has computed {value!r}"
         make = partial(_stored_array, value.recipe, part)
         small = value.type.nbytes <= _LITERAL_BYTES
@@ -102,7 +102,7 @@ class Plan(Steps):
 
     # Making values
 
-    def at(self, address: Word, type: TensorType, order: Sequence[int] | None = None) -> View:
+    def at(self, address: Argument, type: TensorType, order: Sequence[int] | None = None) -> View:
         """A tensor without gaps at an address."""
         shape = type.capacity
         return View(address, type.dtype, shape, dense_strides(shape, order), self.sizes(type.shape))
@@ -257,20 +257,11 @@ def _in_wider_elements(source: View, target: View) -> tuple[View, View]:
     count = source.sizes[-1] if source.shape and source.dtype is target.dtype else 0
     if not isinstance(count, int) or count < 2 or not (dtype := _WORDS.get(count * source.itemsize)):
         return source, target
-    if any(
-        view.strides[-1] != 1 or any(stride % count for stride in view.strides[:-1])
-        for view in (source, target)
-    ):
+    if any(x.strides[-1] != 1 or any(n % count for n in x.strides[:-1]) for x in (source, target)):
         return source, target
     source, target = (
-        View(
-            view.address,
-            dtype,
-            view.shape[:-1],
-            tuple(n // count for n in view.strides[:-1]),
-            view.sizes[:-1],
-        )
-        for view in (source, target)
+        x.without(len(x.shape) - 1)._replace(dtype=dtype, strides=tuple(n // count for n in x.strides[:-1]))
+        for x in (source, target)
     )
     return source, target
 

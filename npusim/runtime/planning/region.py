@@ -9,8 +9,8 @@ from npusim.ir import F32, I32, I64, DType
 from npusim.kernels.codegen.jit import Kernel
 from npusim.kernels.elementwise import instructions, regions
 from npusim.kernels.elementwise.terms import PRIMITIVES, Term
-from npusim.runtime.planning.arguments import Table, Word, product
-from npusim.runtime.planning.steps import CHUNK_ELEMENTS, Share, Steps
+from npusim.runtime.planning.arguments import Argument, ArgumentList, product
+from npusim.runtime.planning.steps import CHUNK_ELEMENTS, Chunking, Steps
 from npusim.runtime.planning.views import Axis, View, axes_of, merged
 
 _BLOCK = 1024  # Elements. A few registers and operands of this size fit the first-level cache.
@@ -103,20 +103,20 @@ class Region:
             width = max(_TILE, block // rows[-1].capacity & -_TILE)
         height = block // width if transposed is None else min(block // width, rows[-1].capacity)
         breadth = min(columns.capacity, CHUNK_ELEMENTS // height // width * width)
-        across = Share(columns.size, breadth)
-        down = Share(product(axis.size for axis in rows), CHUNK_ELEMENTS // breadth // height * height)
+        across = Chunking(columns.size, breadth)
+        down = Chunking(product(axis.size for axis in rows), CHUNK_ELEMENTS // breadth // height * height)
         table = self._encode(steps, rows, columns, block, width)
         steps.call(regions.elementwise, down.chunks * across.chunks, region=table, rows=down, columns=across)
 
-    def epilogue(self, steps: Steps, order: Sequence[int], split: int) -> Word:
+    def epilogue(self, steps: Steps, order: Sequence[int], split: int) -> Argument:
         """The table for `regions.finish`. The axes from `split` on must merge into one, the columns."""
         axes = [axis._replace(size=axis.capacity) for axis in self._axes(order)]
         *unmerged, columns = merged(axes[split:]) or [self._unit_axis()]
         assert not unmerged or not all(axis.capacity for axis in axes)
         return self._encode(steps, merged(axes[:split]), columns, self._block(), _BLOCK)
 
-    def matrices(self, order: Sequence[int], split: int) -> list[tuple[Word, int, int]]:
-        """The tensors with an element for each row and column of an epilogue, as `kernels.blocks.Matrix`."""
+    def matrices(self, order: Sequence[int], split: int) -> list[tuple[Argument, int, int]]:
+        """The tensors with an element for each row and column of an epilogue, as a kernel's `Footprint`."""
         axes = [axis._replace(size=axis.capacity) for axis in self._axes(order)]
         rows, columns = merged(axes[:split]), merged(axes[split:])
         if len(rows) != 1 or len(columns) != 1:
@@ -148,7 +148,7 @@ class Region:
                         return place
         return None
 
-    def _encode(self, steps: Steps, rows: list[Axis], columns: Axis, block: int, width: int) -> Table:
+    def _encode(self, steps: Steps, rows: list[Axis], columns: Axis, block: int, width: int) -> ArgumentList:
         rows = rows[::-1] or [self._unit_axis()]
         tensors = [
             word
@@ -165,13 +165,13 @@ class Region:
             frame += block * itemsize + 192  # The gap keeps registers from sharing cache sets.
         steps.frame_bytes = max(steps.frame_bytes, frame)
         region = (
-            *(len(rows), Table(axis.size for axis in rows)),
-            *(len(self._tensors), Table(tensors)),
-            *(len(encoder.registers), Table(registers)),
-            *(len(code) // 2, Table(code)),
+            *(len(rows), ArgumentList(axis.size for axis in rows)),
+            *(len(self._tensors), ArgumentList(tensors)),
+            *(len(encoder.registers), ArgumentList(registers)),
+            *(len(code) // 2, ArgumentList(code)),
             *(block, width, frame),
         )
-        return Table([regions.run_region.address, *regions.run_region.words({"region": region})])
+        return ArgumentList([regions.run_region.address, *regions.run_region.pack({"region": region})])
 
 
 class _Encoder:
@@ -183,11 +183,11 @@ class _Encoder:
         self._first_register = 1 + len(tensors)
         self.registers: list[int] = []  # The size of each one's elements.
 
-    def encode(self, program: list[Node]) -> list[Word]:
+    def encode(self, program: list[Node]) -> list[Argument]:
         program = self._staged(program)
         last_reader = {operand: node for node in program for operand in node.operands}
         free: dict[int, list[int]] = {size: [] for size in instructions.SIZES}
-        code: list[Word] = []
+        code: list[Argument] = []
         for node in program:
             if node not in self._places:
                 if not free[node.itemsize]:
@@ -198,7 +198,7 @@ class _Encoder:
             for operand, place in dict(zip(node.operands, operands)).items():
                 if place >= self._first_register and last_reader[operand] is node:
                     free[operand.itemsize].append(place)
-            code += [node.kernel.address, Table([self._places[node], *operands])]
+            code += [node.kernel.address, ArgumentList([self._places[node], *operands])]
         return code
 
     def _is_direct(self, node: Node, may_repeat: bool = True) -> bool:

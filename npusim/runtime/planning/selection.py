@@ -65,8 +65,8 @@ def _function_of_bytes(
         if each is last or (each.result in reads and is_inner(each, run)):
             run.append(each)
             reads = reads - {each.result} | {x for x in each.operands if not (x.recipe and x.type.size == 1)}
-            source, *others = reads or {None}
-            if source and not others and source.dtype in (I8, U8) and source.shape == last.result.shape:
+            source = next(iter(reads), None)
+            if source and len(reads) == 1 and source.dtype in (I8, U8) and source.shape == last.result.shape:
                 found = run[::-1], source
     return found if found and len(found[0]) * current_isa().lanes >= _LOOKUP_COST else None
 

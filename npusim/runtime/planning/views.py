@@ -7,15 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from npusim.ir import Array, DType, Extent, Shape, Value
-from npusim.runtime.planning.arguments import Word
+from npusim.runtime.planning.arguments import Argument
 
 
 class View(NamedTuple):
-    address: Word
+    address: Argument
     dtype: DType
     shape: Shape  # Capacities, as plain integers.
     strides: Shape  # In elements.
-    sizes: tuple[Word, ...]  # How many entries of each axis are valid.
+    sizes: tuple[Argument, ...]  # How many entries of each axis are valid.
     zero: int = 0  # What has been added to each integer, for a product that wants the other signedness.
 
     @property
@@ -43,12 +43,12 @@ class View(NamedTuple):
     def without(self, axis: int) -> "View":
         return self.transpose(other for other in range(len(self.shape)) if other != axis)
 
-    def broadcast(self, shape: Shape, sizes: tuple[Word, ...]) -> "View":
+    def broadcast(self, shape: Shape, sizes: tuple[Argument, ...]) -> "View":
         kept = (stride if size != 1 else 0 for size, stride in zip(self.shape, self.strides))
         strides = (*[0] * (len(shape) - len(self.shape)), *kept)
         return self._replace(shape=shape, strides=strides, sizes=sizes)
 
-    def part(self, axis: int, start: Word, like: "View") -> "View":
+    def part(self, axis: int, start: Argument, like: "View") -> "View":
         """The entries from `start` along an axis, in the shape of another view."""
         address = self.address + start * (self.strides[axis] * self.itemsize)
         return self._replace(address=address, shape=like.shape, sizes=like.sizes)
@@ -58,7 +58,7 @@ class View(NamedTuple):
         sizes = (*self.sizes[:axis], size, *self.sizes[axis + 1 :])
         return self.part(axis, start, self._replace(shape=shape, sizes=sizes))
 
-    def reshape(self, shape: Shape, sizes: tuple[Word, ...]) -> "View | None":
+    def reshape(self, shape: Shape, sizes: tuple[Argument, ...]) -> "View | None":
         """The same memory under a new shape, if strides can express it."""
         if self.is_dense:
             return View(self.address, self.dtype, shape, dense_strides(shape), sizes)
@@ -78,7 +78,7 @@ class Axis(NamedTuple):
     """One axis of several tensors that are walked in step."""
 
     capacity: int
-    size: Word
+    size: Argument
     strides: tuple[int, ...]
 
 
