@@ -11,7 +11,7 @@ from npusim.kernels.isa.portable import PORTABLE
 
 def convert(values, source, target, dtype, portable):
     def kernel(e: Emitter, x: Val, y: Val, length: Val) -> None:
-        e = Emitter(e.builder, PORTABLE) if portable else e
+        e = Emitter(e.builder, PORTABLE, e.chunk.ir, e.scratch.ir) if portable else e
         for i in e.range(0, length, e.lanes):
             part = (e.pointer(x, source) + i).load(e.lanes, length - i)
             (e.pointer(y, target) + i).store(part.to(target), length - i)
