@@ -95,7 +95,7 @@ def _forks(
                 slot = slots[tensor] = heappop(unused) if unused else len(slots)
                 born[tensor] = (*(Kept(slot, x, sizes[x]) for x in fitting), *[None] * (not pin.resident))
         used = tuple(map(slots.get, bases))
-        dying = [slots.pop(x) for x in bases if x in slots and tensors.lifetimes[x].stop == index + 1]
+        dying = [slots.pop(x) for x in tensors.dying[index] if x in slots]
         for slot in dying:
             heappush(unused, slot)
         recent.append(list(born))

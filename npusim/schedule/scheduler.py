@@ -235,21 +235,15 @@ def _has_tiles(op: Op, pipeline: Pipeline) -> bool:
 def _independent(index: int, tensors: TensorLayouts, allocation: Mapping[Value, Place], left: Holes) -> bool:
     """Whether a step needs nothing of the one before, which leaves these holes: neither results nor space."""
     before, op = tensors.working[index - 1 : index + 1]
-    if (
-        op.host
-        or before.host
-        or tensors.in_place(op)
-        or any(tensors.last_writers.get(x) == index - 1 for x in op.operands)
-    ):
+    reads_it = any(tensors.last_writers.get(x) == index - 1 for x in op.operands)
+    if reads_it or op.host or before.host or tensors.in_place(op):
         return False
-    theirs = {tensors.base(x) for x in (*before.operands, *before.results)} & allocation.keys()
+    theirs = allocation.keys() & tensors.dying[index - 1]
     for result in map(tensors.base, op.results):
         if result not in allocation or tensors.lifetimes[result].start < index - 1:
             continue
-        memory, start, stop = allocation[result]
-        others = [allocation[x][1:] for x in theirs if allocation[x].memory == memory]
-        if common(
-            ((start, stop),), without(left if memory == "scratchpad" else ((start, stop),), others)
-        ) != ((start, stop),):
+        memory, own = allocation[result].memory, (allocation[result][1:],)
+        clear = common(own, left) if memory == "scratchpad" else own
+        if without(clear, (allocation[x][1:] for x in theirs if allocation[x].memory == memory)) != own:
             return False
     return True

@@ -100,6 +100,15 @@ class TensorLayouts:
         return lives
 
     @cached_property
+    def dying(self) -> list[list[Value]]:
+        """For each op in `working`, the tensors whose lives end with it."""
+        found: list[list[Value]] = [[] for _ in self.working]
+        for tensor, life in self.lifetimes.items():
+            if life:
+                found[life[-1]].append(tensor)
+        return found
+
+    @cached_property
     def last_writers(self) -> dict[Value, int]:
         """For each value that ops make, the index in `working` of the last op that writes any of it."""
         writers = {result: index for index, op in enumerate(self.working) for result in op.results}
