@@ -12,6 +12,7 @@ from npusim.ir import Graph, Op, Value
 from npusim.ir.traits import is_view
 from npusim.target import Target
 from npusim.target.memories import constant_memory, memories, resident_limits
+from npusim.tiles.joins import is_joined
 from npusim.tiles.splits import Chain
 from npusim.tiles.stripes import ROWS, Rows, Stripes
 from npusim.tiles.tensors import TensorLayouts
@@ -36,7 +37,7 @@ class _Planner:
     def __init__(self, graph: Graph, model_of: Callable[[Op], CostModel], target: Target) -> None:
         self.model_of, self.target, self.memories = model_of, target, memories(target)
         self.stripes = Stripes(graph, lambda op: model_of(op).pipeline.tiling)
-        self.tensors = TensorLayouts(graph, lambda _: target.policy.concat_in_place)
+        self.tensors = TensorLayouts(graph, lambda op: is_joined(op, target.policy.concat_in_place))
         limits = resident_limits(target)
         limits["scratchpad"] = (
             min(limits["scratchpad"], _FOR_TENSORS * target.scratchpad.bytes) * target.cores

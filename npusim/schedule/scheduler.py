@@ -22,6 +22,7 @@ from npusim.schedule.steps import HeadStart, Opening, Placed, best_step
 from npusim.target import Target
 from npusim.target.memories import constant_memory, memories
 from npusim.tiles import Place, Step, TileProgram
+from npusim.tiles.joins import is_joined
 from npusim.tiles.splits import split_ops
 from npusim.tiles.stages import Pipeline
 from npusim.tiles.stripes import stripe_chains
@@ -63,7 +64,7 @@ class _Scheduler:
             split = stripe_chains(split, chains, lambda op: self.tasks.pipeline(op).tiling)
         tensors = TensorLayouts(
             split.graph,
-            lambda op: target.policy.concat_in_place or op in split.joins,
+            lambda op: is_joined(op, target.policy.concat_in_place) or op in split.joins,
             preloaded(split.graph, target),
         )
         require_matches(pins, tensors.working)

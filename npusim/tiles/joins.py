@@ -1,4 +1,4 @@
-"""Concats without a copy: the ops that make their operands write straight into the result."""
+"""Concats and transposed outputs without a copy: the ops that make their operands write straight into the result."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,23 +7,33 @@ from npusim.ir.traits import is_view
 from npusim.ops.views import slice_box
 
 
+def is_joined(op: Op, concat_in_place: bool) -> bool:
+    """Any DMA that reads through a transpose can also store through one. Joining concats is a policy."""
+    return concat_in_place or op.kind == "transpose"
+
+
 class Joins:
     """A tensor can lie in only one other. Operands that cannot lie in their concat are still copied."""
 
     def __init__(self, graph: Graph, wanted: Callable[[Op], bool]) -> None:
         self.wholes: dict[Value, Value] = {}
-        """For each tensor that lies in the result of a concat, that result."""
+        """For each tensor that lies in the result of a concat or a transpose, that result."""
         self.copied: dict[Op, tuple[int, ...]] = {}
-        """For each concat that has any operand in place, the places of the others."""
+        """For each of those ops that has any operand in place, the places of the others."""
         self._latest: dict[Value, Op] = {}  # by first operand
         outputs = set(graph.outputs.values())
         for op in graph.ops:
-            if op.kind != "concat" or op.host or not wanted(op):
+            joinable = op.kind == "concat" or (op.kind == "transpose" and op.result in outputs)
+            if not joinable or op.host or not wanted(op):
                 continue
             copied: list[int] = []
             index = 0
             while index < len(op.operands):
-                part, count = self._part(op.operands[index:], op.attrs["axis"])
+                part, count = (
+                    self._part(op.operands[index:], op.attrs["axis"])
+                    if op.kind == "concat"
+                    else (op.operands[0], 1)
+                )
                 made = part.producer and not is_view(part.producer) and part.type.size
                 if made and part not in outputs and part not in self.wholes:
                     self.wholes[part] = op.result

@@ -164,7 +164,9 @@ class _Parser:
             split.graph, lambda op: op.name in heading.joins or op in split.joins, [*allocation]
         )
         self._all_found(
-            heading.joins, [op.name for op in tensors.joins.copied], "concat '{}' that can be joined"
+            heading.joins,
+            [op.name for op in tensors.joins.copied],
+            "concat or transpose '{}' that can be joined",
         )
         steps, checked = [], set()
         for index, (op, (line, name, routine)) in enumerate(zip(tensors.working, written)):

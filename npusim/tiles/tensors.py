@@ -26,8 +26,8 @@ def row_major(shape: Sequence[int], longest_run: int | None = None) -> Layout:
 class TensorLayouts:
     """Tells views, which cost nothing until a transfer reads through them, from ops that do work.
 
-    `joined` picks the concats whose operands are to be written straight into their result. The `preloaded`
-    inputs are on chip when a run starts.
+    `joined` picks the concats and transposes whose operands are to be written straight into their result. The
+    `preloaded` inputs are on chip when a run starts.
     """
 
     def __init__(self, graph: Graph, joined: Callable[[Op], bool], preloaded: Sequence[Value] = ()) -> None:
@@ -38,10 +38,15 @@ class TensorLayouts:
         self.working: list[Op] = []
         """The ops that need a step: all but views and joins, and those views that must be copied to an output."""
         for part, whole in reversed(self.joins.wholes.items()):
-            self._alias(part, whole, self.layout(whole) or row_major(whole.shape))
+            layout = self.layout(whole) or row_major(whole.shape)
+            if whole.producer and (perm := whole.producer.attrs.get("perm")):
+                layout = layout._replace(
+                    strides=tuple(layout.strides[perm.index(at)] for at in range(part.rank))
+                )
+            self._alias(part, whole, layout)
         outputs = set(graph.outputs.values())
         for op in graph.ops:
-            if is_view(op):
+            if is_view(op) and op not in self.joins.copied:
                 layout, size = self.viewed(op), self.base(op.operands[0]).type.size
                 same_bytes = op.result.type.size == size and _is_dense(op.result.shape, layout)
                 if same_bytes or op.result not in outputs:

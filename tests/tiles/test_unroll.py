@@ -23,7 +23,7 @@ def replay(program, inputs, extents):
     def tensor(value):
         if value.recipe is not None:
             return constant_data(value)
-        if program.tensors.joins.copied.get(value.producer) == ():
+        if program.tensors.joins.copied.get(value.producer) == () and not is_view(value.producer):
             return np.concatenate([*map(tensor, value.producer.operands)], value.producer.attrs["axis"])
         if (op := value.producer) and is_view(op) and op not in program.tensors.working:
             source, attrs = tensor(op.operands[0]), op.attrs

@@ -68,6 +68,16 @@ def test_a_convolution_with_its_padding_bias_and_activation_is_one_op(tmp_path):
     assert work["op"].startswith("conv+add+requantize+max")
 
 
+def test_an_image_is_stored_channels_last_without_a_copy(tmp_path):
+    m = Model()
+    image = convolved(m, "int8", m.codes("int8", (1, 20, 20, 3)), 3, 16, 3)
+    m.outputs = [image, convolved(m, "int8", image, 16, 8, 3)]
+    path, feeds = saved(m, tmp_path), m.feeds()
+    program = npusim.compile(npusim.load(path), set={"scratchpad.bytes": 8192})
+    assert [op.cycles for op in program.estimate().ops if op.op == "transpose"] == [0, 0, 0]
+    assert_same(program.run({"t0": feeds[0]}, strict=True).outputs.values(), litert(path)(feeds))
+
+
 @pytest.mark.parametrize("scheme", ["float", "int8", "uint8", "int16", "dynamic"])
 def test_kernels_agree_in_fast_and_strict_mode(tmp_path, scheme):
     m = classifier(scheme)
