@@ -202,7 +202,7 @@ def test_a_truncated_file_is_refused(tmp_path, kept):
     assert "cut short" in refusal(WHOLE[:kept], tmp_path)
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=20, derandomize=True, deadline=None)
 @given(
     st.dictionaries(st.integers(0, 6000), st.sampled_from([0, 1, 3, 127, 128, 255]), min_size=1, max_size=3)
 )

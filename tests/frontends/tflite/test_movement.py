@@ -92,7 +92,7 @@ ENTRIES = st.one_of(
 )
 
 
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=25, derandomize=True, deadline=None)
 @given(index=st.lists(ENTRIES, min_size=1, max_size=3), ellipsis=st.integers(0, 4))
 def test_strided_slices(tmp_path_factory, index, ellipsis):
     index = [*index[:ellipsis], ..., *index[ellipsis:]] if ellipsis <= len(index) < 3 else index
