@@ -8,7 +8,7 @@ convolutions, with all that lies between them, is transposed only at its ends.
 from collections.abc import Sequence
 from itertools import accumulate
 from math import prod
-from operator import mul
+from operator import add, mul
 from typing import Any, NamedTuple
 
 from npusim.frontends.builder import ImportBuilder
@@ -16,6 +16,7 @@ from npusim.ir import Axes, Axis, Builder, Op, Shape, Value, definition
 from npusim.ir.builder import Operand
 from npusim.ir.traits import is_elementwise
 from npusim.ops.idioms import reshaped
+from npusim.ops.layout import padded
 
 _MUCH_SMALLER = 8  # an operand that is this many times smaller is transposed to suit the others
 
@@ -36,6 +37,12 @@ class _View(NamedTuple):
         return moved == sorted(moved)
 
 
+class _Padded(NamedTuple):
+    image: Value
+    pads: Sequence[int]  # as `conv` lists them
+    fill: float
+
+
 def _inverse(perm: Sequence[int]) -> Shape:
     return tuple(map(list(perm).index, range(len(perm))))
 
@@ -50,6 +57,7 @@ class ChannelsLastBuilder(ImportBuilder):
         self._views: dict[Value, _View] = {}
         self._made: dict[_View, Value] = {}
         self._labelled: set[Value] = set()
+        self._padded: dict[Value, _Padded] = {}
 
     def channels_first(self, x: Value) -> Value:
         """`[N, ..., C]` as `[N, C, ...]`. It also turns filters `[M, ..., C]` into those of `conv`."""
@@ -67,6 +75,24 @@ class ChannelsLastBuilder(ImportBuilder):
         """`x` with the axes after its first in any order, for a use that ignores their order."""
         held, perm = self._view(x)
         return x if perm[0] else held
+
+    def padded(self, x: Value, pairs: Sequence[tuple[int, int]], fill: Value) -> Value:
+        """With entries of `fill` before and after each axis."""
+        y = x
+        for axis, counts in enumerate(pairs):
+            y = padded(self, y, axis, *counts, fill)
+        is_spatial = x.rank > 2 and y is not x and pairs[0] == pairs[-1] == (0, 0)
+        if is_spatial and (held := fill.small()) is not None:
+            before, after = zip(*pairs[1:-1])
+            self._padded[y] = _Padded(x, (*before, *after), held.item())
+        return y
+
+    def unpadded(self, x: Value, zero: float | None, pads: Sequence[int]) -> tuple[Value, Sequence[int]]:
+        """An image without the `zero`s that were put around it, and the pads of a convolution that adds them."""
+        source = self._padded.get(x)
+        if source is None or source.fill != zero:
+            return x, pads
+        return source.image, list(map(add, pads, source.pads))
 
     def in_held_order(self, rows: Value, weights: Value) -> tuple[Value, Value]:
         """Matrices `[M, K]` and `[N, K]` with the same product. Where the rows are flattened images, their

@@ -20,14 +20,14 @@ from onnx import (
 
 from npusim.errors import NpusimError, suggest
 from npusim.frontends import Shapes
+from npusim.frontends.dataflow import Dataflow
 from npusim.frontends.inputs import fixed_input
 from npusim.frontends.onnx import converters  # noqa: F401
 from npusim.frontends.onnx.builder import NodeBuilder
-from npusim.frontends.onnx.cutting import Dataflow
 from npusim.frontends.onnx.files import ModelFiles
 from npusim.frontends.onnx.inputs import declared_dims, declared_dtype, input_types
 from npusim.frontends.onnx.nodes import LOST, LOST_CONSTANT, NodeReader, Scope, is_lost, opsets_of
-from npusim.frontends.onnx.order import in_order
+from npusim.frontends.onnx.order import in_order, reads, writes
 from npusim.frontends.onnx.tensors import CODES, TensorReader
 from npusim.frontends.problems import Problems, refusing
 from npusim.ir import Graph, Held, Recipe, Value, require
@@ -78,7 +78,7 @@ class _Importer:
     def graph(self, inputs: Sequence[str], outputs: Sequence[str]) -> Graph:
         graph, values, is_cut = self._model.graph, self._scope.values, bool(inputs or outputs)
         nodes, own = in_order(graph.node), [str(info.name) for info in graph.input]
-        flow = Dataflow(nodes)
+        flow = Dataflow(nodes, reads, writes)
         for name in (*inputs, *outputs):
             if name not in flow.makers and name not in own:
                 raise NpusimError(

@@ -1,20 +1,11 @@
 """The builder that converters add their ops to."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from npusim.frontends.channels_last import ChannelsLastBuilder
 from npusim.frontends.tflite.tensors import Declared, Tensor
 from npusim.frontends.variables import Variables
-from npusim.ir import Value, require
-
-
-class Padded(NamedTuple):
-    """An image before it was padded with the code of 0, so that a convolution can add that padding itself."""
-
-    image: Value
-    pads: Sequence[int]  # as `conv` lists them
-    zero: int
+from npusim.ir import require
 
 
 class OperatorBuilder(ChannelsLastBuilder):
@@ -26,7 +17,6 @@ class OperatorBuilder(ChannelsLastBuilder):
         self.variables = Variables(self, states)
         self.outs: Sequence[Declared] = ()
         self.intermediates: Sequence[Declared] = ()
-        self.padded: dict[Value, Padded] = {}
 
     @property
     def out(self) -> Declared:

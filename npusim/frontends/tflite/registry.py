@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar
 
 from npusim.errors import NpusimError
 from npusim.frontends import flatbuffer
+from npusim.frontends.signatures import Declaration
 from npusim.frontends.tflite import schema
 from npusim.frontends.tflite.builder import OperatorBuilder
 from npusim.frontends.tflite.tensors import Complex, Tensor
@@ -25,24 +26,15 @@ SECOND_UNION = 256  # added to the number of a table in BuiltinOptions2
 
 
 @dataclass(frozen=True)
-class Converter:
-    function: Callable[..., Any]
+class Converter(Declaration):
     takes: Sequence[DType]  # as its first tensor; empty for all
     options: int  # the number of its table in the union BuiltinOptions
     skips: Collection[int]  # the slots of that table which cannot change a result
     complexes: Complexes
 
     @cached_property
-    def _declared(self) -> list[inspect.Parameter]:
-        return list(inspect.signature(self.function).parameters.values())[1:]
-
-    @cached_property
-    def inputs(self) -> list[inspect.Parameter]:
-        return [p for p in self._declared if p.kind is not p.KEYWORD_ONLY]
-
-    @cached_property
     def fields(self) -> list[flatbuffer.Field]:
-        return flatbuffer.fields((p for p in self._declared if p.kind is p.KEYWORD_ONLY), self.skips)
+        return flatbuffer.fields(self.attributes, self.skips)
 
     def read(self, operator: schema.Operator) -> dict[str, Any]:
         kind, table = operator.builtin_options_type, operator.builtin_options

@@ -7,7 +7,7 @@ from typing import Annotated
 import numpy as np
 
 from npusim.frontends.flatbuffer import INT8, Bool, Int32, Int32s
-from npusim.frontends.tflite.builder import OperatorBuilder, Padded
+from npusim.frontends.tflite.builder import OperatorBuilder
 from npusim.frontends.tflite.registry import Ints, converts
 from npusim.frontends.tflite.scaling import rounded
 from npusim.frontends.tflite.schema import Activation, Fused
@@ -164,18 +164,8 @@ def _pairs(paddings: Ints, rank: int) -> list[tuple[int, int]]:
 
 @converts("PAD", "PADV2")
 def pad(b: OperatorBuilder, x: Tensor, paddings: Ints, fill: Tensor | None) -> Value:
-    y, pairs = x.value, _pairs(paddings, x.rank)
     value = as_scalar(b, fill.value) if fill else b.scalar(b.out.zero, x.dtype)
-    for axis, counts in enumerate(pairs):
-        y = layout.padded(b, y, axis, *counts, value)
-    if (
-        x.rank > 2
-        and y is not x.value
-        and pairs[0] == pairs[-1] == (0, 0)
-        and (held := value.small()) is not None
-    ):
-        b.padded[y] = Padded(x.value, [*paddings[2:-2:2], *paddings[3:-2:2]], held.item())
-    return y
+    return b.padded(x.value, _pairs(paddings, x.rank), value)
 
 
 @converts("MIRROR_PAD", options=77)

@@ -48,15 +48,14 @@ def _forward(
     *place: Any,
 ) -> tuple[Tensor, Convolution]:
     """The image without the zeros that a PAD put around it, and the convolution that adds them itself."""
-    attrs, source = _placed(x.shape[1:-1], window, *place), b.padded.get(x.value)
-    if source and source.zero == x.zero:
-        x, attrs["pads"] = x.with_value(source.image), np.add(attrs["pads"], source.pads).tolist()
+    attrs = _placed(x.shape[1:-1], window, *place)
+    bare, attrs["pads"] = b.unpadded(x.value, x.zero, attrs["pads"])
 
     def convolve(image: Value, weights: Value, *zeros: Value) -> Value:
         operands = b.channels_first(image), filters(weights), *zeros
         return b.channels_last(b.op("conv_integer" if zeros else "conv", *operands, groups=groups, **attrs))
 
-    return x, convolve
+    return x.with_value(bare), convolve
 
 
 def _backward(b: OperatorBuilder, shape: Ints, x: Tensor, window: Shape, *place: Any) -> Convolution:
