@@ -11,6 +11,8 @@ from typer.main import get_command
 from npusim.cli import app
 from npusim.frontends.tflite.registry import CONVERTERS as TFLITE_OPS
 from npusim.frontends.tflite.registry import is_known
+from npusim.frontends.tosa.registry import CONVERTERS as TOSA_OPS
+from npusim.frontends.tosa.registry import Ints
 from npusim.ir import definitions
 from npusim.ir.registry import REQUIRED
 from npusim.target.describe import key_reference
@@ -93,6 +95,21 @@ def tflite_ops():
 
     rows = [row(op, TFLITE_OPS[op]) for op in sorted(TFLITE_OPS)]
     return table(["Op", "Types", "Inputs known at import", "Notes"], rows)
+
+
+def tosa_ops():
+    def row(op, converter):
+        known = [f"`{p.name}`" for p in converter.inputs if p.annotation == Ints]
+        return op, ", ".join(converter.takes), ", ".join(known), inspect.getdoc(converter.function) or ""
+
+    return "\n".join(
+        f"### {title}\n\n"
+        + table(
+            ["Op", "Types", "Inputs known at import", "Notes"],
+            [row(op, converter) for op, converter in sorted(TOSA_OPS.items()) if converter.draft == draft],
+        )
+        for title, draft in (("TOSA 1.0", False), ("From the draft of TOSA 1.1", True))
+    )
 
 
 def commands():

@@ -94,7 +94,7 @@ class ModelOptions:
         bool, Option("--fuse-functions", help="Keep each of an ONNX model's local functions as one fused op.")
     ] = False
     states: Annotated[
-        bool, Option("--states", help="Make a TFLite model's variables inputs and outputs.")
+        bool, Option("--states", help="Make a TFLite or TOSA model's variables inputs and outputs.")
     ] = False
     passes: Annotated[
         str | None, Option(metavar="A,B|none", help="The passes to run. `none` takes the model as written.")
@@ -143,12 +143,12 @@ class ModelOptions:
         }
 
     def load(self, model: str, inputs: "Mapping[str, Array] | None" = None) -> "Graph":
-        """Inputs that are given bind the shapes that an ONNX or TFLite model leaves open."""
+        """Inputs that are given bind the shapes that a model leaves open."""
         from npusim.cli.arrays import read_constants
         from npusim.frontends import load, model_kind
 
         shapes: dict[str, int | tuple[int, ...]] = {}
-        if inputs and model_kind(model) in ("onnx", "tflite", "pytorch") and not self.states:
+        if inputs and model_kind(model) in ("onnx", "tflite", "tosa", "pytorch") and not self.states:
             shapes = {name: array.shape for name, array in inputs.items()}
         constants = read_constants(self.constant)
         with self.plugins.scope():

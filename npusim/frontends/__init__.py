@@ -23,6 +23,7 @@ Shapes = Mapping[str, int | Sequence[int]]
 _READERS: dict[Kind, str] = {
     "onnx": "npusim.frontends.onnx:load_onnx",
     "tflite": "npusim.frontends.tflite:load_tflite",
+    "tosa": "npusim.frontends.tosa:load_tosa",
     "pytorch": "npusim.frontends.pytorch:load_program",
     "checkpoint": "npusim.frontends.checkpoint:load_graph",
     "network": "npusim.frontends.networks:load_network",
@@ -57,8 +58,8 @@ def load(
     `shapes` binds what the model leaves open, by input (`{"input_ids": (1, 128)}`) or by the name of a
     dimension (`{"sequence_length": 128}`). `constants` fixes the values of inputs.
     `fuse_functions` keeps each call of an ONNX model's local function as one fused op. `states` makes what a
-    TFLite or PyTorch model updates inputs and outputs, where otherwise each run starts from its initial value.
-    `inputs` and `outputs` cut an ONNX or TFLite model at the tensors of those names.
+    TFLite, TOSA or PyTorch model updates inputs and outputs, where otherwise each run starts from its initial value.
+    `inputs` and `outputs` cut an ONNX, TFLite or TOSA model at the tensors of those names.
     """
     kind: Kind | None
     if isinstance(model, str | PathLike):

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from npusim.errors import NpusimError
 
-Kind = Literal["onnx", "tflite", "pytorch", "ir", "topology", "checkpoint", "network"]
+Kind = Literal["onnx", "tflite", "tosa", "pytorch", "ir", "topology", "checkpoint", "network"]
 
 _HEAD = 64  # bytes that a signature may cover
 _EXPORT = "convert the model to ONNX or TFLite"
@@ -24,6 +24,7 @@ class Format(NamedTuple):
 
 FORMATS = (
     Format("a TFLite model", (".tflite", ".lite"), rb"....TFL3", "tflite"),
+    Format("a TOSA graph", (".tosa",), rb"....TOSA", "tosa"),
     Format("an ONNX model", (".onnx",), rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a]", "onnx", vague=True),
     Format("IR text", (".mlir",), kind="ir"),
     Format("a SCALE-Sim topology", (".csv", ".tsv"), kind="topology"),
@@ -31,7 +32,9 @@ FORMATS = (
         "a Git LFS pointer", (), rb"version https://git-lfs", remedy="fetch the model with `git lfs pull`"
     ),
     Format("a web page", (), rb"(?i)\s*<(!doctype )?html", remedy="download the model's raw file"),
-    Format("a TOSA graph", (".tosa",), rb"....TOSA"),
+    Format(
+        "MLIR bytecode", (".mlirbc",), rb"ML\xefR", remedy="print it with mlir-opt --mlir-print-op-generic"
+    ),
     Format("an ExecuTorch program", (".pte",), rb"....ET\d\d", remedy=_SOURCE),
     Format("an ONNX Runtime model", (".ort",), rb"....ORTM", remedy=_SOURCE),
     Format("a Circle model", (".circle",), rb"....CIR0", remedy=_SOURCE),
