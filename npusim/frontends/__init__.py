@@ -28,7 +28,7 @@ _READERS: dict[Kind, str] = {
     "checkpoint": "npusim.frontends.checkpoint:load_graph",
     "network": "npusim.frontends.networks:load_network",
     "topology": "npusim.frontends.scalesim:load_topology",
-    "ir": "npusim.ir.text:load_text",
+    "ir": "npusim.frontends.mlir:load_mlir",
 }
 _OBJECTS: dict[str, Kind] = {"ModelProto": "onnx", "ExportedProgram": "pytorch"}
 _FLAGS = {
