@@ -107,6 +107,7 @@ def div(b: OperatorBuilder, x: Tensor, y: Tensor, *, fused_activation_function: 
 
 @converts("SQUARED_DIFFERENCE", takes=(*FLOATS, I8, I16, *INDICES))
 def squared_difference(b: OperatorBuilder, x: Tensor, y: Tensor) -> Value:
+    """LiteRT lacks it for i16, which follows the kernel of TFLite Micro."""
     if not _are_codes(x, y):
         difference = b.sub(x.value, y.value)
         return b.mul(difference, difference)
