@@ -1,6 +1,6 @@
 """The tilings worth a look, as a table with one row for each."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import permutations
 from math import lcm, prod
 from typing import NamedTuple
@@ -15,12 +15,32 @@ from npusim.schedule.spreads import spreads
 from npusim.target import Target
 from npusim.timing.costs import CostModel
 
-_MAX_TILINGS = 600
-_FEW_TILINGS = 150
-_MAX_ALONG_SUM = 7
+_LEAST_STEP = 16  # of a product's rows and sum, unless memory is short or they are hardly longer
 _MAX_IN_FAMILY = 160
 _FEW_BLOCKS = 8
 _EVERY_COUNT_UP_TO = 12  # tiles of a dimension; above that the counts that are tried thin out
+
+
+class Effort(NamedTuple):
+    """How widely each op is searched."""
+
+    tilings: int = 2000
+    along_sum: int = 12
+    """The most steps that are tried for `k`."""
+    spreads: int = 10
+    uneven: bool = True
+    """Whether tiles need neither fill the array nor come out even among the cores."""
+
+    @classmethod
+    def shared_by(cls, distinct_ops: int) -> "Effort":
+        """A program of many distinct ops has less time for each, and their errors matter less."""
+        return (
+            cls()
+            if distinct_ops <= 8
+            else cls(1000, 8, 6, False)
+            if distinct_ops <= 24
+            else cls(500, 6, 3, False)
+        )
 
 
 class Candidates(NamedTuple):
@@ -81,18 +101,29 @@ def orders(tiling: Tiling, pin: Pin, target: Target) -> list[tuple[str, ...]]:
     return list(dict.fromkeys((*outer, *rest, *summed) for rest in flat))
 
 
-def candidates(model: CostModel, pin: Pin, fine: bool) -> Candidates:
-    """With `fine`, tiles may be smaller than the array."""
+def candidates(model: CostModel, pin: Pin, effort: Effort, cramped: bool) -> Candidates:
+    """With `cramped`, tiles may be far smaller than the array."""
     tiling, target = model.pipeline.tiling, model.target
     grain = {name: lcm(size, tiling.dims[name].shared) for name, size in grains(tiling, target).items()}
     pinned = {name: min(step, int(tiling.dims[name].size)) for name, step in pin.tile.items()}
     if not grain:
         return Candidates({}, {})
-    base = np.concatenate([_tilings(tiling, pinned, grain, target, small) for small in {False, fine}], axis=1)
     units = {name: dim.unit for name, dim in tiling.dims.items()} | pinned
-    tables, few = [], base.shape[1] <= _FEW_TILINGS
-    for spread in [pin.cores] if pin.cores is not None else spreads(model, units, grain | pinned, 1 + few):
-        for evened in (True, False) if few and pin.cores is None else (True,):
+    blocks = {name: _ladder(dim, grain[name]) for name, dim in tiling.dims.items()}
+    for name in blocks.keys() & {"m", SUMMED} if tiling.matrix_ops else ():
+        blocks[name] = [step for step in blocks[name] if step >= min(_LEAST_STEP, blocks[name][-1] / 16)]
+    ladders = [blocks]
+    if cramped or effort.uneven:
+        ladders.append({name: _fine_ladder(dim, grain[name], cramped) for name, dim in tiling.dims.items()})
+    smallest = np.array([[min(units[name], int(dim.size))] for name, dim in tiling.dims.items()], float)
+    base = np.hstack(
+        [*(_tilings(tiling, x | {y: [pinned[y]] for y in pinned}, target, effort) for x in ladders), smallest]
+    )
+    tables = []
+    for spread in (
+        [pin.cores] if pin.cores is not None else spreads(model, units, grain | pinned, effort.spreads)
+    ):
+        for evened in (True, False) if effort.uneven and base.shape[1] <= effort.tilings / 2 else (True,):
             columns = []
             for (name, dim), steps in zip(tiling.dims.items(), base):
                 wanted = spread.get(name, 1)
@@ -113,14 +144,8 @@ def candidates(model: CostModel, pin: Pin, fine: bool) -> Candidates:
     return Candidates(dict(zip(tiling.dims, table[0::2])), dict(zip(tiling.dims, table[1::2])))
 
 
-def _tilings(
-    tiling: Tiling, pinned: Mapping[str, int], grain: Mapping[str, int], target: Target, fine: bool
-) -> Array:
+def _tilings(tiling: Tiling, ladders: dict[str, list[int]], target: Target, effort: Effort) -> Array:
     """A row of steps for each dimension, and a column for each tiling."""
-    ladders = {
-        name: [pinned[name]] if name in pinned else _ladder(dim, grain[name], fine)
-        for name, dim in tiling.dims.items()
-    }
     if _positions_first(tiling, target):
         batch, _, *image = map(int, tiling.matrix_ops[0].result.shape)
         most = max(1, target.policy.conv_positions // (batch * prod(image))) * target.matrix.columns
@@ -128,10 +153,10 @@ def _tilings(
     families = _families(tiling)
     options = [list(_staircase([ladders[dim] for dim in family])) for family in families]
     counts = [
-        min(len(x), _MAX_ALONG_SUM if family == [SUMMED] else _MAX_IN_FAMILY)
+        min(len(x), effort.along_sum if family == [SUMMED] else _MAX_IN_FAMILY)
         for family, x in zip(families, options)
     ]
-    while prod(counts) > _MAX_TILINGS:
+    while prod(counts) > effort.tilings:
         counts[counts.index(max(counts))] -= 1
     steps: dict[str, Array] = {}
     for family, option, count, pick in zip(families, options, counts, np.indices(counts)):
@@ -163,19 +188,31 @@ def _families(tiling: Tiling) -> list[list[str]]:
     return [families[part] for part in sorted(families)]
 
 
-def _ladder(dim: Dim, grain: int, fine: bool) -> list[int]:
-    """Steps, rising. Each is the smallest that makes its number of tiles, so tiles are even."""
-    size = int(dim.size)
-    blocks = -(-size // grain)
+def _ladder(dim: Dim, grain: int) -> list[int]:
+    """Steps in whole grains, rising. Each is the smallest that makes its number of tiles, so tiles are even."""
+    blocks = -(-int(dim.size) // grain)
     counts = {*range(1, _EVERY_COUNT_UP_TO + 1), blocks}
     counts |= {base << power for base in (2, 3) for power in range(blocks.bit_length())}
-    steps = {dim.unit, *(-(-blocks // count) * grain for count in counts)}
-    if blocks <= _FEW_BLOCKS:  # here the first and the last tile decide, and need not fill the array
+    parts = (
+        _halvings(dim, grain) if dim.shared > 1 else ()
+    )  # a tile may hold part of a run that shares an operand
+    return _allowed(dim, {*parts, *(-(-blocks // count) * grain for count in counts)})
+
+
+def _fine_ladder(dim: Dim, grain: int, cramped: bool) -> list[int]:
+    size, steps = int(dim.size), {*_ladder(dim, grain), *(_halvings(dim, grain) if cramped else ())}
+    if size <= _FEW_BLOCKS * grain:  # here the first and the last tile decide, and need not fill the array
         steps |= set(range(grain, size, grain))
         steps |= {-(-size // (count * dim.unit)) * dim.unit for count in range(2, _FEW_BLOCKS + 1)}
-    if fine or dim.shared > 1:
-        steps |= {dim.unit << power for power in range(grain.bit_length()) if dim.unit << power < grain}
-    return sorted({min(step, size) for step in steps if dim.allows(step)})
+    return _allowed(dim, steps)
+
+
+def _halvings(dim: Dim, grain: int) -> list[int]:
+    return [dim.unit << power for power in range(grain.bit_length()) if dim.unit << power < grain]
+
+
+def _allowed(dim: Dim, steps: Iterable[int]) -> list[int]:
+    return sorted({min(step, int(dim.size)) for step in steps if dim.allows(step)})
 
 
 def _staircase(ladders: Sequence[Sequence[int]]) -> Iterator[tuple[int, ...]]:

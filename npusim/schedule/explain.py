@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from npusim.errors import NpusimError, suggest
 from npusim.ir import Op
+from npusim.schedule.candidates import Effort
 from npusim.schedule.paths import Wish
 from npusim.schedule.plans import FREE
 from npusim.schedule.routines import STREAM
@@ -149,7 +150,9 @@ def _alone(parts: Sequence[tuple[Step, Timed]], target: Target) -> int:
     for step, timed in parts:
         task, routine, extents = step.task, step.routine, timed.timer.extents
         model = CostModel(task.pipeline, target)
-        placed = best_step(Search(model, FREE), task, empty) if routine.body != STREAM.body else None
+        placed = (
+            best_step(Search(model, FREE, Effort()), task, empty) if routine.body != STREAM.body else None
+        )
         total += Timer(model, task, placed.routine if placed else STREAM, extents).time().cycles
     return total
 

@@ -10,7 +10,7 @@ from npusim.ir import Builder, Graph, Op, Value, definition
 from npusim.ir.graph import SMALL
 from npusim.ir.traits import only_moves
 from npusim.schedule.allocation import Holes, common, place_tensors, without
-from npusim.schedule.candidates import check_pin
+from npusim.schedule.candidates import Effort, check_pin
 from npusim.schedule.chains import find_chains
 from npusim.schedule.forecast import Option
 from npusim.schedule.paths import Turn, Wish
@@ -36,17 +36,19 @@ from npusim.timing.timeline import Progress
 
 def schedule(graph: Graph, target: Target, pins: Pins | None = None) -> TileProgram:
     """Choose tiles, loop orders, buffers, cores and addresses for every op. It is deterministic."""
-    scheduler = _Scheduler(target, Tasks(graph, target))
+    tasks = Tasks(graph, target)
+    effort = Effort.shared_by(len({tasks.pipeline(op) for op in graph.ops if not only_moves(op)}))
+    scheduler = _Scheduler(target, tasks, effort)
     return scheduler.program(graph, scheduler.splits, pins or {})
 
 
 class _Scheduler:
     """Remembers what it has worked out for each distinct op."""
 
-    def __init__(self, target: Target, tasks: Tasks) -> None:
+    def __init__(self, target: Target, tasks: Tasks, effort: Effort) -> None:
         self.target, self.tasks = target, tasks
         self.model = cache(lambda pipeline: CostModel(pipeline, target))
-        self.search = cache(lambda pipeline, pin: Search(self.model(pipeline), pin))
+        self.search = cache(lambda pipeline, pin: Search(self.model(pipeline), pin, effort))
         self.stream = cache(
             lambda task: Timer(self.model(task.pipeline), task, STREAM, task.pipeline.capacities)
         )

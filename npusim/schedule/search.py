@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npusim.ir import Array
-from npusim.schedule.candidates import candidates, grains, orders
+from npusim.schedule.candidates import Effort, candidates, grains, orders
 from npusim.schedule.forecast import Forecast, Option, Prospects
 from npusim.schedule.plans import LoopNest, Pin, Tiled
 from npusim.schedule.routines import build_routine, needs
@@ -46,10 +46,10 @@ def cramped(pipeline: Pipeline, target: Target) -> bool:
 
 
 class Search:
-    def __init__(self, model: CostModel, pin: Pin) -> None:
+    def __init__(self, model: CostModel, pin: Pin, effort: Effort) -> None:
         self.model, self.target, tiling = model, model.target, model.pipeline.tiling
         self.sizes = {name: int(dim.size) for name, dim in tiling.dims.items()}
-        self.table = candidates(model, pin, cramped(model.pipeline, self.target))
+        self.table = candidates(model, pin, effort, cramped(model.pipeline, self.target))
         self.orders = orders(tiling, pin, self.target)
         self.buffers = [pin.buffers] if pin.buffers else [2, 1] if self.target.policy.double_buffers else [1]
         self.forecast = Forecast(model, self.table, self.orders, self.buffers)

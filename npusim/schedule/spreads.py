@@ -6,7 +6,7 @@ never slower.
 
 from collections.abc import Mapping
 from functools import cache, reduce
-from math import prod
+from math import inf, prod
 
 import numpy as np
 
@@ -17,16 +17,17 @@ from npusim.timing.costs import Boxes, CostModel
 from npusim.timing.counts import Count, larger, tile_shape
 
 _MAX_DIMS = 3
+_HOPELESS = 1.4  # times the best score
 _MAX_COUNTS = 48  # along one dimension
 _EXTENT_TAX = 1.02  # an extent may turn out short at run time, and would then leave cores idle
 
 
 def spreads(
-    model: CostModel, units: Mapping[str, int], grains: Mapping[str, int], each: int
+    model: CostModel, units: Mapping[str, int], grains: Mapping[str, int], most: int
 ) -> list[dict[str, int]]:
     """For each way, the cores along each dimension. A core's share is a multiple of that dimension's unit.
 
-    The best `each` are taken for every guess at where the tensors will be.
+    For every guess at where the tensors will be, the best along each set of dimensions competes for `most` places.
     """
     dims, cores = model.pipeline.tiling.dims, model.target.cores
     names = sorted(dims.keys() - {SUMMED}, key=lambda name: (-int(dims[name].size) / grains[name], name))
@@ -49,12 +50,13 @@ def spreads(
         for name, count in along.items()
         if isinstance(dims[name].size, Extent)
     )
-    best = [
-        row
-        for score in _scores(model, along, shares)
-        for row in np.argsort(score * tax, kind="stable")[:each]
-    ]
-    return [{name: int(count[row]) for name, count in along.items()} for row in dict.fromkeys(best)]
+    kinds, losses = (table > 1) @ 2 ** np.arange(len(along)), dict[int, float]()
+    for score in _scores(model, along, shares):
+        ranked = np.argsort(taxed := score * tax, kind="stable")
+        for row in ranked[np.unique(kinds[ranked], return_index=True)[1]].tolist():
+            losses[row] = min(losses.get(row, inf), (taxed[row] + 1) / (taxed[ranked[0]] + 1))
+    best = [row for row in sorted(losses, key=losses.__getitem__)[:most] if losses[row] <= _HOPELESS]
+    return [{name: int(count[row]) for name, count in along.items()} for row in best]
 
 
 def _counts(blocks: int, cores: int) -> Array:
