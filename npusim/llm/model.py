@@ -12,6 +12,7 @@ import numpy as np
 from npusim.errors import MissingWeights
 from npusim.frontends.checkpoint import open_checkpoint
 from npusim.ir import Array, require
+from npusim.llm.gguf_text import GgufText
 from npusim.llm.programs import Programs, Progress
 from npusim.llm.routing import Routing, observed_routing
 from npusim.llm.sampling import Sampler
@@ -106,6 +107,8 @@ class LLM:
         checkpoint = self.programs.checkpoint
         if checkpoint.folder is None:
             raise MissingWeights(f"{checkpoint.name} has no weight files, so it can only be estimated")
+        if checkpoint.metadata is not None:
+            return GgufText(checkpoint, checkpoint.folder, checkpoint.metadata)
         return Text(checkpoint, checkpoint.folder)
 
     def estimate(self, prompt_tokens: int, new_tokens: int, batch: int = 1) -> Estimate:

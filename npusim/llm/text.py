@@ -65,7 +65,7 @@ class Text:
     @cached_property
     def vocabulary(self) -> Vocabulary | None:
         if (path := self._folder / "tokenizer.json").exists():
-            return TokenizerJson(path)
+            return TokenizerJson.read(path)
         if (path := self._folder / "tokenizer.model").exists():
             settings = self._settings
             added = {token.content: index for index, token in settings.added_tokens_decoder.items()}

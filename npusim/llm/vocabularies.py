@@ -3,10 +3,13 @@
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from npusim.errors import NpusimError
 from npusim.files import read_text
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 
 class Vocabulary(Protocol):
@@ -17,32 +20,44 @@ class Vocabulary(Protocol):
         """Special tokens are left out."""
 
 
+Frame = tuple[list[int], list[int]]  # the tokens before and after every text
+
+
 class TokenizerJson:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, tokenizer: "Tokenizer", frame: Frame | None = None) -> None:
+        self._tokenizer, self._frame = tokenizer, frame or ([], [])
+
+    @staticmethod
+    def read(path: Path) -> "TokenizerJson":
         from tokenizers import Tokenizer
 
         text = read_text(path)
         try:
-            self._tokenizer = Tokenizer.from_str(text)
+            tokenizer = Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing narrower
             raise NpusimError(f"{path} is not a tokenizer: {error}; download or save it again") from None
         # A file keeps these from whatever it was last used for.
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return TokenizerJson(tokenizer)
 
     def encode(self, text: str, framed: bool) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=framed).ids)
+        ids = list(self._tokenizer.encode(text, add_special_tokens=framed).ids)
+        return [*self._frame[0], *ids, *self._frame[1]] if framed else ids
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))
 
 
 class SentencePiece:
-    def __init__(self, path: Path, added: Mapping[str, int], add_start: bool, add_end: bool) -> None:
+    def __init__(
+        self, path: Path, added: Mapping[str, int], add_start: bool, add_end: bool, held: bytes | None = None
+    ) -> None:
+        """`held` is the model, if the file at `path` only contains it."""
         from sentencepiece import SentencePieceProcessor
 
         try:
-            self._model = model = SentencePieceProcessor(model_file=str(path))
+            self._model = model = SentencePieceProcessor(model_proto=held or path.read_bytes())
         except (OSError, RuntimeError) as error:
             raise NpusimError(f"{path} is not a SentencePiece model: {error}; download it again") from None
         start, end = model.bos_id(), model.eos_id()

@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from npusim.errors import suggest
 from npusim.frontends.checkpoint.config import Config
 from npusim.frontends.checkpoint.decoder import decoder_graph
+from npusim.frontends.checkpoint.gguf import read_gguf
 from npusim.frontends.checkpoint.modules import Module, described_modules, stored_modules
-from npusim.frontends.checkpoint.names import find_checkpoint, is_checkpoint, shipped_shapes
+from npusim.frontends.checkpoint.names import find_checkpoint, find_gguf, is_checkpoint, shipped_shapes
 from npusim.frontends.checkpoint.packings import Packings
 from npusim.frontends.checkpoint.step import Step
 from npusim.frontends.checkpoint.tensors import open_tensors
@@ -28,6 +30,7 @@ class Checkpoint:
     modules: Mapping[str, Module]
     folder: Path | None  # None if there are only shapes
     notes: tuple[str, ...] = ()
+    metadata: Mapping[str, Any] | None = None  # of a GGUF file, which then stands in the folder's place
 
     def graph(self, step: Step) -> DecoderGraph:
         def retyped(dtype: DType, cache: DType | Format) -> DecoderGraph:
@@ -42,7 +45,14 @@ class Checkpoint:
 
 
 def open_checkpoint(model: str | Path, *, weights: bool = True) -> Checkpoint:
-    """Opens a folder, a config.json, a Hugging Face name or a short name. Without `weights`, reads only the config."""
+    """Opens a folder, a GGUF file, a config.json, a Hugging Face name or a short name.
+
+    Without `weights`, it reads only the config or the file's header.
+    """
+    if path := find_gguf(str(model)):
+        config, tensors, metadata = read_gguf(path)
+        modules = stored_modules(config, Packings(None, str(model)), tensors, whole_gammas=True)
+        return Checkpoint(str(model), config, modules, path, metadata=metadata)
     config, folder = find_checkpoint(str(model), weights)
     packings, kind = Packings(config.quantization_config, str(model)), config.model_type
     notes = [f"the config's {key!r} is ignored, as {kind} models ignore it" for key in config.ignored]
@@ -50,8 +60,8 @@ def open_checkpoint(model: str | Path, *, weights: bool = True) -> Checkpoint:
         notes.append(
             "the checkpoint's weights keep their codes, but only --activations quantises activations"
         )
-    if weights and folder and (tensors := open_tensors(folder)):
-        return Checkpoint(str(model), config, stored_modules(config, packings, tensors), folder, tuple(notes))
+    if weights and folder and (stored := open_tensors(folder)):
+        return Checkpoint(str(model), config, stored_modules(config, packings, stored), folder, tuple(notes))
     return Checkpoint(str(model), config, described_modules(config, packings), None, tuple(notes))
 
 

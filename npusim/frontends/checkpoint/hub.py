@@ -9,6 +9,20 @@ from npusim.errors import NpusimError
 from npusim.frontends.checkpoint.files import CONFIG_FILES, TEXT_FILES, WEIGHT_FILES, weight_files
 
 HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
+HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/([\w./-]+)(?:@([\w./-]+))?")
+
+
+def download_file(name: str) -> Path:
+    """One file, named `owner/model/file` and perhaps `@revision`."""
+    from huggingface_hub import hf_hub_download
+
+    parts = HUB_FILE.fullmatch(name)
+    assert parts
+    repository, file, revision = parts.groups()
+    try:
+        return Path(hf_hub_download(repository, file, revision=revision))
+    except Exception as error:  # the client lets the errors of its transport through
+        raise NpusimError(_reason(f"{repository}@{revision or 'main'}", error)) from None
 
 
 def download(name: str, weights: bool) -> Path:

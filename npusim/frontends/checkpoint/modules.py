@@ -37,7 +37,9 @@ class Module:
     order: Recipe | None = None  # of the inputs, where a quantiser has sorted the weight's columns
 
 
-def stored_modules(config: Config, packings: Packings, tensors: CheckpointTensors) -> dict[str, Module]:
+def stored_modules(
+    config: Config, packings: Packings, tensors: CheckpointTensors, whole_gammas: bool = False
+) -> dict[str, Module]:
     """A tensor that no module uses stands for something that we do not implement, so it is refused."""
     tied = config.tie_word_embeddings
     tensors.respell({**_TEXT_PART, **config.family.tensors})
@@ -58,7 +60,7 @@ def stored_modules(config: Config, packings: Packings, tensors: CheckpointTensor
             f"{tensors.folder}: config.json has no use for {len(extra)} of the tensors, such as {extra[0]!r}; "
             "check that it belongs to these weights"
         )
-    return _folded(config, modules)
+    return _folded(config, modules, whole_gammas)
 
 
 def described_modules(config: Config, packings: Packings) -> dict[str, Module]:
@@ -86,7 +88,7 @@ def _read(slot: Slot, config: Config, packings: Packings, tensors: CheckpointTen
     name, kind, shape, biased = slot
     if kind == "vector":
         return Module(tensors.take(name, shape))
-    if kind == "experts":
+    if kind == "experts" and f"{name}.weight" not in tensors:
         return _read_experts(slot, config, packings, tensors)
     order: Recipe | None = None
     plain = f"{name}.weight" in tensors and tensors[f"{name}.weight"].type.is_float
@@ -96,7 +98,7 @@ def _read(slot: Slot, config: Config, packings: Packings, tensors: CheckpointTen
         weight = tensors.take(f"{name}.weight", shape[::-1]).transpose((1, 0))
     else:
         weight = tensors.take(f"{name}.weight", shape)
-    bias = tensors.take(f"{name}.bias", shape[:1]) if biased or f"{name}.bias" in tensors else None
+    bias = tensors.take(f"{name}.bias", shape[:-1] or shape) if biased or f"{name}.bias" in tensors else None
     if bias and not biased:
         # GPTQ tools write a bias of zeros for a linear that has none.
         require(
@@ -119,9 +121,9 @@ def _read_experts(slot: Slot, config: Config, packings: Packings, tensors: Check
     return Module(piled([part.weight for part in parts]))
 
 
-def _folded(config: Config, modules: dict[str, Module]) -> dict[str, Module]:
+def _folded(config: Config, modules: dict[str, Module], whole_gammas: bool = False) -> dict[str, Module]:
     """Does once to the weights what the model's own code does at every call."""
-    if config.family.gemma:
+    if config.family.gemma and not whole_gammas:
         for name, kind, *_ in slots(config):
             if kind == "norm":
                 modules[name] = Module(_mapped(modules[name].weight, lambda gamma: gamma + 1))

@@ -1,6 +1,7 @@
 """What a model's name stands for: a folder, a model on the Hugging Face Hub, or a shipped shape."""
 
 import tomllib
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from npusim.errors import NpusimError, suggest
 from npusim.frontends.checkpoint.config import Config, parse_config
 from npusim.frontends.checkpoint.families import FAMILIES
 from npusim.frontends.checkpoint.files import read_config
-from npusim.frontends.checkpoint.hub import HUB_NAME, download
+from npusim.frontends.checkpoint.hub import HUB_FILE, HUB_NAME, download, download_file
 from npusim.frontends.formats import format_of
 from npusim.ir import require
 
@@ -25,6 +26,8 @@ def shipped_shapes() -> dict[str, dict[str, Any]]:
 def is_checkpoint(model: str) -> bool:
     """Whether a model's name stands for a checkpoint rather than for a graph in a file."""
     path = Path(model)
+    if _is_gguf(model):
+        return True
     if path.exists():
         return path.is_dir() or path.suffix == ".json"
     if format_of(path):
@@ -33,6 +36,30 @@ def is_checkpoint(model: str) -> bool:
         *shipped_shapes(),
         *FAMILIES,
     }
+
+
+def _is_gguf(model: str) -> bool:
+    if Path(model).is_file():
+        with suppress(OSError), open(model, "rb") as file:
+            if file.read(4) == b"GGUF":
+                return True
+    return (
+        any(name.lower().endswith(".gguf") for name in (model, model.partition("@")[0]))
+        and not Path(model).is_dir()
+    )
+
+
+def find_gguf(model: str) -> Path | None:
+    """A GGUF file by its path, or on the Hub as `owner/model/file.gguf`."""
+    if not _is_gguf(model):
+        return None
+    if Path(model).exists():
+        return Path(model)
+    require(
+        HUB_FILE.fullmatch(model),
+        f"there is no file {model}; one on Hugging Face is named owner/model/file.gguf",
+    )
+    return download_file(model)
 
 
 def find_checkpoint(model: str, weights: bool) -> tuple[Config, Path | None]:

@@ -35,6 +35,9 @@ class Stored:
         reach = self.offset + (last + 1) * self.type.dtype.numpy.itemsize
         require(reach <= end or not self.type.size, f"a tensor ends {reach - end:,} bytes past its data")
 
+    def fetch(self, box: Box) -> Data:
+        return self.read(box)
+
     def read(self, box: Box) -> Array:
         """A copy of the box. The file is mapped only meanwhile, so that its pages do not stay resident."""
         dtype = self.type.dtype.numpy

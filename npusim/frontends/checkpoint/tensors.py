@@ -39,8 +39,9 @@ class CheckpointTensors:
     def respell(self, patterns: Mapping[str, str]) -> None:
         """Replaces each pattern in every name, in order."""
         for pattern, ours in patterns.items():
-            self._stored = {re.sub(pattern, ours, name): stored for name, stored in self._stored.items()}
-        self.unused = set(self._stored)
+            names = {name: re.sub(pattern, ours, name) for name in self._stored}
+            self._stored = {names[name]: stored for name, stored in self._stored.items()}
+            self.unused = {names[name] for name in self.unused}
 
     def rename(self, old: str, new: str) -> None:
         if old in self:
@@ -51,14 +52,18 @@ class CheckpointTensors:
         """A tensor that must have this shape, and this dtype or else a float one. A `minifloat` comes as its bytes."""
         stored = self[name]
         held, wanted = stored.type, minifloat.__name__ if minifloat else dtype or "float"
-        fits = held.dtype is (U8 if minifloat else dtype) if dtype or minifloat else held.is_float
+        fits = (
+            held.element is (U8 if minifloat else dtype)
+            if dtype or minifloat
+            else held.is_float or held.quantised
+        )
         found = f"{stored.minifloat.__name__}{list(held.shape)}" if stored.minifloat else held
         require(
             held.shape == shape and fits and stored.minifloat in (None, minifloat),
             f"{stored.file.path}: '{name}' is {found}, but config.json calls for {wanted}{list(shape)}",
         )
         self.unused.discard(name)
-        return Source(held, stored.read)
+        return Source(held, stored.fetch)
 
 
 def open_tensors(folder: Path) -> CheckpointTensors | None:
