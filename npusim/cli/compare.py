@@ -19,6 +19,12 @@ Tokens = Annotated[
     int | None, Option(metavar="N", help="Read at most this many of its tokens. Default: 2048.")
 ]
 Window = Annotated[int | None, Option(metavar="N", help="Read them this many at a time. Default: 512.")]
+Budget = Annotated[
+    str | None,
+    Option(
+        metavar="SIZE", help="For a checkpoint: find the mix of the formats that loses least, as in 100MiB."
+    ),
+]
 Samples = Annotated[
     Path | None,
     Option(
@@ -37,6 +43,7 @@ def compare(
     text: Text = None,
     tokens: Tokens = None,
     window: Window = None,
+    budget: Budget = None,
     prompt_tokens: PromptTokens = None,
     new_tokens: NewTokens = None,
     threads: Threads = None,
@@ -56,7 +63,12 @@ def compare(
     shared = replace(options, weights=[entry for entry in options.weights or () if "=" in entry])
     common = given(formats=formats or None, threads=threads)
     request = given(
-        text=text, tokens=tokens, window=window, prompt_tokens=prompt_tokens, new_tokens=new_tokens
+        text=text,
+        budget=budget,
+        tokens=tokens,
+        window=window,
+        prompt_tokens=prompt_tokens,
+        new_tokens=new_tokens,
     )
     if model_kind(model) != "checkpoint":
         _refuse(request, f"{model} is no checkpoint")

@@ -1,6 +1,7 @@
 """Weight formats side by side: what each costs in quality, and what it gains in size and speed."""
 
 from collections.abc import Mapping, Sequence
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from npusim.errors import NpusimError
 from npusim.frontends.checkpoint import Checkpoint, open_checkpoint
 from npusim.ir import Array, require
+from npusim.llm.budget import best_mix
 from npusim.llm.layers import Linears
 from npusim.llm.model import LLM
 from npusim.llm.programs import Programs, Progress
@@ -17,12 +19,14 @@ from npusim.llm.quality import Interval, divergence, geometric_mean, log_probabi
 from npusim.llm.workload import Estimate, Workload, require_count
 from npusim.quant import parse_scheme
 from npusim.target import Target, load_target
+from npusim.target.files import parse_value
 
-FLOAT = "float"
+FLOAT, MIX = "float", "mix"
 USUAL_FORMATS = ("int8", "int4:g32", "int4:g128", "int4")
 
 _LONGEST_TOKEN = 64  # characters, on average; the rest of a long text is not worth tokenising
 _PROBE_TOKENS = 128  # on which the losses of single layers are measured
+_BUDGET_TOKENS = 256  # the same, where a mix is chosen by them
 
 
 class FormatRow(msgspec.Struct, frozen=True, kw_only=True):
@@ -61,6 +65,8 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     rows: list[FormatRow]
     refused: dict[str, str]
     """Why the target cannot run a format."""
+    mix: dict[str, str] | None = None
+    """The `weights` of the row `mix`, which loses least within the budget."""
 
     def to_dict(self) -> dict[str, Any]:
         data: dict[str, Any] = msgspec.to_builtins(self)
@@ -81,15 +87,21 @@ def compare(
     progress: Progress | None = None,
     weights: Mapping[str, str] | None = None,
     set: Mapping[str, Any] | None = None,
+    budget: int | str | None = None,
     **options: Any,
 ) -> Comparison:
     """Reads the first `tokens` of a text, a `window` at a time, in float and in each format.
 
     Speeds are for a request of `prompt_tokens` and `new_tokens`. `weights` sets layers apart in every format,
-    and the other options are those of `load`.
+    and the other options are those of `load`. A `budget` of bytes, such as `100MiB`, adds the best mix of the formats.
     """
     require_count("tokens", tokens, least=3)
     require_count("window", window, least=3)
+    room = parse_value(budget)
+    require(
+        budget is None or (isinstance(room, int | float) and 0 < room < inf),
+        f"the budget {budget!r} is no size; write 100MiB",
+    )
     workload, chip = Workload(prompt_tokens, new_tokens), load_target(target, set)
     choices = {FLOAT: {**options, "activations": None}}
     for name in [formats] if isinstance(formats, str) else formats:
@@ -102,10 +114,18 @@ def compare(
     window = min(window, checkpoint.config.longest_context)
 
     candidates, refused = _candidates(checkpoint, chip, choices, workload)
+    probe = _PROBE_TOKENS if budget is None else _BUDGET_TOKENS
+    linears, mix = Linears(checkpoint, ids[: min(window, probe)], threads), None
+    if budget is not None:
+        costs = {name: (llm.programs, cost) for name, (llm, cost) in candidates.items() if name != FLOAT}
+        chosen = best_mix(linears, costs, int(room), progress)
+        mix = {
+            pattern: scheme for pattern, scheme in chosen.items() if pattern not in (weights or {})
+        } | dict(weights or {})
+        candidates |= _candidates(checkpoint, chip, {MIX: {**options, "weights": mix}}, workload)[0]
     expected, scores = _read(
         reference, [llm for llm, _ in candidates.values()], ids, window, threads, progress
     )
-    linears = Linears(checkpoint, ids[: min(window, _PROBE_TOKENS)], threads)
     return Comparison(
         model=str(model),
         target=chip.name,
@@ -119,6 +139,7 @@ def compare(
             for (name, (llm, cost)), score in zip(candidates.items(), scores)
         ],
         refused=refused,
+        mix=mix,
     )
 
 

@@ -1,5 +1,8 @@
 """A language model's speed, and its weight formats side by side, in words and as tables."""
 
+import shlex
+from collections.abc import Mapping
+
 from rich.console import Console
 
 from npusim.llm import Comparison, Estimate
@@ -75,6 +78,14 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
     for table in (formats_table(comparison), layers_table(comparison)):
         print_titled(table, console)
     print_notes("Refused", [f"{name}: {reason}" for name, reason in comparison.refused.items()], console)
+    if comparison.mix:
+        console.print(plain("The mix", "bold"))
+        console.print(plain(mix_options(comparison.mix)), soft_wrap=True)
+
+
+def mix_options(mix: Mapping[str, str]) -> str:
+    rules = (scheme if pattern == "*" else f"{pattern}={scheme}" for pattern, scheme in mix.items())
+    return " ".join(f"--weights {shlex.quote(rule)}" for rule in rules)
 
 
 def formats_table(comparison: Comparison) -> Table:

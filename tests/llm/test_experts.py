@@ -119,6 +119,18 @@ def test_generate_reports_the_routing_that_happened(mixtral, cli):
     assert 2 <= routing["prefill"] <= 4 and "Really used" in cli(*arguments).out
 
 
+def test_compare_finds_a_mix_among_experts(mixtral):
+    sizes = [
+        npusim.llm.estimate(mixtral, weights=x, new_tokens=1).prefill.weight_bytes for x in ("int4", "int8")
+    ]
+    _, int4, int8, mix = npusim.llm.compare(
+        mixtral, TOKENS * 3, ["int4", "int8"], budget=sum(sizes) // 2
+    ).rows
+    assert int4.weight_bytes < mix.weight_bytes <= sum(sizes) // 2
+    assert int8.kl_divergence < mix.kl_divergence < int4.kl_divergence
+    assert "model.layers.0.mlp.experts.up_proj" in mix.layer_errors
+
+
 def test_a_router_keeps_its_weights_unless_it_is_named(mixtral):
     def routers(weights):
         graph = npusim.compile(npusim.load(mixtral), weights=weights).graph

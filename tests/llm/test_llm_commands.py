@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 from scipy.special import log_softmax
 
 import npusim
+from npusim.llm.budget import knapsack
 from npusim.quant import parse_scheme, quantise
 from tests.guides import ROOT, shell
 from tests.llm.checkpoints import forward, save
@@ -88,6 +89,36 @@ def test_compare_agrees_with_a_plain_forward_pass(command, talker, tmp_path):
     assert exact["weight_bytes"] > int8["weight_bytes"] > int4["weight_bytes"]
     assert "model.layers.1.mlp.up_proj" in command(*arguments, "--html", tmp_path / "page.html")
     assert "model.layers.1.mlp.up_proj" in (tmp_path / "page.html").read_text(encoding="utf-8")
+
+
+def test_a_budget_goes_to_the_layer_that_loses_most(command, talker, tmp_path):
+    config, weights = (
+        json.loads((talker / "config.json").read_text()),
+        load_file(talker / "model.safetensors"),
+    )
+    weights["model.layers.1.mlp.up_proj.weight"][:, 0] = 3
+    weights["model.layers.1.post_attention_layernorm.weight"][0] = 0
+    save(talker, config, weights)
+    (tmp_path / "text.txt").write_text(TEXT)
+    budget = npusim.llm.estimate(talker, weights="int4").prefill.weight_bytes + 96 * 64 // 2
+    arguments = ["compare", talker, "--text", tmp_path / "text.txt", "--weights", "int8,int4", "--budget"]
+    data = json.loads(command(*arguments, budget, "--json"))
+    *_, int4, mix = data["rows"]
+    assert data["mix"] == {"*": "int4", "layers.1.mlp.up_proj": "int8"}
+    assert mix["weight_bytes"] == budget and mix["kl_divergence"] < int4["kl_divergence"]
+    assert "--weights int4 --weights layers.1.mlp.up_proj=int8" in command(*arguments, budget)
+    assert "no mix fits 1,024 bytes" in command(*arguments, "1KiB", code=2)
+    assert "is no size" in command(*arguments, "much", code=2)
+
+
+def test_the_knapsack_is_solved_as_by_trying_all():
+    rng = np.random.default_rng(0)
+    losses, sizes = -np.sort(-rng.random((7, 3))), np.sort(rng.integers(1, 99, (7, 3)))
+    every = np.array(list(np.ndindex(*[3] * 7)))
+    rows, room = np.arange(7), sizes[:, 1].sum()
+    best = losses[rows, every].sum(1)[sizes[rows, every].sum(1) <= room].min()
+    chosen = knapsack(losses, sizes, room)
+    assert sizes[rows, chosen].sum() <= room and losses[rows, chosen].sum() == pytest.approx(best, rel=1e-3)
 
 
 def test_compare_lists_a_format_that_the_target_refuses(talker):

@@ -23,7 +23,7 @@ class _Plan:
     activations: bool
 
 
-def _is_linear(op: Op) -> bool:
+def is_linear(op: Op) -> bool:
     if op.kind not in LINEARS or op.attrs.get("raw") or op.attrs.get("resume"):
         return False
     w, rank = op.operands[1], 2 + len(index_operands(op))
@@ -80,7 +80,7 @@ def quantise_weights(b: Builder, m: Match) -> Value:
 
 
 def _takes_floats(op: Op) -> bool:
-    return _is_linear(op) and op.operands[0].type.is_float and op.operands[1].type.quantised
+    return is_linear(op) and op.operands[0].type.is_float and op.operands[1].type.quantised
 
 
 @rule(_linear("x").where(_takes_floats))
@@ -124,11 +124,11 @@ def _quantise(graph: Graph, context: Context) -> Graph:
     if context.options.static or not (weights or activations):
         return graph
     graph = open_regions(graph, context, is_float_product)
-    layers = [op for op in graph.ops if _is_linear(op) or _has_filters(op)]
+    layers = [op for op in graph.ops if is_linear(op) or _has_filters(op)]
     plan = _Plan(context.note, schemes_by_layer(layers, context, spared=routers(graph)), bool(activations))
     rules = [quantise_weights, quantise_filters, *[quantise_activations] * plan.activations]
     graph = keep_tied(context.rewrite(graph, rules, plan, share=True), context)
-    packed = any(_is_linear(op) and op.operands[1].type.quantised for op in graph.ops)
+    packed = any(is_linear(op) and op.operands[1].type.quantised for op in graph.ops)
     if not (packed or context.stats.counts[quantise_filters.name]):
         missing = "no layer takes this format" if weights else "int8 activations need --weights"
         context.note(f"nothing is quantised: {missing}")

@@ -10,7 +10,7 @@ from npusim.llm import Comparison
 from npusim.llm.comparison import FLOAT
 from npusim.report import units
 from npusim.report.folding import pattern
-from npusim.report.llm import formats_table, layers_table
+from npusim.report.llm import formats_table, layers_table, mix_options
 from npusim.report.pages import vega
 from npusim.report.pages.layout import Chart, Notes, PageSection, Spec, render_page
 from npusim.report.summary import Fact
@@ -38,7 +38,10 @@ def compare_page(comparison: Comparison) -> str:
         [f"{row.weights} does not fit the target's memory." for row in comparison.rows if row.fits is False],
         charts,
         [replace(formats_table(comparison), title="Formats"), layers_table(comparison, WORST_LAYERS)],
-        [Notes("Refused", [f"{name}: {reason}" for name, reason in comparison.refused.items()])],
+        [
+            Notes("Refused", [f"{name}: {reason}" for name, reason in comparison.refused.items()]),
+            Notes("The mix", [mix_options(comparison.mix)] if comparison.mix else []),
+        ],
     )
     return render_page(comparison.model, f"on {comparison.target}", [section])
 
