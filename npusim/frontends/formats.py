@@ -43,7 +43,7 @@ FORMATS = (
     Format("a Qualcomm DLC model", (".dlc",), remedy=_SOURCE),
     Format("a LiteRT-LM bundle", (".litertlm",), rb"LITERTLM", remedy="load a TFLite model from inside it"),
     Format("a MediaPipe bundle", (".task",), remedy="unzip it, and load a TFLite model from inside it"),
-    Format("a GGUF model", (".gguf",), rb"GGUF", remedy="load the checkpoint that it was made from"),
+    Format("a GGUF model", (".gguf",), rb"GGUF", "checkpoint"),
     Format("a safetensors file", (".safetensors",), rb'....\0{4}\{"', remedy="load its checkpoint's folder"),
     Format("a PyTorch file", (".pt", ".pth", ".ckpt"), remedy="save a .pt2 file with torch.export.save"),
     Format("a Keras model", (".keras",)),
