@@ -161,7 +161,10 @@ class Program:
         """The inputs and the result of every op, by the names of the model's tensors. Fused ops stay fused."""
         from npusim.runtime import Executable
 
-        results = {x.name: x for op in self.graph.ops for x in op.results} | dict(self.graph.outputs)
+        outputs = set(self.graph.outputs.values())
+        results = {x.name: x for op in self.graph.ops for x in op.results if x not in outputs} | dict(
+            self.graph.outputs
+        )
         return {
             **inputs,
             **Executable(Graph(self.graph.inputs, self.graph.ops, results)).run(inputs, threads, extents),

@@ -48,6 +48,7 @@ def blame(
         region, finding = mismatch.region, mismatch.finding
         op = lowered.owners[mismatch.op] if mismatch.op else _main(region, lowered)
         name, nodes = culprit(region, lowered, mismatch.op), source.sources(region.source_ops)
+        first = region.link.source  # an input, if the region has no ops of the source
         approximated = source.sources(computing(region.theirs.ops))
         amount = enough(finding.needed, is_code(region.value))
         faults.append(
@@ -55,7 +56,7 @@ def blame(
                 stage=stage,
                 op=name,
                 kind=op.label if op else "output",
-                sources=nodes or [region.link.source.name],
+                sources=nodes or [first.name, *source.sources(source.graph.users.get(first, ()))],
                 ops=list(dict.fromkeys(lowered.owners[x].name for x in region.ours.ops)) or [name],
                 reason=finding.reason or "",
                 probe=mismatch.probe,

@@ -39,6 +39,8 @@ def dumped_values(flat: Flat, dump: Dump) -> tuple[dict[Value, tuple[str, Array]
         **graph.outputs,
         **graph.inputs,
     }
+    # A tensor that is held in another order of axes has that order after its name.
+    names = {re.sub(r":\d{3,5}$", "", name): x for name, x in names.items()} | names
     plain = {_plain(name): x for name, x in names.items()}
     found, strangers = {}, []
     for name, data in dump.items():
@@ -121,11 +123,16 @@ class DumpCheck:
         graph = self.flat.graph
         self._dumped, strangers = dumped_values(self.flat, dump)
         self._sampler = Sampler(_precision([array for x, (_, array) in self._dumped.items() if x.producer]))
-        self._cleared, self._blamed, self._layout = set[Op](), set[Op](), ""
-        given = {x: self._input(x, inputs.get(name)) for name, x in graph.inputs.items()}
-        for _ in walk.stream(graph, given, self._step, lambda x: _Span(Spread.of_constant(x))):
-            if len(self.faults) >= MAX_FAULTS:
-                break
+        # Only the first op can show which layout a flat input has.
+        layouts = dict.fromkeys(
+            name for x in graph.inputs.values() if x in self._dumped for name, _ in self._readings(x)
+        )
+        fitting = (
+            x
+            for x in layouts
+            if layouts.keys() - {x} and self._walk(inputs, x, first_only=True) and not self.faults
+        )
+        given = self._walk(inputs, next(fitting, ""))
         missing = ", ".join(name for name, x in graph.inputs.items() if given[x].spread is None)
         if not self.layers:
             needs = f"the inputs {missing}, in the dump or with --input" if missing else "the result of an op"
@@ -141,9 +148,22 @@ class DumpCheck:
                 f"the dump holds {self._sampler.precision} values, so every op may round to that"
             )
 
+    def _walk(self, inputs: Mapping[str, Data], layout: str, first_only: bool = False) -> dict[Value, _Span]:
+        """Checks the tensors in order, and gives what is known of the inputs."""
+        self._cleared, self._blamed, self._layout = set[Op](), set[Op](), layout
+        self.faults, self.layers, graph = [], [], self.flat.graph
+        given = {x: self._input(x, inputs.get(name)) for name, x in graph.inputs.items()}
+        for _ in walk.stream(graph, given, self._step, lambda x: _Span(Spread.of_constant(x))):
+            if len(self.faults) >= MAX_FAULTS or (first_only and self.layers):
+                break
+        return given
+
     def _input(self, x: Value, given: Data | None) -> _Span:
-        data = next(self._readings(x))[1] if given is None and x in self._dumped else given
+        data = self._likeliest(x)[0][1] if given is None and x in self._dumped else given
         return _Span(None if data is None else Spread.exactly(data))
+
+    def _likeliest(self, x: Value) -> list[tuple[str, Array]]:
+        return sorted(self._readings(x), key=lambda option: option[0] != self._layout)
 
     def _step(self, op: Op, operands: list[_Span]) -> Sequence[_Span]:
         spreads = [x.spread for x in operands if x.spread]
@@ -204,7 +224,7 @@ class DumpCheck:
                 yield layout, np.nan_to_num(values).astype(np.int64 if x.dtype.is_integer else bool)
 
     def _checked(self, x: Value, spread: Spread | None, ops: frozenset[Op]) -> _Span:
-        options = sorted(self._readings(x), key=lambda option: option[0] != self._layout)
+        options = self._likeliest(x)
         if spread is None:
             return _Span(None if x.type.quantised else Spread.exactly(options[0][1]))
         assert x.producer is not None

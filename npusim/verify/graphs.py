@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from npusim.ir import (
@@ -59,7 +59,8 @@ class Flat:
             return results
 
         outputs = inline(whole, whole.inputs.values(), add)
-        return Flat(whole, b.build(dict(zip(whole.outputs, outputs))), values, owners)
+        flat = replace(b.build(dict(zip(whole.outputs, outputs))), scales=graph.scales)
+        return Flat(whole, flat, values, owners)
 
     @cached_property
     def positions(self) -> Mapping[Value, int]:

@@ -92,9 +92,10 @@ def _before_factor(graph: Graph) -> set[Value]:
         chain = [op.results[0]] if is_matrix(op) and op.operands[1] not in varies else []
         while chain and len(users := graph.users.get(chain[-1], ())) == 1:
             user = next(iter(users))
-            if user.kind not in ("add", "sub", "mul", "div") or len(varies.intersection(user.operands)) > 1:
+            scales = user.kind in ("mul", "div", "batch_norm")
+            if not (scales or user.kind in ("add", "sub")) or len(varies.intersection(user.operands)) > 1:
                 break
-            if user.kind in ("mul", "div"):
+            if scales:
                 found.update(chain)
             chain.append(user.result)
     return found

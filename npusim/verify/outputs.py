@@ -7,7 +7,7 @@ import numpy as np
 
 from npusim.ir import BF16, F16, Data, Graph, Op, decomposition, interpret
 from npusim.ir.recipes import Cast
-from npusim.ir.traits import is_composite
+from npusim.ir.traits import is_composite, is_matrix
 from npusim.ops.bounds import real, roundoff
 from npusim.ops.reference import constant_data, evaluate_op, round_to
 from npusim.verify.graphs import Held, rounded_step, run
@@ -51,7 +51,8 @@ def bad_cast(lowered: Graph, inputs: Held, want: Sequence[Data]) -> BadCast | No
         for place, x in enumerate(op.operands):
             if isinstance(x.recipe, Cast) and x.dtype is F16:
                 exact = real(x.recipe.source.array())
-                if np.abs(exact).max(initial=0) < 1 and (
+                # Other constants may be masks, which saturate without harm.
+                if (is_matrix(op) or np.abs(exact).max(initial=0) < 1) and (
                     lost := list(_losses(owner or op, exact, "its weights"))
                 ):
                     operands[place] = exact

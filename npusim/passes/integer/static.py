@@ -66,6 +66,8 @@ class Quantiser:
         name, sources = (x.producer.name, x.producer.sources) if x.producer else (x.name, (x.name,))
         with self.b.at(f"{name}.codes", sources):
             codes = self.b.quantize_linear(self._unclipped(values, group), *self.parameters(group))
+        if x.producer:  # a dump then has the codes under the name of the tensor that they stand for
+            codes.name = x.name
         with self.b.at(f"{name}.values", sources):
             return self.b.convert(self.b.dequantize_linear(codes, *self.parameters(group)), x.dtype)
 

@@ -57,6 +57,7 @@ class Rounded:
     uncertainty: Array
     """How far off its scales may be, relatively, if they had to be fitted."""
     stored: Stored
+    error: float = 0.0
 
 
 def constant_array(x: Value) -> Array:
@@ -126,10 +127,13 @@ def _scaled(data: Array, weights: Array, axes: Shape, stored: Stored) -> tuple[R
         exact = peak(codes * usual - weights) <= 0.501 * np.abs(usual) * step
         factor = np.where(exact, usual, fitted)
         uncertainty = np.where(norm > 0, np.minimum(step / norm, 1), 0)
-        # Where every code of a group is 0, its weights are lost whatever the scale was.
+        # A group of weights far smaller than the others may be all zeros, and then has no scale.
         lost, errors = norm == 0, codes * factor - weights
         steps = np.abs(factor) * step * (1 + 2 * uncertainty * peak(codes) / step)
-        if np.any(lost & (peak(weights) > 2 * HALF_STEP * np.abs(weights).max())) and lost.size > 1:
+        if (
+            np.any(lost & (peak(weights) > 2 * HALF_STEP * np.abs(weights).max()))
+            or rms(errors) > rms(weights) / 2
+        ):
             continue
         if is_rounding(np.where(lost, 0, errors), steps, weights, axes):
             return Rounded(codes * factor, uncertainty, stored), bool(exact.all())

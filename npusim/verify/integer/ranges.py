@@ -13,7 +13,7 @@ from npusim.ops.reference import evaluate_op
 from npusim.verify.findings import Finding, Mismatch
 from npusim.verify.graphs import Held, run, stream
 from npusim.verify.integer.constants import Rounded, constant_array
-from npusim.verify.measure import HUGE, relative_error, rms, rms_error
+from npusim.verify.measure import HUGE, rms, rms_error
 from npusim.verify.params import QuantParams
 from npusim.verify.probes import REAL
 from npusim.verify.regions import RegionPair
@@ -172,13 +172,15 @@ class Ranges:
 
     @cached_property
     def _erased(self) -> dict[Value, Array]:
-        """The weights that their codes have destroyed, each as 8-bit codes would hold it."""
+        """The weights that use fewer values than 4-bit codes have, each as 8-bit codes would hold it."""
         found = {}
         for x, rounded in self._weights.items():
-            weights = constant_array(x)
-            used = any(rounded.stored.reader in region.ours.ops for region in self._regions)
-            if used and rms_error(rounded.values, weights) > _GROSS:
-                found[x] = QuantParams.spanning(weights.min(), weights.max(), I8).rounded(weights)
+            stored = rounded.stored.value.type
+            narrow = stored.quantised or stored.dtype.bits < 8 or stored.size < 64
+            if rounded.error > 1 / 16 and not narrow and np.unique(rounded.values).size <= 12:
+                weights = constant_array(x)
+                if any(rounded.stored.reader in region.ours.ops for region in self._regions):
+                    found[x] = QuantParams.spanning(weights.min(), weights.max(), I8).rounded(weights)
         return found
 
     def _mismatch(self, suspect: Use | Value, harm: str) -> Mismatch:
@@ -187,7 +189,7 @@ class Ranges:
             region, reason, error, op = suspect.region, suspect.complaint(), suspect.error, None
         else:
             rounded, weights = self._weights[suspect], constant_array(suspect)
-            op, error = rounded.stored.reader, relative_error(rounded.values, weights)
+            op, error = rounded.stored.reader, rounded.error
             region = next(x for x in self._regions if op in x.ours.ops)
             reason = (
                 f"the quantiser of the weights '{suspect.name}' leaves them only {np.unique(rounded.values).size} "

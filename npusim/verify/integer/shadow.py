@@ -15,6 +15,7 @@ from npusim.ops.reference import evaluate_op
 from npusim.verify.graphs import run, varying
 from npusim.verify.integer.constants import HALF_STEP, Rounded, Stored, constant_array, rounded_form
 from npusim.verify.links import Link
+from npusim.verify.measure import relative_error
 from npusim.verify.params import is_code
 
 _MAX_AHEAD = 96  # source ops that one region may stand for
@@ -141,7 +142,8 @@ class Shadow:
         if key not in self._constants:
             data = constant_array(x) if x.type.is_float else run(cone([x]), {})[0]
             if alike and isinstance(data, np.ndarray) and (found := rounded_form(data, alike)):
-                self.rounded[x], data = replace(found, values=found.values.astype(np.float32)), found.values
+                error, data = relative_error(found.values, data), found.values
+                self.rounded[x] = replace(found, values=data.astype(np.float32), error=error)
             self._constants[key] = data
         self._constants.move_to_end(key)
         return self._constants[key]

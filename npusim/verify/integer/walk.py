@@ -132,12 +132,17 @@ class IntegerWalk:
 
     def _anchored(self, match: "_Match") -> _Tensor:
         trial, state = match.trial, self.state
-        state.regions[trial.value] = match.region
-        if match.agrees and match.link.params:
-            state.losses[trial.value] = relative_error(match.link.as_source(trial.data), match.want)
-        if not match.agrees and all(cut.trusted for cut in trial.tensor.cuts):
+        state.regions[trial.value], trusted = match.region, all(cut.trusted for cut in trial.tensor.cuts)
+        blamed = {op for each in state.mismatches for op in each.region.theirs.ops}
+        if match.agrees:
+            rounded = [self.shadow.rounded.get(x) for op in match.piece.ops for x in op.operands]
+            own = relative_error(match.link.as_source(trial.data), match.want) if match.link.params else 0.0
+            state.losses[trial.value] = max([own, *(x.error for x in rounded if x)])
+        elif trusted and blamed.isdisjoint(match.piece.ops):
             state.mismatches.append(match.mismatch())
-        anchor = Anchor(trial.value, match.link, trial.tensor.data, match.agrees or match.is_certain)
+        # Codes that are only dequantised are as doubtful as they were.
+        trusted = (trusted or bool(match.piece.ops)) if match.agrees else match.is_certain
+        anchor = Anchor(trial.value, match.link, trial.tensor.data, trusted)
         return _Tensor(anchor.data, (anchor,))
 
     def anchors(self, cuts: Sequence[Anchor]) -> Anchors:
@@ -209,13 +214,7 @@ class _Trial:
             (x for x in near[:2] if x.agrees), None
         ):
             return match
-        if is_code(ours) and found:
-            products = len(self.tensor.products)
-            return max(
-                found,
-                key=lambda each: (each.products == products, round(each.likeness, 1), len(each.piece.ops)),
-            )
-        return None
+        return max(found, key=lambda each: each.same_structure, default=None) if is_code(ours) else None
 
     def _links(self, theirs: Value, want: Array, fits: bool) -> Iterator[Link]:
         ours = self.value
@@ -278,8 +277,13 @@ class _Match:
         return RegionPair(self.trial.value, self.link, self.piece, self.trial.piece, inputs)
 
     @property
-    def products(self) -> int:
-        return sum(map(is_product, self.piece.ops))
+    def same_structure(self) -> tuple[bool, bool, bool]:
+        """Whether both sides have as many products, whether they read the same values, and whether a node ends."""
+        x, products = self.link.source, sum(map(is_product, self.piece.ops))
+        inside = x.producer and any(
+            op.sources == x.producer.sources for op in self.trial.walk.source.users.get(x, ())
+        )
+        return products == len(self.trial.tensor.products), not self.region.one_sided, not inside
 
     @cached_property
     def _samples(self) -> tuple[Array, Array, Array]:
@@ -304,12 +308,6 @@ class _Match:
             ]
             saturated, plain = (min(float(gap.mean() / unit), 1e9) for gap in gaps)
         return saturated, plain
-
-    @property
-    def likeness(self) -> float:
-        got, _, want = self._samples
-        with np.errstate(all="ignore"):
-            return float(np.nan_to_num(np.corrcoef(got, want)[0, 1])) if got.size > 1 else 0.0
 
     def _agreement(self, want: Data) -> Agreement:
         trial = self.trial
@@ -377,15 +375,28 @@ class _Match:
     def is_certain(self) -> bool:
         """For a wrong value: whether the ops after it can still be checked against this link."""
         stated = not (self.link.params and self.link.params.uncertainty)
-        return stated and self.agreement.is_sparse
+        return stated and (self.agreement.is_sparse or (all(self.same_structure) and self.distance[0] < 16))
 
     def mismatch(self) -> Mismatch:
         trial, finding = self.trial, self.agreement.finding()
         culprit = next(iter(computing(trial.ops) or trial.ops[-1:]), None)
         if misread := self._misread():
             culprit, finding = misread[0], Finding(f"{misread[1]}, and so {finding.reason}", finding.error)
+        elif unfinished := self._unfinished():
+            culprit = unfinished
         cuts = [trial.anchors[x].decoded for x in self.region.cuts]
         return Mismatch(self.region, REAL, finding, cuts, culprit)
+
+    def _unfinished(self) -> Op | None:
+        """The op of an earlier region that has left out the end of its node, such as a bias."""
+        first = next(iter(computing(self.piece.ops)), None)
+        for cut in self.trial.tensor.cuts:
+            before, region = cut.link.source.producer, self.trial.walk.state.regions.get(cut.value)
+            while region and not region.theirs.ops and len(region.inputs) == 1:
+                region = self.trial.walk.state.regions.get(next(iter(region.inputs)))
+            if first and before and region and first.sources == before.sources and is_product(before):
+                return next(iter(computing(region.ours.ops)), None)
+        return None
 
     def _misread(self) -> tuple[Op, str] | None:
         """A dequantiser whose scale or zero point is not that of its codes."""
