@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from npusim.frontends.pytorch import load_program
@@ -53,6 +54,18 @@ def _holding(module: torch.fx.GraphModule, tensors: Mapping[int, Any]) -> torch.
     return module
 
 
+def _without_vmap(module: torch.fx.GraphModule, arguments: Sequence[Any]) -> torch.fx.GraphModule:
+    """Scans are captured with `vmap` inside, which export keeps and cannot then translate."""
+    if not any(
+        "functorch" in (getattr(node.target, "__module__", None) or "") for node in module.graph.nodes
+    ):
+        return module
+    with torch.fx.traceback.preserve_node_meta():
+        return make_fx(lambda *given: torch.fx.Interpreter(module).run(*given), tracing_mode="fake")(
+            *arguments
+        )
+
+
 class _Lowered(NamedTuple):
     program: Program
     names: list[str]
@@ -96,7 +109,8 @@ class _Compiled:
         quantised = {at: x for at, x in enumerate(arguments) if is_traceable_wrapper_subclass(x)}
         plain = [None if at in quantised else x for at, x in enumerate(arguments)]
         with quiet(), torch.no_grad():
-            exported = torch.export.export(_holding(self._module, quantised), tuple(plain))
+            module = _without_vmap(_holding(self._module, quantised), plain)
+            exported = torch.export.export(module, tuple(plain))
         names, stored = argument_names(exported), [at for at in self._stored if at not in quantised]
         graph = load_program(exported, constants={names[at]: plain[at] for at in stored}, states=True)
         weights = {

@@ -13,9 +13,9 @@ from npusim.weight_files import WeightFile
 
 def as_array(tensor: torch.Tensor) -> Array:
     plain = tensor.detach().cpu()
-    return (
-        plain.view(torch.int16).numpy().view(BF16.numpy) if plain.dtype is torch.bfloat16 else plain.numpy()
-    )
+    if plain.dtype is torch.bfloat16:
+        return np.asarray(plain.view(torch.int16)).view(BF16.numpy)
+    return np.asarray(plain)
 
 
 def as_tensor(array: Array) -> torch.Tensor:
