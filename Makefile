@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-models test-browser lint docs bench
+.PHONY: run test test-models test-browser lint docs bench accuracy refit test-accuracy
 
 run: .venv/.package
 	$(BIN)/python examples/decoder_block.py
@@ -26,6 +26,15 @@ lint: .venv/.test .venv/.lint
 # Times npusim beside its peers, which get an environment of their own in .peers.
 bench: .venv/.package
 	$(BIN)/python -m benchmarks
+
+# Predicts every measured row, and rewrites the errors in configs/ and docs/accuracy.md. `refit` first fits the targets.
+accuracy refit: .venv/.test
+	$(BIN)/python -m benchmarks.calibration $(if $(filter refit,$@),--refit)
+	$(BIN)/python docs/generate.py
+
+# Fails if any measured row is no longer predicted as it was.
+test-accuracy: .venv/.package
+	$(BIN)/python -m benchmarks.calibration --check
 
 # Rewrites the parts of docs/ that are generated from the code.
 docs: .venv/.package

@@ -10,6 +10,7 @@ from npusim.target.spec import Target
 # These change no cycle count of a lowered graph.
 _IGNORED = (
     "name",
+    "cores",  # the evidence states them
     "description",
     "calibration",
     "sources",
@@ -38,11 +39,13 @@ def summary(target: Target) -> str:
     calibration = target.calibration
     if not calibration.evidence:
         return calibration.statement
-    errors = ", ".join(f"{entry.work} {entry.error:.1%}" for entry in calibration.evidence)
     if not is_as_measured(target):
-        return f"extrapolated: keys have changed since the calibration, whose held-out errors were {errors}"
-    return f"held-out error: {errors}"
+        return "extrapolated: the target is no longer the one that was calibrated"
+    return "held-out error: " + ", ".join(f"{entry.work} {entry.error:.1%}" for entry in calibration.evidence)
 
 
 def is_as_measured(target: Target) -> bool:
-    return target.calibration.fingerprint == fingerprint(target)
+    """Measurements may use some of a chip's cores, so the evidence states their number itself."""
+    calibration = target.calibration
+    measured = any(target.cores in entry.cores for entry in calibration.evidence)
+    return measured and calibration.fingerprint == fingerprint(target)

@@ -88,7 +88,7 @@ def unstacked(name: str) -> str:
     if not name.startswith("stacks.") or name.count(".") < 2:
         return name
     rest = name.split(".", 2)[2]
-    return rest if rest.startswith(STACK_TABLES) else f"stack.{rest}"
+    return rest if f"{rest}.".startswith(STACK_TABLES) else f"stack.{rest}"
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:

@@ -99,6 +99,9 @@ class Matrix(Section, frozen=True, kw_only=True):
         Literal["none", "load", "all"],
         doc("What a pass through the array hides of the next: nothing, its load, or fill and drain too."),
     ] = "all"
+    swaps_operands: Annotated[
+        bool, doc("Whether the operands may change roles, where the transposed product is quicker.")
+    ] = False
     stream_block: Annotated[Count, doc("The streamed dimension is padded to a multiple of this.")] = 1
     position_block: Annotated[
         tuple[Count, Count], doc("A convolution's output is padded to blocks of this height and width.")
@@ -173,7 +176,10 @@ class Vector(Section, frozen=True, kw_only=True):
     bytes_per_cycle: Annotated[Rate, doc("Width of each core's vector units together.")]
     cycles: Annotated[
         dict[str, Amount],
-        doc("Cycles per vector, by op. A primitive defaults to 1, and a composite to its decomposition."),
+        doc(
+            "Cycles per vector, by op. A primitive defaults to its class (`simple`, `div` or `exp`) or 1, "
+            "and a composite to its parts."
+        ),
     ] = {}
     convert_cycles: Annotated[
         dict[Float, Amount],

@@ -141,6 +141,7 @@ class Stack(Section, frozen=True, kw_only=True):
         Speed | None, doc("If it leaves vector ops to the CPU: the speed of one thread for each core.")
     ] = None
     matrix_efficiency: Annotated[Share, doc("The share of the array's speed that its kernels reach.")] = 1
+    vector_efficiency: Annotated[Share, doc("The same for the vector engine.")] = 1
 
 
 class Policy(Section, frozen=True, kw_only=True):
@@ -198,6 +199,8 @@ class Evidence(Section, frozen=True, kw_only=True):
     work: str
     error: Amount  # the mean of |predicted / measured - 1|
     rows: Count
+    stack: str = ""
+    cores: tuple[int, ...] = ()
     types: tuple[str, ...]
     bytes: tuple[Amount, Amount]  # the least and the most among all measurements, like the next
     macs_per_byte: tuple[Amount, Amount]
@@ -290,7 +293,9 @@ class Target(Section, frozen=True, kw_only=True):
     def vector_bytes_per_cycle(self) -> float:
         """The speed of each core's vector work, wherever the stack runs it."""
         on_cpu = self.stack.cpu_bytes_per_second
-        return on_cpu / self.clock_hz if on_cpu else self.vector.bytes_per_cycle
+        return (
+            on_cpu / self.clock_hz if on_cpu else self.vector.bytes_per_cycle * self.stack.vector_efficiency
+        )
 
     @property
     def dram_bytes_per_cycle(self) -> float:

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from npusim.errors import NpusimError, suggest
 from npusim.ir import Graph
-from npusim.target.evidence import fingerprint, is_as_measured
+from npusim.target.evidence import fingerprint
 from npusim.target.files import stacked
 from npusim.target.keys import stack_names
 from npusim.target.spec import Target
@@ -17,7 +17,7 @@ def with_stack(target: Target, name: str) -> Target:
     if name not in (names := stack_names(target.stacks)):
         raise NpusimError(f"{target.name} has no stack '{name}'; {suggest(name, names)}")
     chosen = stacked(target, name, target.name)
-    if is_as_measured(target):
+    if target.calibration.fingerprint == fingerprint(target):
         return replace(chosen, calibration=replace(chosen.calibration, fingerprint=fingerprint(chosen)))
     return chosen
 

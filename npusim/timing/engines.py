@@ -21,6 +21,13 @@ def array_cycles(
     matrix: Matrix, operand: Operand, m: Count, n: Count, k: Count, count: Count = 1, run: Count = None
 ) -> Count:
     """`count` products of [m, k] and [k, n]. Each `run` entries of k are a sum of their own."""
+    cycles = _passes(matrix, operand, m, n, k, count, run)
+    return smaller(cycles, _passes(matrix, operand, n, m, k, count, run)) if matrix.swaps_operands else cycles
+
+
+def _passes(
+    matrix: Matrix, operand: Operand, m: Count, n: Count, k: Count, count: Count, run: Count
+) -> Count:
     rate, rows, columns = matrix.rate_of(operand), matrix.rows, matrix.columns
 
     def steps(depth: float) -> Count:

@@ -76,10 +76,10 @@ def _delayed(report: OpReport, added: int, target: Target) -> OpReport:
 
 
 def stack_cycles(reports: Sequence[OpReport], target: Target) -> int:
-    """The stack's own stalls, its work on the CPU, and what its kernels lose of the array's speed."""
+    """The stack's own stalls, its work on the CPU, and what its kernels lose of the engines' speed."""
     shares = {
         "stack": 1,
-        "vector": bool(target.stack.cpu_bytes_per_second),
+        "vector": 1 if target.stack.cpu_bytes_per_second else 1 - target.stack.vector_efficiency,
         "matrix": 1 - target.stack.matrix_efficiency,
     }
     total = 0.0

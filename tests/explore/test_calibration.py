@@ -59,7 +59,10 @@ def test_it_finds_the_hidden_chip_and_writes_it(tmp_path):
     written = load_target(tmp_path / "mine.toml")
     assert all(written.source(key).startswith("fitted") for key in HIDDEN)
     report = npusim.compile(npusim.load(product(128, 256, 256)), written).estimate()
-    assert re.fullmatch(r"matmul: [01]\.\d% mean error on 3 held-out measurements", report.calibration)
+    assert re.fullmatch(
+        r"expect an error of about [12]%, the mean over 3 held-out measurements of single matmuls",
+        report.calibration,
+    )
     assert "# Time to start each op." in (tmp_path / "mine.toml").read_text()
 
 

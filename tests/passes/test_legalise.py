@@ -145,7 +145,7 @@ def test_a_split_sum_rounds_in_the_order_that_the_policy_states(transposed):
 def test_a_models_fused_op_stays_unless_something_in_it_must_change():
     fused = compiled(graph_of(lambda b, x: b.relu(b.matmul(x, weights(b, 8, 8))), x=(2, 8))).graph
     assert compiled(fused).graph is fused
-    assert labels(compiled(fused, INTEL)) == ["cast", "matmul+relu+cast"]
+    assert labels(compiled(fused, INTEL)) == ["cast", "matmul+relu", "cast"]
     assert compiled(fused, weights="int8").graph.constants[0].type.quantised
 
 

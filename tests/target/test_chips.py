@@ -1,32 +1,25 @@
-"""The calibrated targets, and what their reports claim."""
+"""The shipped targets, against their data sheets."""
 
 import pytest
 
 import npusim
 from npusim import NpusimError
-from npusim.ir import BF16, F16, Builder
-from npusim.target import load_target
-from npusim.target.evidence import is_as_measured
-from tests.timing.toy import linear, weights
-
-CHIPS = ["tpu-v3", "tpu-v4", "gemmini", "intel-npu3720", "intel-npu4", "rk3588", "rk3576"]
-
-
-def claim(graph, target="tpu-v4", **options):
-    return npusim.compile(graph, target, **options).estimate().calibration
-
-
-@pytest.mark.parametrize("name", CHIPS)
-def test_a_chip_is_as_it_was_calibrated(name):
-    target = load_target(name)
-    assert target.calibration.evidence
-    assert is_as_measured(target), "after a change, run `python -m benchmarks.calibration FOLDER --refit`"
-    assert 0 < sum(source.startswith("fitted") for source in target.sources.values()) <= 12
+from npusim.target import load_target, shipped_targets
+from tests.timing.toy import linear
 
 
 @pytest.mark.parametrize(
     ("name", "operand", "tops"),
-    [("tpu-v3", "bf16", 123 / 2), ("tpu-v4", "bf16", 275), ("rk3588", "i8", 6.1), ("gemmini", "i8", 0.512)],
+    [
+        ("tpu-v3", "bf16", 123 / 2),
+        ("tpu-v4", "bf16", 275),
+        ("rk3588", "i8", 6.1),
+        ("gemmini", "i8", 0.512),
+        ("rk3576", "i8", 6.1),
+        ("tpu-v6e", "bf16", 918),
+        ("amd-xdna2", "i8", 50.5),
+        ("ethos-u85", "i8", 4.1),
+    ],
 )
 def test_peaks_are_the_data_sheets(name, operand, tops):
     target = load_target(name)
@@ -51,38 +44,14 @@ def test_weight_formats(name, taken, refused, alternative):
         npusim.compile(graph, name, weights=refused[0], activations=refused[1])
 
 
-def test_a_report_states_the_error_of_its_kind_of_work():
-    (entry,) = (entry for entry in load_target("tpu-v4").calibration.evidence if entry.work == "matmul")
-    expected = f"matmul: {entry.error:.1%} mean error on {entry.rows} held-out measurements"
-    assert claim(linear(512, 512, 512)) == expected
-    assert claim(linear(512, 512, 512), set={"cores": 2, "description": "the same chip"}) == expected
-
-
-def test_unlike_work_is_extrapolated():
-    assert "extrapolated to bf16 x bf16" in claim(linear(512, 512, 512, BF16))
-    assert "extrapolated to this size or shape" in claim(linear(1, 4096, 4096))
-    assert "extrapolated to this size or shape" in claim(linear(32768, 32768, 512))
-    assert claim(linear(), "intel-npu4").startswith("extrapolated: there is no held-out measurement")
-    assert claim(linear(), "generic").startswith("uncalibrated")
-
-
-def test_a_model_is_judged_by_its_parts():
-    b = Builder()
-    graph = b.build({"y": b.softmax(b.matmul(b.input("x", (512, 512), F16), weights(b, (512, 512))))})
-    text = claim(graph)
-    assert text.startswith("ops were measured alone")
-    assert "; matmul, " in text
-    assert "; vector, " in text
-
-
-def test_a_changed_chip_is_extrapolated(tmp_path):
-    (file := tmp_path / "wider.toml").write_text('extends = "tpu-v4"\nmatrix.arrays = 8')
-    for text in (claim(linear(), set={"cores": 4}), claim(linear(), file)):
-        assert text.startswith("extrapolated: keys have changed")
-
-
-def test_each_phase_of_a_decoder_has_its_own_error():
-    request = npusim.llm.estimate("qwen3-0.6b", "rk3588", weights="int8", activations="int8", new_tokens=3)
-    for phase in ("prefill", "decode"):
-        assert getattr(request, phase).calibration.startswith(f"{phase}: ")
-        assert "extrapolated" not in getattr(request, phase).calibration
+@pytest.mark.parametrize("name", shipped_targets())
+def test_an_integer_network_runs_whole_on_every_chip_that_has_integers(name):
+    graph, options = (
+        npusim.load("squeezenet1_1", {"input": (1, 3, 32, 32)}),
+        {"weights": "int8", "activations": "int8:static"},
+    )
+    if name == "tpu-v3":
+        with pytest.raises(NpusimError, match="no quantised weights"):
+            npusim.compile(graph, name, **options)
+    else:
+        assert npusim.compile(graph, name, no_host=True, **options).lowered.graph.ops

@@ -78,7 +78,7 @@ def test_a_byte_order_mark_and_crlf_change_nothing(write):
         ('sources.cores = "guessed"', "published"),
         ("vector.cycles.epx = 2", "did you mean 'exp'"),
         ('ops.composites = ["layernorm"]', "did you mean 'layer_norm'"),
-        ('ops.missing = ["tan"]', "did you mean 'tanh'"),
+        ('ops.missing = ["tahn"]', "did you mean 'tanh'"),
         ('format = "1"', "without quotes"),
         ("format = 3", "upgrade npusim"),
         ("cores = ", "line 2"),

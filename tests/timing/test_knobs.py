@@ -28,6 +28,7 @@ MACHINE = (
 # These need work or keys of their own, and are tested in test_convolutions.py and test_mechanisms.py.
 ELSEWHERE = {
     "matrix.image_channels",
+    "matrix.swaps_operands",
     "matrix.packs_groups",
     "matrix.depthwise_efficiency",
     "matrix.transposed_cycles",

@@ -8,7 +8,8 @@ from npusim.ir import F16, F32, Builder
 from npusim.schedule import schedule
 from npusim.target import load_target
 from npusim.tiles import Loop
-from tests.timing.toy import estimate, linear, weights
+from npusim.timing.engines import array_cycles
+from tests.timing.toy import estimate, linear, toy, weights
 
 TOY = Path(__file__).parents[1] / "samples" / "toy.toml"
 ROOMY = {"scratchpad.bytes": "16MiB"}
@@ -78,3 +79,11 @@ def test_the_compilers_policies_bind_the_search():
         outermost = next(item for item in fixed.walk() if isinstance(item, Loop))
         assert outermost.dim == "n"
         assert outermost.step <= most
+
+
+def test_a_narrow_product_is_run_transposed():
+    def cycles(m, n, **keys):
+        return array_cycles(toy(**keys).matrix, "f16", m, n, 16)
+
+    assert cycles(512, 2, matrix__swaps_operands=True) == min(cycles(512, 2), cycles(2, 512))
+    assert cycles(512, 2, matrix__swaps_operands=True, matrix__load_cycles=1) < cycles(512, 2) / 4

@@ -35,6 +35,12 @@ def test_the_runtime_converts_inputs_and_outputs_without_changing_a_bit():
     np.testing.assert_equal(converting.run(x, strict=True).outputs, program().run(x).outputs)
 
 
+def test_an_integer_network_is_handed_its_codes():
+    options = {"weights": "int8", "activations": "int8:static"}
+    ops = npusim.compile(GRAPH, "rk3588", **options).graph.ops
+    assert [op.kind for op in ops if op.host] == ["quantize_linear", "dequantize_linear"]
+
+
 def test_work_inside_a_graph_is_no_conversion():
     b = Builder()
     graph = b.build({"y": b.neg(b.cast(b.exp(b.input("x", (8,))), to="f16"))})
@@ -49,6 +55,7 @@ def test_the_cpu_and_slow_kernels_are_the_stacks_time():
     on_cpu, slow = program(cpu_bytes_per_second=8e9).estimate(), program(matrix_efficiency=0.25).estimate()
     assert busy(on_cpu, "vector") == pytest.approx(64 / 8 * busy(bare, "vector"), rel=0.05)
     assert busy(slow, "matrix") == pytest.approx(4 * busy(bare, "matrix"), rel=0.05)
+    assert program(vector_efficiency=8 / 64).estimate().cycles == on_cpu.cycles
     assert 0 < on_cpu.stack_cycles < on_cpu.cycles and 0 < slow.stack_cycles < slow.cycles
 
 

@@ -1,8 +1,8 @@
 """The values of some keys that best explain measured times, from few runs of the simulator.
 
 A time is close to a sum of terms, each in proportion to one key (a cost) or to its inverse (a rate).
-Each round finds those terms by turning one key at a time under fixed schedules, has SciPy solve that
-simple model, and keeps the step if the simulator, with new schedules, agrees that it is better.
+Each round schedules anew, and finds those terms by turning one key at a time under the fixed schedules.
+SciPy then solves that simple model for some steps, and each is kept if the simulator agrees that it is better.
 """
 
 from collections.abc import Callable
@@ -16,12 +16,14 @@ from npusim.ir import Array
 Simulator = Callable[[Array, bool], Array]
 """From values of the keys to each row's predicted over measured time. True asks for new schedules."""
 
-ROUNDS = 8
+ROUNDS = 4
+_STEPS = 4  # in each round
 _PROBE = 0.85  # downwards, since some keys may not pass 1
 _REACH = np.log(10)  # the longest step of one round
 _NOISE = 0.03  # larger errors count in proportion and not by their squares, so outliers do not rule
-_PULL = 0.003  # towards the last values, so that a key that the data leaves open stays where it is
-_SETTLED = 0.01  # a round that gains a smaller share is the last
+_PULL = 0.01  # towards the last values, so that a key that the data leaves open stays where it is
+_SETTLED = 0.1  # a round that gains a smaller share is the last
+_NEAR = np.log(1.15)  # and so is one that moves no key further
 
 
 class Fit(NamedTuple):
@@ -32,22 +34,35 @@ class Fit(NamedTuple):
     """For each key, another whose effect on these rows is nearly the same."""
 
 
-def fit(simulate: Simulator, start: Array, limits: tuple[Array, Array], done: Callable[[int], None]) -> Fit:
-    def loss(ratios: Array) -> float:
-        return float(np.mean(np.hypot(ratios - 1, _NOISE) - _NOISE))
+def fit(
+    simulate: Simulator,
+    weights: Array,
+    start: Array,
+    limits: tuple[Array, Array],
+    done: Callable[[int], None],
+) -> Fit:
+    """`weights` has each row's share of the error that is minimised."""
 
-    values, ratios = start, simulate(start, True)
+    def loss(ratios: Array) -> float:
+        return float(weights @ (np.hypot(ratios - 1, _NOISE) - _NOISE))
+
+    values = start
     for count in range(ROUNDS):
-        model = _Model(simulate, values, ratios)
-        step, before = model.best_step(np.log(limits / values)), loss(ratios)
-        for share in (1, 0.4, 0.1):
-            trial = values * np.exp(share * step)
-            if loss(found := simulate(trial, True)) < before:
-                values, ratios = trial, found
+        model = _Model(simulate, values, simulate(values, True))
+        first, before = values, loss(model.ratios)
+        for _ in range(_STEPS):
+            step, last = model.best_step(weights, np.log(limits / values)), loss(model.ratios)
+            for share in (1, 0.3):
+                if loss(found := simulate(trial := values * np.exp(share * step), False)) < last:
+                    values = trial
+                    model.move(share * step, found)
+                    break
+            if loss(model.ratios) > (1 - _SETTLED / _STEPS) * last:
                 break
         done(count + 1)
-        under_way = values is trial and abs(share * step).max() > 1  # a key far from its value gains little
-        if loss(ratios) >= (1 - _SETTLED) * before and not under_way:
+        moved = abs(np.log(values / first)).max()
+        # A key far from its value gains little at first.
+        if moved < _NEAR or (loss(model.ratios) > (1 - _SETTLED) * before and moved < 1):
             break
     return Fit(values, *model.certainty())
 
@@ -62,13 +77,17 @@ class _Model:
         self.powers = np.where(changes.sum(axis=0) > 0, -1, 1)
         self.terms = changes / (_PROBE**self.powers - 1)
 
-    def best_step(self, limits: Array) -> Array:
+    def move(self, step: Array, ratios: Array) -> None:
+        """Follows a step without new probes."""
+        self.ratios, self.terms = ratios, self.terms * np.exp(self.powers * step)
+
+    def best_step(self, weights: Array, limits: Array) -> Array:
         """The logarithm of the factor for each key."""
 
         def residuals(step: Array) -> Array:
             errors = self.ratios + self.terms @ (np.exp(self.powers * step) - 1) - 1
             softened = errors / np.sqrt(np.hypot(errors, _NOISE) + _NOISE)
-            return np.concatenate([softened / np.sqrt(len(errors)), _PULL * step])
+            return np.concatenate([softened * np.sqrt(weights), _PULL * step])
 
         bounds = np.clip(limits[0], -_REACH, -1e-12), np.clip(limits[1], 1e-12, _REACH)
         # From a bound, the solver would creep.

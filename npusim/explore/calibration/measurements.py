@@ -20,16 +20,19 @@ ELEMENTWISE = ("add", "sub", "mul", "div", "relu", "sigmoid", "tanh", "exp", "ge
 NORMS = ("softmax", "layer_norm", "rms_norm")
 
 _WINDOW = ("shape", "dtype", "filters", "kernel", "stride", "pad")
-_FORMATS = ("model", "weights", "activations")
+_MODEL = ("model", "weights", "activations", "amp")
 # For each op: its kind of work, the columns that it needs, and all that it takes.
 _OPS: dict[str, tuple[str, Sequence[str], Sequence[str]]] = {
     **{op: (op, ["shape"], ["shape", "dtype"]) for op in ("matmul", "attention")},
-    **{op: ("vector", ["shape"], ["shape", "dtype"]) for op in (*ELEMENTWISE, *NORMS)},
+    **{op: ("vector", ["shape"], ["shape", "dtype"]) for op in (*ELEMENTWISE, *NORMS, "concat")},
+    "max_pool": ("vector", ["shape"], ["shape", "dtype", "kernel", "stride"]),
+    "pad": ("vector", ["shape", "pad"], ["shape", "dtype", "pad"]),
     **{op: ("transfer", ["shape"], ["shape"]) for op in TRANSFERS},
-    **{op: (op, ["model", "prompt_tokens"], [*_FORMATS, "prompt_tokens", "new_tokens"]) for op in PHASES},
+    **{op: (op, ["model", "prompt_tokens"], [*_MODEL, "prompt_tokens", "new_tokens"]) for op in PHASES},
     "conv": ("conv", ["shape", "filters"], _WINDOW),
     "array": ("array", ["shape", "filters"], _WINDOW),
-    "model": ("model", ["model"], [*_FORMATS, "shape"]),
+    "model": ("model", ["model"], [*_MODEL, "shape"]),
+    "forward": ("prefill", ["model", "shape"], [*_MODEL, "shape"]),
 }
 _SECONDS = {"seconds": 1.0, "milliseconds": 1e-3, "microseconds": 1e-6}
 _TIMES = ("cycles", *_SECONDS)
@@ -53,6 +56,8 @@ class Work(msgspec.Struct, frozen=True):
     model: str = ""
     weights: str | None = None
     activations: str | None = None
+    amp: str | None = None
+    cores: Positive | None = None
     prompt_tokens: Positive = 1
     new_tokens: Annotated[int, msgspec.Meta(ge=1)] = 2
 
@@ -69,12 +74,14 @@ class Measurement(NamedTuple):
     held_out: bool | None = None
     """None leaves it to `hold_out`."""
     where: str = "a measurement"
+    set: str = ""
+    """Rows that were measured in one way. By default, those of one kind of work."""
 
     def cycles(self, clock_hz: float) -> float:
         return self.time if self.in_cycles else self.time * clock_hz
 
 
-_COLUMNS = (*Work.__struct_fields__, *_TIMES, "held_out")
+_COLUMNS = (*Work.__struct_fields__, *_TIMES, "held_out", "set")
 
 
 def read_measurements(path: str | Path, warn: Callable[[str], None] = lambda text: None) -> list[Measurement]:
@@ -129,7 +136,8 @@ def _measurement(cells: Mapping[str, str], folder: Path, where: str) -> Measurem
     if answer and answer not in _ANSWERS:
         raise NpusimError(f"held_out is '{cells['held_out']}'; write yes or no, or leave it empty")
     work = _work({name: cell for name, cell in cells.items() if name in Work.__struct_fields__}, folder)
-    return Measurement(work, time * _SECONDS.get(unit, 1), unit == "cycles", _ANSWERS.get(answer), where)
+    time *= _SECONDS.get(unit, 1)
+    return Measurement(work, time, unit == "cycles", _ANSWERS.get(answer), where, cells.get("set", ""))
 
 
 def _work(cells: dict[str, str], folder: Path) -> Work:
@@ -139,11 +147,11 @@ def _work(cells: dict[str, str], folder: Path) -> Work:
     _, needed, taken = _OPS[op]
     if absent := [name for name in needed if name not in cells]:
         raise NpusimError(f"{op} needs the column {absent[0]}")
-    if unused := [name for name in cells if name not in taken]:
+    if unused := [name for name in cells if name not in (*taken, "cores")]:
         raise NpusimError(f"{op} takes no {unused[0]}; leave that cell empty")
     if "model" in cells and (folder / cells["model"]).exists():
         cells["model"] = str(folder / cells["model"])
-    if op != "model":  # there, a shape has the names of inputs
+    if "model" not in cells:  # there, a shape has the names of inputs
         cells |= {name: "".join(cells[name].lower().split()) for name in ("shape", "dtype") if name in cells}
     try:
         return msgspec.convert({"op": op, **cells}, Work, strict=False)
@@ -175,6 +183,6 @@ def hold_out(measurements: Sequence[Measurement]) -> list[bool]:
 
 
 def _shape(work: Work) -> tuple[str, Hashable]:
-    if work.op in PHASES:
+    if work.kind in PHASES:
         return "decoder", work.model
-    return work.kind, work.model or (work.shape, work.filters, work.kernel, work.stride)
+    return work.kind, work.model or (work.shape, work.filters, work.kernel, work.stride, work.pad)

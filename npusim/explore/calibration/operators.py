@@ -58,6 +58,15 @@ def one_op_model(work: Work) -> ModelProto:
     if work.op == "attention":
         shape = (1, *sizes(work.shape, "heads x tokens x head size"))
         return model.finish("Attention", [model.input(shape) for _ in "qkv"])
+    if work.op in ("max_pool", "pad", "concat"):
+        image = sizes(work.shape, "batch x channels x height x width")
+        if work.op == "concat":
+            return model.finish("Concat", [model.input(image), model.input(image)], axis=1)
+        if work.op == "pad":
+            pads = model.constant((8,), [0, 0, work.pad, work.pad] * 2, TensorProto.INT64)
+            return model.finish("Pad", [model.input(image), pads])
+        window = {"kernel_shape": list(conv_shapes(work)[1][2:]), "strides": [work.stride] * 2}
+        return model.finish("MaxPool", [model.input(image)], **window)
     shape = sizes(work.shape)
     operands = [model.input(shape) for _ in range(2 if work.op in ("add", "sub", "mul", "div") else 1)]
     operands += [model.constant(shape[-1:]) for _ in range({"rms_norm": 1, "layer_norm": 2}.get(work.op, 0))]
@@ -74,7 +83,7 @@ class _Model:
         self.inputs.append(helper.make_tensor_value_info(name := f"x{len(self.inputs)}", self.element, shape))
         return name
 
-    def constant(self, shape: Shape, value: float = 1, element: int | None = None) -> str:
+    def constant(self, shape: Shape, value: float | Sequence[int] = 1, element: int | None = None) -> str:
         fits = np.prod(shape, dtype=float) <= MAX_MEASURED_WEIGHTS
         require(fits, f"its weights are past the limit of {MAX_MEASURED_WEIGHTS:,} for one measured op")
         array = np.full(shape, value, helper.tensor_dtype_to_np_dtype(element or self.element))

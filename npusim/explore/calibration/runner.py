@@ -1,5 +1,6 @@
 """A whole calibration: split the rows, fit, score, and write the target."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from math import exp, isfinite, log
@@ -12,13 +13,13 @@ from msgspec import inspect
 
 from npusim.errors import NpusimError
 from npusim.explore.calibration import fitting
-from npusim.explore.calibration.cases import Cases, Schedules
-from npusim.explore.calibration.measurements import Measurement, Work, hold_out, read_measurements
+from npusim.explore.calibration.cases import Cases
+from npusim.explore.calibration.measurements import Measurement, hold_out, read_measurements
 from npusim.explore.calibration.writing import check_target_output, write_target
 from npusim.ir import Array, require
 from npusim.target import Target, check_key, flatten, load_target
 from npusim.target.evidence import fingerprint
-from npusim.target.keys import owner
+from npusim.target.keys import owner, unstacked
 from npusim.target.spec import Calibration, Evidence
 
 # Numbers that are no cost or rate of a given schedule.
@@ -54,6 +55,8 @@ class Calibrated:
     keys: list[FittedKey]
     scores: list[Score]
     warnings: list[str]
+    cycles: list[float]
+    """What the fitted target gives for each measurement."""
 
     def to_dict(self) -> dict[str, Any]:
         return {name: msgspec.to_builtins(getattr(self, name)) for name in ("keys", "scores", "warnings")}
@@ -92,14 +95,15 @@ def calibrate(
     used = [row for row, out in zip(rows, held) if not out]
     require(used or not names, "every row is held out; clear held_out for some, or fit no key")
 
-    before = _ratios(rows, cases, chip, cases.schedules)
+    measured = np.array([row.cycles(chip.clock_hz) for row in rows])
+    before = cases.cycles(rows, chip, quick=bool(names))
     found = _fit(used, cases, names, starts, progress) if names else []
     values = {key.name: key.after for key in found if key.after != key.before or not key.doubt}
-    fitted, schedules = load_target(chip, values), Schedules() if values else cases.schedules
-    scores = _scores(rows, held, before, _ratios(rows, cases, fitted, schedules))
+    after = cases.cycles(rows, fitted := load_target(chip, values))
+    scores = _scores(rows, held, before / measured, after / measured)
 
-    evidence = tuple(_evidence(score, cases, fitted, schedules) for score in scores if score.held_out_rows)
-    unchecked = "uncalibrated: fitted to measurements, but there were too few shapes to hold any out"
+    evidence = tuple(_evidence(score, cases) for score in scores if score.held_out_rows)
+    unchecked = "uncalibrated: it was fitted to measurements, with too few shapes to hold any out"
     calibration = Calibration(statement=unchecked, evidence=evidence, fingerprint=fingerprint(fitted))
     if output:
         sources = {key.name: _source(key, len(used)) for key in found if key.name in values}
@@ -111,16 +115,16 @@ def calibrate(
     warnings += (
         f"no {work} row is held out, so its error is unknown; measure more shapes" for work in unscored
     )
-    return Calibrated(fitted, found, scores, warnings)
+    return Calibrated(fitted, found, scores, warnings, after)
 
 
 def _start(target: Target, name: str) -> _Start:
     check_key(name, "--fit")
-    key = owner(name)
+    key = owner(unstacked(name))
     assert key is not None
     type = key.type.value_type if isinstance(key.type, inspect.DictType) else key.type
     type = type.types[0] if isinstance(type, inspect.UnionType) else type
-    if not isinstance(type, inspect.FloatType) or name.startswith(_NOT_FITTED):
+    if not isinstance(type, inspect.FloatType) or unstacked(name).startswith(_NOT_FITTED):
         hint = (
             "fit matrix.efficiency" if name.startswith("matrix.rate") else f"state it with --set {name}=..."
         )
@@ -130,16 +134,7 @@ def _start(target: Target, name: str) -> _Start:
         raise NpusimError(
             f"--fit {name}: it needs a value above 0 to start from; add a guess, --set {name}=10"
         )
-    return _Start(value, max(type.ge or 0, 1e-6), type.le or 1e18)
-
-
-def _ratios(
-    rows: Sequence[Measurement], cases: Cases, target: Target, schedules: Schedules, quick: bool = False
-) -> Array:
-    """Predicted over measured."""
-    works: dict[Work, None] = dict.fromkeys(row.work for row in rows)
-    cycles = {work: cases[work].cycles(target, schedules, quick) for work in works}
-    return np.array([cycles[row.work] / row.cycles(target.clock_hz) for row in rows])
+    return _Start(value, max(type.ge or 0, 1e-15), type.le or 1e18)
 
 
 def _fit(
@@ -150,17 +145,17 @@ def _fit(
     progress: Callable[[int, int], None],
 ) -> list[FittedKey]:
     first, least, most = np.array(starts).T
-    schedules = cases.schedules
+    measured = np.array([row.cycles(cases.target.clock_hz) for row in rows])
+    # Each set counts alike, so that hundreds of transfers do not outvote three networks.
+    sets = [(row.set, row.work.kind) for row in rows]
+    sizes = Counter(sets)
+    weights = np.array([1 / sizes[each] / len(sizes) for each in sets])
 
     def simulate(values: Array, reschedule: bool) -> Array:
-        nonlocal schedules
-        if reschedule and values is not first:
-            schedules = Schedules()
-        return _ratios(
-            rows, cases, load_target(cases.target, dict(zip(names, values))), schedules, quick=True
-        )
+        variant = load_target(cases.target, dict(zip(names, values)))
+        return np.array(cases.cycles(rows, variant, reschedule, quick=True)) / measured
 
-    result = fitting.fit(simulate, first, (least, most), lambda done: progress(done, fitting.ROUNDS))
+    result = fitting.fit(simulate, weights, first, (least, most), lambda done: progress(done, fitting.ROUNDS))
     found = []
     for name, start, value, spread, partner in zip(names, starts, *result):
         doubt = None
@@ -187,16 +182,18 @@ def _scores(rows: Sequence[Measurement], held: Array, before: Array, after: Arra
     return scores
 
 
-def _evidence(score: Score, cases: Cases, target: Target, schedules: Schedules) -> Evidence:
+def _evidence(score: Score, cases: Cases) -> Evidence:
     def span(values: Sequence[float]) -> tuple[float, float]:
         return float(f"{min(values):.3g}"), float(f"{max(values):.3g}")
 
-    measured = (case.traits(target, schedules) for work, case in cases.items() if work.kind == score.work)
-    _, types, sizes, intensities = zip(*measured)
+    measured = [case.traits() for work, case in cases.items() if work.kind == score.work]
+    _, stacks, cores, types, sizes, intensities = zip(*measured)
     return Evidence(
         work=score.work,
         error=round(score.held_out_after or 0, 3),
         rows=score.held_out_rows,
+        stack=stacks[0],
+        cores=tuple(sorted({*cores})),
         types=tuple(sorted({*types})),
         bytes=span(sizes),
         macs_per_byte=span(intensities),

@@ -11,7 +11,7 @@ import tomlkit
 from npusim.errors import NpusimError
 from npusim.files import check_output, read_text, write_text
 from npusim.target import load_target, shipped_targets
-from npusim.target.keys import nest, owner
+from npusim.target.keys import owner
 from npusim.target.spec import FORMAT, Calibration
 
 
@@ -32,7 +32,8 @@ def write_target(
 ) -> None:
     """A file that extends `base`. If `output` is the base itself, it is updated and keeps its comments."""
     document = _document(base, output)
-    _merge(document, nest(values), "")
+    for name, value in values.items():
+        _state(document, name, value)
     evidence = tomlkit.aot()
     for entry in calibration.evidence:
         evidence.append(msgspec.to_builtins(entry))
@@ -70,15 +71,15 @@ def _ancestors(path: Path) -> list[Path]:
     return [above.resolve(), *_ancestors(above)]
 
 
-def _merge(table: Any, values: Mapping[str, Any], prefix: str) -> None:
-    for name, value in values.items():
-        if isinstance(value, Mapping):
-            if name not in table:
-                table[name] = tomlkit.inline_table() if prefix else tomlkit.table()
-            _merge(table[name], value, f"{prefix}{name}.")
-            continue
-        whole = isinstance(value, float) and value.is_integer() and value < 2**53
-        item, key = tomlkit.item(int(value) if whole else value), owner(prefix + name)
-        if name not in table and key and not key.table:
-            item.comment(key.description)
-        table[name] = item
+def _state(document: tomlkit.TOMLDocument, name: str, value: Any) -> None:
+    *path, last = name.split(".", 1 if name.startswith("sources.") else -1)
+    table: Any = document
+    for part in path:
+        if part not in table:
+            table[part] = tomlkit.table() if table is document else tomlkit.inline_table()
+        table = table[part]
+    whole = isinstance(value, float) and value.is_integer() and value < 2**53
+    item, key = tomlkit.item(int(value) if whole else value), owner(name)
+    if last not in table and key and not key.table:
+        item.comment(key.description)
+    table[last] = item

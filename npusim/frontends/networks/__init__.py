@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from npusim.errors import NpusimError
-from npusim.frontends.networks import classifiers, detectors, encoders
+from npusim.frontends.networks import classifiers, detectors, transformers
 from npusim.frontends.networks.layers import Layers
 from npusim.ir import F32, I64, DType, Graph, Shape, Value, require
 
@@ -33,12 +33,15 @@ NETWORKS = {
     "efficientnet_b0": Network(partial(classifiers.efficientnet, widening=1, deepening=1)),
     "efficientnet_b4": Network(partial(classifiers.efficientnet, widening=1.4, deepening=1.8)),
     "convnext_tiny": Network(partial(classifiers.convnext, width=96, depths=(3, 3, 9, 3))),
-    "vit_b_16": Network(partial(encoders.vit, width=768, depth=12)),
-    "bert_base_128": Network(partial(encoders.bert, width=768, depth=12, vocabulary=28996), (1, 128), I64),
-    "bert_base_384_mlm": Network(
-        partial(encoders.bert, width=768, depth=12, vocabulary=30522, predicts=True), (1, 384), I64
+    "vit_b_16": Network(partial(transformers.vit, width=768, depth=12)),
+    "bert_base_128": Network(
+        partial(transformers.bert, width=768, depth=12, vocabulary=28996), (1, 128), I64
     ),
-    "bert_block": Network(encoders.bert_block, (1, 512, 768)),
+    "bert_base_384_mlm": Network(
+        partial(transformers.bert, width=768, depth=12, vocabulary=30522, predicts=True), (1, 384), I64
+    ),
+    "gpt2_forward": Network(partial(transformers.gpt2, width=768, depth=12, vocabulary=50257), (1, 128), I64),
+    "bert_block": Network(transformers.bert_block, (1, 512, 768)),
     "yolov5s_relu_heads": Network(partial(detectors.yolov5_heads, size="s", activation="relu"), _COCO),
     **{f"yolov5{size}_heads": Network(partial(detectors.yolov5_heads, size=size), _COCO) for size in "nsml"},
     **{f"yolov8{size}": Network(partial(detectors.yolov8, size=size), _COCO) for size in "nsml"},

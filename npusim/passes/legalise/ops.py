@@ -11,6 +11,7 @@ from npusim.passes.base import Context, Pass, some_of
 from npusim.passes.fusion.regions import open_regions
 from npusim.passes.groupwise.partial_sums import stacked, sum_of_slices
 from npusim.passes.legalise.accumulators import on_accumulators
+from npusim.passes.legalise.conversions import leave_conversions, on_host, runtime_converts
 from npusim.passes.legalise.formats import check_formats, check_rates
 from npusim.passes.legalise.routing import assume_routing, set_skew
 from npusim.passes.legalise.types import TYPES, substitutes
@@ -30,7 +31,6 @@ class _Chip:
         self.accumulator = DType(types.accumulator)
         self.absent = {dtype for dtype in DType if not types.has(dtype)} - set(substitutes(context.target))
         self.accumulating = on_accumulators(graph, context.target) if self.absent else set()
-        self.conversions = {op.name for op in runtime_conversions(graph, context.target)}
 
     def _runs(self, op: Op) -> bool:
         """A composite that is listed by name has hardware of its own. Any other needs all its parts."""
@@ -92,10 +92,6 @@ def _changed(b: Builder, op: Op, **attrs: Any) -> tuple[Value, ...]:
     return b.emit(op.kind, op.operands, {**op.attrs, **attrs}).results
 
 
-def _on_host(b: Builder, op: Op) -> tuple[Value, ...]:
-    return b.emit(op.kind, op.operands, op.attrs, host=True).results
-
-
 @rule(_where(_Chip.lacks_composite))
 def decompose_missing(b: Builder, m: Match) -> tuple[Value, ...]:
     """A composite that the target does not list becomes its decomposition."""
@@ -107,13 +103,7 @@ def decompose_missing(b: Builder, m: Match) -> tuple[Value, ...]:
 def host_fallback(b: Builder, m: Match) -> tuple[Value, ...]:
     """An op that the target cannot run goes to the host."""
     m.context.note(f"the target lacks {m.context.lack(m.root)}, so the host runs it", m.root)
-    return _on_host(b, m.root)
-
-
-@rule(_where(lambda chip, op: op.name in chip.conversions))
-def runtime_converts(b: Builder, m: Match) -> tuple[Value, ...]:
-    """The stack's runtime converts a graph's inputs and outputs."""
-    return _on_host(b, m.root)
+    return on_host(b, m.root)
 
 
 @rule(_where(_Chip.sums_too_wide))
@@ -143,9 +133,10 @@ def split_sum(b: Builder, m: Match) -> Value:
 
 
 def _refuse_host(graph: Graph, chip: _Chip, target: Target) -> None:
+    conversions = runtime_conversions(graph, target)
     hosted: dict[str, list[str]] = {}
     for each in graph.ops:
-        if each.host and each.name not in chip.conversions:
+        if each.host and each not in conversions:
             lack = chip.lack(each)
             if not (lack or target.types.has(I64)) and I64 in chosen_dtypes(each, ()):
                 lack = "i64 (types.native), and the values may not fit i32"
@@ -161,7 +152,7 @@ def _refuse_host(graph: Graph, chip: _Chip, target: Target) -> None:
 def _legalise(graph: Graph, context: Context) -> Graph:
     target = context.target
     check_formats(graph, target)
-    graph = TYPES.run(graph, context)
+    graph = leave_conversions(TYPES.run(graph, context), context)
     chip = _Chip(graph, context)
     if (opened := open_regions(graph, context, chip.changes)) is not graph:
         graph, chip = opened, _Chip(opened, context)
@@ -170,7 +161,7 @@ def _legalise(graph: Graph, context: Context) -> Graph:
     rules += [set_key_block] if chip.accumulator is F32 else [set_key_block, narrow_accumulator]
     if grows := any(chip.lacks_composite(op) or chip.sum_too_long(op) for op in graph.ops):
         rules = [*TIDYING, *rules, split_sum, decompose_missing]
-    graph = context.rewrite(graph, [runtime_converts] * bool(chip.conversions) + rules, chip, share=grows)
+    graph = context.rewrite(graph, rules, chip, share=grows)
     check_rates(graph, target)
     graph = assume_routing(graph, context)
     if context.options.no_host:

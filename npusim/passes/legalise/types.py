@@ -9,6 +9,7 @@ from npusim.ops.experts import LINEARS
 from npusim.passes.base import Context, Pass
 from npusim.passes.fusion.regions import open_regions
 from npusim.passes.legalise.accumulators import on_accumulators
+from npusim.passes.legalise.conversions import leave_conversions
 from npusim.passes.legalise.indices import needing_i64
 from npusim.passes.precision.masks import keep_masked
 from npusim.passes.precision.retype import cast_from, chosen_dtypes, fixed_operands, retyped
@@ -74,6 +75,7 @@ def keep_i64(b: Builder, m: Match) -> tuple[Value, ...]:
 
 
 def _types(graph: Graph, context: Context) -> Graph:
+    graph = leave_conversions(graph, context)  # first, so that a quantiser reads its f32 input unrounded
     plan = _Plan(graph, context)
     if not plan.substitutes:
         return graph
