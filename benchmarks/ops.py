@@ -108,6 +108,8 @@ def corners(rng: np.random.Generator, x: Array, image: Array) -> Iterator[Case]:
     yield "Transpose of bytes", "Transpose", [codes], [], {}
     yield from ((f"Pow of int64 by {power}", "Pow", [places], [power], {}) for power in (2, 5))
     yield "Div of int32", "Div", [places.astype(np.int32)], [np.int32(7)], {}
+    whole = places[: min(rows, 300), :300].astype(np.int32)
+    yield "MatMul of int32", "MatMul", [whole, whole.T.copy()], [], {}
     yield "Mod of floats", "Mod", [x], [np.float32(0.3)], {"fmod": 1}
     yield "Transpose to planes", "Transpose", [image], [], {"perm": (0, 3, 1, 2)}
     yield "SpaceToDepth", "SpaceToDepth", [photo], [], {"blocksize": 2}
@@ -162,7 +164,7 @@ def measure(peers: Peers, threads: int, rng: np.random.Generator, only: str) -> 
                     # A value that is nearly a tie may get either code.
                     allowed = 1 / 200 if "QuantizeLinear" in op else 1e-4
                     row = against_onnx_runtime(
-                        peer, work, model.SerializeToString(), program, inputs, threads, 0.5, allowed
+                        peer, work, model.SerializeToString(), program, inputs, threads, 0.7, allowed
                     )
                     ratios[name] = row.ratio
                     yield row

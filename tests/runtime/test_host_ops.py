@@ -63,3 +63,25 @@ def test_a_resize_has_the_bits_of_its_steps(shape, count, mode, transposed, data
     executable, steps = Executable(graph), evaluate(graph, inputs, rounded=True)["y"]
     assert executable.run(inputs)["y"].tobytes() == steps.astype(np.float32).tobytes()
     assert any("blend" in step[1] for step in executable.profile(inputs, runs=1))
+
+
+@pytest.mark.parametrize("shapes", [[(37, 50), (50, 70)], [(2, 1, 9, 40), (3, 40, 2)], [(90, 33), (33,)]])
+def test_a_product_of_int32_wraps_as_numpy_does(shapes):
+    x, w = (np.random.default_rng(0).integers(-(2**31), 2**31, shape, np.int32) for shape in shapes)
+    found, kernels = run("MatMul", [x, w])
+    np.testing.assert_array_equal(found, x @ w)
+    assert "matmul(i32" in kernels
+
+
+@pytest.mark.parametrize("special", [0.0, -0.0, np.nan])
+def test_both_extremes_in_one_pass_have_the_bits_of_each_alone(special):
+    b, data = Builder(), np.abs(np.random.default_rng(0).standard_normal(3 * 8208 + 29, np.float32))
+    data[[5, 8200, -3]] = -special, special, special
+    x = b.input("x", data.shape)
+    extremes = {kind: b.reduce(x, kind=kind, axis=0) for kind in ("min", "max")}
+    together = Executable(b.build(extremes))
+    for kind, found in together.run({"x": data}).items():
+        alone = Executable(b.build({kind: extremes[kind]})).run({"x": data})[kind]
+        assert found.tobytes() == alone.tobytes() or (np.isnan(found) and np.isnan(alone))
+        np.testing.assert_array_equal(found, getattr(np, kind)(data))
+    assert [step.kernel for step in together.profile({"x": data}, runs=1)].count("both_extremes") == 1

@@ -19,7 +19,7 @@ def add_products(sums: list[list[Var]], left: Iterable[Val], right: list[Val], a
     """One step along k: `sums[r][v] += left[r] * right[v]`, rounded to `acc`."""
     for row, x in zip(sums, left):
         for total, w in zip(row, right):
-            total.set(w.fma(x, total).to(acc).to(F32).pinned())
+            total.set((total + w * x if acc == I32 else w.fma(x, total).to(acc).to(F32)).pinned())
 
 
 def depth_blocks(e: Emitter, depth: Val, size: Index) -> Iterator[tuple[Val, Val]]:
@@ -30,18 +30,26 @@ def depth_blocks(e: Emitter, depth: Val, size: Index) -> Iterator[tuple[Val, Val
 
 def load_line(e: Emitter, vectors: list[tuple[Ptr, int]], kind: Kind, k: Val) -> list[Val]:
     offset = k * panel_width(e.isa)
-    return [(panel.cast(kind) + (offset + at)).load(e.lanes).to(F32) for panel, at in vectors]
+    return [
+        (panel.cast(kind) + (offset + at)).load(e.lanes).to(I32 if kind == I32 else F32)
+        for panel, at in vectors
+    ]
 
 
-@variants(weights=("f32", "f16", "bf16"), acc=("f32", "f16"))
+@variants(
+    lambda weights, acc: (weights == "i32") == (acc == "i32"),
+    weights=("f32", "f16", "bf16", "i32"),
+    acc=("f32", "f16", "i32"),
+)
 def float_matmul(weights: str, acc: str) -> Kernel:
-    kind = KINDS[weights]
+    """Integers of 32 bits have the layout of floats, so it takes those too."""
+    kind, wide = KINDS[weights], I32 if acc == "i32" else F32
 
     @emitted
     def multiply(e: Emitter, product: Product, depth: Val, places: Val) -> None:
         """`places` holds, as int32, where each k lies in a row. That is how a convolution finds its taps."""
         line_bytes = panel_width(e.isa) * kind.bits // 8
-        with open_block(e, product, F32) as block:
+        with open_block(e, product, wide) as block:
             # A panel that just one tile reads is best read in one go.
             for first, length in depth_blocks(e, depth, (block.rows > 2).select(DEPTH_BLOCK, depth + 1)):
                 piece = first * line_bytes, (first + length) * line_bytes
@@ -60,7 +68,7 @@ def float_matmul(weights: str, acc: str) -> Kernel:
         for k in e.range(first, stop, unroll):
             for i in range(unroll):
                 place, line = places[k + i], load_line(e, site.vectors, kind, k + i)
-                add_products(sums, (row.cast(F32)[place] for row in site.rows), line, KINDS[acc])
+                add_products(sums, (row.cast(wide)[place] for row in site.rows), line, KINDS[acc])
             site.ahead.advance(site.tile.width * e.lanes * kind.bits // 8, unroll)
 
     return multiply

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from npusim.kernels.codegen.emitter import Emitter
 from npusim.kernels.codegen.jit import Kernel, emitted, variants
-from npusim.kernels.codegen.nest import Share, Walk, vectors
+from npusim.kernels.codegen.nest import Share, Walk, covering, vectors
 from npusim.kernels.codegen.vector import F16, F32, I32, KINDS, Kind, Val
 from npusim.kernels.elementwise import operations
 
@@ -61,6 +61,20 @@ def reduce_rows(kind: str, variant: str) -> Kernel:
                 out.store(total if unfolded else folded(total, combine))
 
     return reduce
+
+
+@emitted
+def both_extremes(e: Emitter, rows: Walk, length: Val) -> None:
+    """The lanes of `reduce_rows` for each of `EXTREMES` in one pass, over long f32 rows of whole lanes."""
+    for source, *targets in rows.each(e, 3):
+        x = e.pointer(source, F32)
+        totals = [e.var(x.load(LANES)) for _ in EXTREMES]
+        for i in covering(e, length, 4 * LANES):
+            a, b, c, d = ((x + (i + j * LANES)).load(LANES) for j in range(4))
+            for total, combine in zip(totals, map(COMBINE.__getitem__, EXTREMES)):
+                total.set(combine(total, combine(combine(a, b), combine(c, d))))
+        for target, total in zip(targets, totals):
+            e.pointer(target, F32).store(total)
 
 
 @variants(kind=tuple(COMBINE), variant=_VARIANTS)

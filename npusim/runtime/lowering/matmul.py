@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from npusim.ir import F32, I8, I16, I32, U8, DType, Op
+from npusim.ir import F32, I8, I16, I32, U8, Builder, DType, Op, Value
+from npusim.ir.rewrite import Match, op
 from npusim.kernels.codegen.jit import Kernel
 from npusim.kernels.isa import current_isa
 from npusim.kernels.matrix import matmul_integer, matmul_staged
@@ -23,18 +24,41 @@ from npusim.runtime.lowering.panels import (
 )
 from npusim.runtime.lowering.products import Multiplier, Rows, float_multiplier, multiply
 from npusim.runtime.lowering.quantised import as_floats, packed_rows, weight_layout
-from npusim.runtime.lowering.registry import lowers
+from npusim.runtime.lowering.registry import host_op, host_rule, lowers
 from npusim.runtime.planning.arguments import ceil_div
 from npusim.runtime.planning.plan import Plan
 from npusim.runtime.planning.region import computed_in
-from npusim.runtime.planning.views import Axis, View, axes_of, dense_strides, host_bytes, merged
+from npusim.runtime.planning.views import Axis, View, axes_of, dense_strides, has_extent, host_bytes, merged
 
 _FEW_ROWS = 24  # Packing a matrix costs as much as multiplying several rows by it.
 _VECTORS = {F32: 2, I32: 4}  # So few rows are multiplied one at a time.
 _LEAST_DOT = 32  # Integer vectors put k in the lanes, so it must fill them.
 
 
-@lowers("matmul", has_epilogue=True)
+@host_op
+def matmul_i32(b: Builder, x: Value, w: Value, *, transpose_b: bool, acc: DType) -> Value:
+    """`x` is `[..., M, K]` and `w` is `[..., N, K]`. The attributes are those of the `matmul` that it runs as."""
+    left, right = (*x.shape[:-1], 1, x.shape[-1]), (*w.shape[:-2], 1, *w.shape[-2:])
+    sums = b.reduce(b.mul(b.reshape(x, shape=left), b.reshape(w, shape=right)), kind="sum", axis=-1)
+    return b.reshape(sums, shape=sums.shape[:-1])
+
+
+def _sums_rows_by_columns(m: Match) -> bool:
+    x, w, total = m["x"], m["w"], m.root
+    if x.dtype is not I32 or min(x.rank, w.rank) < 3 or total.attrs["axis"] != total.result.rank - 1:
+        return False
+    return x.shape[-2] == w.shape[-3] == 1 and x.shape[-1] == w.shape[-1] and not any(map(has_extent, (x, w)))
+
+
+@host_rule(op("reduce", op("mul", "x", "w"), kind="sum", raw=False, resume=False), _sums_rows_by_columns)
+def multiply_integers(b: Builder, m: Match) -> Value:
+    """No matrix engine takes i32, so such a product arrives as all its terms and their sums."""
+    x, w = m["x"].shape, m["w"].shape
+    left, right = b.reshape(m["x"], shape=x[:-2] + x[-1:]), b.reshape(m["w"], shape=w[:-3] + w[-2:])
+    return b.reshape(b.op(matmul_i32, left, right, transpose_b=True, acc=I32), shape=m.root.result.shape)
+
+
+@lowers("matmul", matmul_i32, has_epilogue=True)
 def matmul(plan: Plan, op: Op) -> None:
     (a, b), order = op.operands[:2], list(range(op.result.rank))
     if b.type.quantised:
@@ -70,6 +94,8 @@ def matmul(plan: Plan, op: Op) -> None:
 
 def _plain(plan: Plan, op: Op, left: View, right: Matrices) -> tuple[View, Multiplier]:
     depth, wide = left.shape[-1], computed_in(left.dtype)
+    if left.dtype is I32:
+        return _rows(plan, left, I32), float_multiplier(plan, op, right, depth, np.arange(depth))
     rows = op.result.type.size * depth / max(1, right.type.size)  # that meet each matrix
     if isinstance(right, Variable) and op.attrs["acc"] is F32:
         if rows <= _VECTORS[wide] and not op.attrs["resume"]:

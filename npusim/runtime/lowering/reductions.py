@@ -75,7 +75,7 @@ def reduce(plan: Plan, op: Op) -> None:
             _down_columns(plan, kind, variant, source.dtype, x, start, out, axis, running=False)
             return
         if kind in reductions.EXTREMES and (parts := _parts(x)):
-            x = _extremes_of_parts(plan, kind, variant, source.dtype, x, parts)
+            x = _extremes_of_parts(plan, op, variant, x, parts)
             variant = wide.value if variant in reductions.BYTES else variant
         _along_rows(plan, kind, variant, source.dtype, x, start, out, op.attrs.get("raw", False))
 
@@ -95,21 +95,36 @@ def _along_rows(
 
 
 def _parts(x: View) -> int:
-    """How many equal parts of whole lanes a lone long row has, for threads to share. Otherwise 0."""
-    length = x.sizes[-1]
-    if prod(x.shape[:-1]) != 1 or not isinstance(length, int):
-        return 0
-    counts = range(min(_MOST_PARTS, length // CHUNK_ELEMENTS), 1, -1)
-    return next((count for count in counts if length % (count * reductions.LANES) == 0), 0)
+    """How many parts a lone long row is cut into, for threads to share. Otherwise 0."""
+    lone = prod(x.shape[:-1]) == 1 and isinstance(x.sizes[-1], int) and x.shape[-1] >= 2 * CHUNK_ELEMENTS
+    return min(_MOST_PARTS, x.shape[-1] // CHUNK_ELEMENTS) if lone else 0
 
 
-def _extremes_of_parts(plan: Plan, kind: str, variant: str, dtype: DType, x: View, count: int) -> View:
-    """A short row with the same extreme in each lane."""
-    wide, length, rows = computed_in(dtype), x.shape[-1] // count, x.shape[:-1]
-    lanes = plan.at(plan.buffer(8 * count * reductions.LANES), TensorType((count, reductions.LANES), wide))
+def _extremes_of_parts(plan: Plan, op: Op, variant: str, x: View, count: int) -> View:
+    """A short row with the same extreme in each lane. Where both extremes are wanted, one pass finds them."""
+    (source, *_), kind, lanes = op.operands, op.attrs["kind"], count * reductions.LANES
+    length, left = x.shape[-1] // lanes * reductions.LANES, x.shape[-1] % lanes
     parts = View(x.address, x.dtype, (count, length), (length, 1), (count, length))
-    _along_rows(plan, kind, variant, dtype, parts, None, lanes, raw=True)
-    return plan.at(lanes.address, TensorType((*rows, count * reductions.LANES), wide))
+    type = TensorType((*x.shape[:-1], lanes + left), computed_in(source.dtype))
+    wanted = {user.attrs["kind"] for user in plan.graph.users[source] if user.kind == op.kind}
+    both = variant == "f32" and wanted.issuperset(reductions.EXTREMES)
+    if (key := ("extremes", source, both or op)) not in plan.memo:
+        rows = plan.memo[key] = {
+            each: plan.at(plan.buffer(type.nbytes), type) for each in reductions.EXTREMES
+        }
+        heads = {
+            each: plan.at(row.address, type.with_shape((count, reductions.LANES)))
+            for each, row in rows.items()
+        }
+        if both:
+            each = walk_rows([parts, *heads.values()], length)
+            plan.call(reductions.both_extremes, each.chunks, rows=each, length=length)
+        else:
+            _along_rows(plan, kind, variant, source.dtype, parts, None, heads[kind], raw=True)
+    row: View = plan.memo[key][kind]
+    last = len(x.shape) - 1
+    plan.copy(x.cropped(last, count * length, left), row.cropped(last, lanes, left))
+    return row
 
 
 def has_short_rows(shape: Shape) -> bool:
