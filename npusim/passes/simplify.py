@@ -1,6 +1,6 @@
 """Exact clean-up: constants fold, views and casts merge, and ops that do nothing go."""
 
-from npusim.ir import F32, Builder, Graph, Op, Value, decomposition
+from npusim.ir import BOOL, F32, I32, I64, Builder, Graph, Op, Value, decomposition
 from npusim.ir.rewrite import Match, either, number, op, rule
 from npusim.ops.folding import folded, is_filled
 from npusim.ops.idioms import reshaped
@@ -183,6 +183,16 @@ def unflatten_softmax(b: Builder, m: Match) -> Value:
     return b.emit(inner.kind, [m["x"]], {**inner.attrs, "axis": -1}, name=inner.name).result
 
 
+def _counts_flags(m: Match) -> bool:
+    return m["flags"].dtype is BOOL and m.root.result.dtype is I64 and m["flags"].type.size <= I32.range[1]
+
+
+@rule(op("cumsum", op("cast", "flags", shared=True)).given(_counts_flags))
+def narrow_count(b: Builder, m: Match) -> Value:
+    """A running count of booleans fits i32, in which one exporter writes it."""
+    return b.cast(b.cumsum(b.cast(m["flags"], to=I32), **m.root.attrs), to=I64)
+
+
 def _zero_ends(concat: Op) -> tuple[int, int]:
     """How many parts of a concatenation are known to be zeros: at its start, and at its end."""
     zeros = [is_filled(x, 0) for x in concat.operands]
@@ -217,6 +227,7 @@ _RULES = (
     *TIDYING,
     expand_composite,
     absorb_padding,
+    narrow_count,
     drop_broadcast,
     drop_neutral,
     sink_transpose,

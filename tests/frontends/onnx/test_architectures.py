@@ -48,6 +48,9 @@ def export(name, path, dynamo=False, half=False, **options):
     torch.manual_seed(0)
     kind = getattr(transformers, f"{name}Model")
     inner = kind(kind.config_class(**sizes, use_cache=False, initializer_range=0.2))
+    for key, bias in inner.named_parameters():
+        if key.endswith("bias"):  # as after training; one exporter drops those that are all zeros
+            torch.nn.init.normal_(bias, std=0.1)
 
     class FirstOutput(torch.nn.Module):
         def __init__(self):
@@ -70,6 +73,15 @@ def test_like_onnx_runtime(tmp_path, name, dynamo):
     result = compiled(path, feeds).run(feeds)
     assert_close(list(result.outputs.values()), onnx_runtime(path, feeds), 1e-4)
     assert result.report.complete
+
+
+@pytest.mark.parametrize("name", ["Roberta", "Llama", "Dinov2", "MobileNetV2"])
+def test_both_exporters_give_the_same_cycles(tmp_path, name):
+    cycles = []
+    for dynamo in (False, True):
+        feeds = export(name, path := tmp_path / f"{dynamo}.onnx", dynamo)
+        cycles.append(compiled(path, feeds).estimate().cycles)
+    assert cycles[0] == pytest.approx(cycles[1], rel=0.02)
 
 
 # They use float64 in the layer norms, in the test for inf, and in the scale of attention.
