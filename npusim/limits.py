@@ -5,6 +5,7 @@ MAX_RANK = 32  # Axes of one tensor
 MAX_NODES = 1_000_000  # Ops of one graph, with functions inlined
 MAX_TABLE_ENTRIES = 2**24  # Entries of the index tables of one op, and of all that an import computes
 MAX_LOOP_STEPS = 4096  # Steps of a loop that a TFLite import unrolls
+MAX_IMPORT_WORK = 2**28  # Elements that an import computes to work out the values that decide shapes
 MAX_UNROLLED_NODES = 100_000  # Nodes that an ONNX import reads again because the trips of a loop differ
 MAX_NESTING = 32  # Levels of nested functions, branches, loops or brackets
 MAX_TEXT_BYTES = 256 * 2**20  # Bytes of a file that is read as text

@@ -7,10 +7,13 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
+from npusim.errors import NpusimError
 from npusim.frontends.problems import NeedsConstants, listed
 from npusim.ir import Array, Builder, DType, Graph, Held, Op, Recipe, Value, decomposition
-from npusim.ir.traits import is_composite, is_product, is_view
+from npusim.ir.graph import SMALL
+from npusim.ir.traits import is_composite, is_product, is_view, primitives
 from npusim.ir.walk import cone
+from npusim.limits import MAX_IMPORT_WORK
 from npusim.ops import evaluate
 from npusim.ops.folding import FoldingBuilder
 from npusim.ops.layout import check_table, table
@@ -22,7 +25,7 @@ class ImportBuilder(FoldingBuilder):
         self._known: dict[Value, Array] = {}
         self._shared: dict[Recipe, Value] = {}
         self._varying: set[Value] = set()
-        self._entries = 0
+        self._entries = self._work = 0
         self.scales: dict[Value, tuple[float, int]] = {}
 
     def build(self, outputs: Mapping[str, Value], states: Mapping[str, str] | None = None) -> Graph:
@@ -93,7 +96,11 @@ class ImportBuilder(FoldingBuilder):
                 "fix those with --constant NAME=VALUE",
                 inputs,
             )
-        self.reserve(sum(x.type.size for op in part.ops for x in (*op.operands, *op.results)))
+        for op in primitives(part.ops):
+            check_table(size := max(x.type.size for x in (*op.operands, *op.results)))
+            self._work += max(size, SMALL)  # a small op takes as long
+            if self._work > MAX_IMPORT_WORK:
+                raise NpusimError(f"working out its {role} is past the limit of {MAX_IMPORT_WORK:,} elements")
 
 
 def outlined(

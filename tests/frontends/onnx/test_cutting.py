@@ -95,8 +95,8 @@ def test_piper_speaks_in_the_parts_that_its_refusal_proposes():
     from huggingface_hub import hf_hub_download
 
     path = hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
-    phonemes = np.random.default_rng(0).integers(10, 60, (1, 25))
-    feeds = {"input": phonemes, "input_lengths": np.int64([25]), "scales": np.float32([0, 1, 0])}
+    phonemes = np.random.default_rng(0).integers(10, 60, (1, 300))
+    feeds = {"input": phonemes, "input_lengths": np.int64([300]), "scales": np.float32([0, 1, 0])}
     (first, last), tensors = proposed(path, {"input": phonemes.shape}), dict(feeds)
     run_part(path, tensors, outputs=first)
     run_part(path, tensors, [*first, *feeds], inputs=first, outputs=last)

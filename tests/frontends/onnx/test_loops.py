@@ -116,6 +116,10 @@ def test_a_loop_too_long_to_run_can_be_timed():
             ),
             "Loop node 'y': its condition must be known at import, but depends on the values of 'x'",
         ),
+        (
+            model_of(f'v = {INNER}(n, "", w) s = Cast<to = 7>(v) y = Tile(x, s)', "y", n=10**7),
+            "Tile node 'y': working out its input 'repeats' is past the limit",
+        ),
         (model_of("y = SequenceConstruct(x)", "y"), "output 'y': it is a sequence"),
         (model_of("s = SequenceConstruct(x) y = Abs(s)", "y"), "its input 'x' must be a tensor"),
         (model_of("s = SequenceConstruct(x) y = SequenceAt(s, one)", "y"), "outside a sequence of 1 tensors"),
