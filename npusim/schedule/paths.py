@@ -145,11 +145,12 @@ class Pathfinder:
                         (cycles, idle), total, index, idle_before = times, so_far + times[0], number, since
             if total == inf:
                 continue
-            if self.target.policy.prefetch_ops > 1:
-                # The bus may stay idle through several steps, and then fill what they leave alone.
-                idle = min(idle + idle_before * (busy == 0), cycles + (space - size) / self.fill_rate)
-            else:
-                idle = min(idle, cycles)
+            # The bus may stay idle through several steps, and then fill what they leave alone. The oldest of
+            # them drops out of reach.
+            carried = min(
+                idle_before * (1 - 1 / self.target.policy.prefetch_ops), (space - size) / self.fill_rate
+            )
+            idle = min(idle + idle_before * (busy == 0), cycles + carried)
             quickest, gain = min(quickest, total), cold - cycles
             if total - idle - launch <= quickest:
                 wish = Wish(early, max(0, gain - launch), gain) if gain else Wish()

@@ -22,7 +22,7 @@ from npusim.timing.events import Timer
 _TILE_TAX = 0.0006  # for each doubling of the tiles: of two equal nests, take the shorter program
 _BUS_TAX = 0.004  # and the one that moves less
 _ROOMY = 8  # a memory that holds so many array-sized tiles has no use for smaller ones
-_SLOWER = 1 + np.array([0, 0.004, 0.012, 0.03, 0.06, 0.12, 0.25, 0.5, 1, 3, 10, inf])
+_SLOWER = 1 + np.array([0.001, 0.01, 0.03, 0.08, 0.2, 0.5, 1.5, 6, inf])
 
 
 class Ranking(NamedTuple):
@@ -81,7 +81,10 @@ class Search:
         prospects = prospects._replace(cold=prospects.cold + tax, warm=prospects.warm + tax)
         scores = [prospects.cold]
         if self.target.dma.prefetch and prospects.early.any():
-            scores.append(np.maximum(prospects.warm, prospects.busy))
+            scores += [
+                prospects.warm,
+                np.maximum(prospects.warm, prospects.busy),
+            ]  # after idle steps, and after like ones
         rising, rows = np.argsort(prospects.bytes, kind="stable"), set[int]()
         for score in scores:
             best = np.minimum.accumulate(score[rising])
