@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import npusim
 from npusim.ir import Builder, Graph
 from npusim.testing.strategies import graphs
-from npusim.verify import Fault, verify
+from npusim.verify import Fault, Verdict, verify
 
 LOWERINGS = [
     {},
@@ -43,10 +43,18 @@ def disguised(graph: Graph) -> Graph:
 def false_alarms(graph: Graph, options: dict) -> dict[str, Fault | None]:
     """What `verify` says of a right lowering: pass by pass, and as a second model."""
     lowered = disguised(npusim.compile(graph, **options).graph)
-    return {
-        "passes and kernels": verify(graph, threads=1, **options).fault,
-        "second model": verify(graph, lowered, with_cycles=False).fault,
+    verdicts = {
+        "passes and kernels": verify(graph, threads=1, **options),
+        "second model": verify(graph, lowered, with_cycles=False),
     }
+    return {mode: None if _is_ruined(graph, x) else x.fault for mode, x in verdicts.items()}
+
+
+def _is_ruined(graph: Graph, verdict: Verdict) -> bool:
+    """Drawn graphs do overflow fp16. Then a fault of range is right, if the graph as written has none."""
+    if [fault.cause for fault in verdict.faults] != ["range"] or max(verdict.outputs.values()) < 0.25:
+        return False
+    return verify(graph, threads=1, passes=[]).ok
 
 
 def alarms(count: str = "1000") -> None:

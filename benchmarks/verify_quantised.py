@@ -33,7 +33,7 @@ BROKEN = 0.2  # ONNX Runtime has faults of its own, such as a ReLU lost before a
 
 
 def drawn_verdicts(seed: int) -> Iterator[tuple[str, Verdict]]:
-    """On a drawn model: as ONNX Runtime quantises it, and as we do. Every other ten get a real input."""
+    """On a drawn model: as ONNX Runtime quantises it, and a third as we do. Every other ten get a real input."""
     rng, scheme, own = (
         np.random.default_rng(seed),
         list(SCHEMES)[seed % len(SCHEMES)],
@@ -46,6 +46,8 @@ def drawn_verdicts(seed: int) -> Iterator[tuple[str, Verdict]]:
     verdict = verify(source, npusim.load(theirs), **options)
     broken = not verdict.ok and error(outputs(theirs, unseen), outputs(model, unseen)) > BROKEN
     yield "ONNX Runtime, really broken" if broken else "ONNX Runtime", verdict
+    if seed % 3:
+        return
     yield (
         "ours, as a second model",
         verify(source, npusim.compile(source, calibration=samples, **own).graph, **options),

@@ -1,28 +1,31 @@
 """Checks tensors that a board or another simulator has dumped: each op on the board's own inputs."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from npusim.errors import NpusimError, suggest
 from npusim.ir import BF16, F16, F32, I8, U8, Array, Data, DType, Op, Value, walk
+from npusim.ir.traits import is_product
+from npusim.ir.walk import cone
 from npusim.ops.bounds import real, roundoff
-from npusim.ops.reference import round_to
+from npusim.ops.reference import evaluate_op, round_to
 from npusim.verify.budgets import Budget, Budgets, enough
 from npusim.verify.findings import MAX_FAULTS
-from npusim.verify.graphs import Flat, computing, varying
+from npusim.verify.graphs import Flat, computing, run, varying
 from npusim.verify.layouts import readings
-from npusim.verify.measure import distances, relative_error, sketch, worst_place
+from npusim.verify.measure import distances, relative_error, rms, sketch, worst_place
 from npusim.verify.params import QuantParams, is_code, operand_params, stated_params
-from npusim.verify.sampled import MARGIN, Sampler, Spread, gaps
+from npusim.verify.sampled import MARGIN, Sampler, Spread, gaps, typical
 from npusim.verify.verdict import Fault, Layer
 
 Dump = Mapping[str, Array | bytes]
 """Tensors by name. Bytes are the contents of a raw file, whose type follows from its length."""
 
 PROBE = "the dump's own inputs"
+_MAX_SUSPECTS = 12  # ops before a wrong tensor that are tried as its cause
 _TELLING = 256  # distinct values that must all fit a half type to show that the board computes in it
 
 
@@ -151,6 +154,7 @@ class DumpCheck:
     def _walk(self, inputs: Mapping[str, Data], layout: str, first_only: bool = False) -> dict[Value, _Span]:
         """Checks the tensors in order, and gives what is known of the inputs."""
         self._cleared, self._blamed, self._layout = set[Op](), set[Op](), layout
+        self._taken: dict[Value, Callable[[], Data]] = {}  # read again only for a fault, to save memory
         self.faults, self.layers, graph = [], [], self.flat.graph
         given = {x: self._input(x, inputs.get(name)) for name, x in graph.inputs.items()}
         for _ in walk.stream(graph, given, self._step, lambda x: _Span(Spread.of_constant(x))):
@@ -160,7 +164,10 @@ class DumpCheck:
 
     def _input(self, x: Value, given: Data | None) -> _Span:
         data = self._likeliest(x)[0][1] if given is None and x in self._dumped else given
-        return _Span(None if data is None else Spread.exactly(data))
+        if data is None:
+            return _Span(None)
+        self._taken[x] = lambda: data
+        return _Span(Spread.exactly(data))
 
     def _likeliest(self, x: Value) -> list[tuple[str, Array]]:
         return sorted(self._readings(x), key=lambda option: option[0] != self._layout)
@@ -226,7 +233,7 @@ class DumpCheck:
     def _checked(self, x: Value, spread: Spread | None, ops: frozenset[Op]) -> _Span:
         options = self._likeliest(x)
         if spread is None:
-            return _Span(None if x.type.quantised else Spread.exactly(options[0][1]))
+            return _Span(None) if x.type.quantised else self._take(x, *options[0])
         assert x.producer is not None
         want, unit = real(spread.centre), roundoff(self._sampler.held_in(x))[0]
         apart = [float(distances(sketch(got), sketch(want))) for _, got in options]
@@ -246,13 +253,42 @@ class DumpCheck:
         elif self._blamed.isdisjoint(ops):
             self._blamed |= ops
             self.faults.append(self._fault(x, ops, got, want, excess))
-        return _Span(spread if x.type.quantised else Spread.exactly(got))
+        return _Span(spread) if x.type.quantised else self._take(x, layout, got)
+
+    def _take(self, x: Value, layout: str, data: Array) -> _Span:
+        self._taken[x] = lambda: dict(self._readings(x))[layout]
+        return _Span(Spread.exactly(data))
+
+    def _likeliest_op(self, x: Value, ops: list[Op], got: Array) -> Op:
+        """The one whose wrong gain or offset best explains a tensor. If none does, the first product."""
+        piece = cone([x], self._taken, x)
+        held = {cut: self._taken[cut]() for cut in piece.inputs.values()}
+        want = real(run(piece, held)[0]).astype(float)
+        residual = np.nan_to_num(got - want, posinf=0, neginf=0).ravel()
+
+        def effect(suspect: Op, change: Callable[[Array], Array]) -> Array:
+            def step(op: Op, operands: Sequence[Data]) -> Sequence[Data]:
+                first, *others = evaluate_op(op, operands)
+                return change(real(first)).astype(real(first).dtype) if op is suspect else first, *others
+
+            return np.ravel(np.nan_to_num(real(run(piece, held, step)[0]) - want, posinf=0, neginf=0))
+
+        def unexplained(op: Op) -> float:
+            size = min(max(rms(residual) / (rms(want) or 1), 2.0**-12), 1 / 8)
+            changes = (lambda y: y * (1 + size), lambda y: y + size * typical(y))
+            effects = np.stack([effect(op, change) for change in changes], axis=1)
+            return rms(residual - effects @ np.linalg.lstsq(effects, residual)[0]) / (rms(residual) or 1)
+
+        scores = {op: unexplained(op) for op in ops[-_MAX_SUSPECTS:] if op.results[0].type.is_float}
+        least = min(scores.values(), default=1)
+        alike = [op for op, score in scores.items() if score <= least + 0.01] if least < 0.5 else ops
+        return max(alike, key=is_product)
 
     def _fault(self, x: Value, span: frozenset[Op], got: Array, want: Array, excess: Array) -> Fault:
         ops = sorted(span, key=lambda op: self.flat.positions[op.results[0]])
         doers = computing(ops) or ops
         nodes, at, error = self.flat.sources(doers), worst_place(excess), relative_error(got, want)
-        main = next(op for op in doers if self.flat.sources([op])[-1:] == nodes[-1:])
+        main = self._likeliest_op(x, doers, got) if nodes[1:] else doers[0]
         reason = (
             f"{np.count_nonzero(excess):,} of {got.size:,} values of '{self._dumped[x][0]}' lie outside their "
             f"bound: {list(at)} is {got[at]:.8g} and should be {want[at]:.8g}"
@@ -274,5 +310,5 @@ class DumpCheck:
             probe=PROBE,
             isolated=error,
             accumulated=error,
-            allowance=amount and f"{(nodes or [main.name])[-1]}={amount}",
+            allowance=amount and f"{(*self.flat.sources([main]), main.name)[0]}={amount}",
         )

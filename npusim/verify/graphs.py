@@ -1,7 +1,7 @@
 """Cutting pieces out of graphs, and running them without holding every tensor."""
 
 from collections import ChainMap
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -37,7 +37,7 @@ class Flat:
     owners: Mapping[Op, Op]  # of `whole`, by those of `graph`
 
     @staticmethod
-    def of(graph: Graph, extents: Mapping[str, int], opening: Container[str] = ()) -> "Flat":
+    def of(graph: Graph, extents: Mapping[str, int], opening: Collection[str] = ()) -> "Flat":
         """`opening` has further kinds of composites to open."""
         whole = bind_extents(graph, extents)
         b, owners = Builder(), {}

@@ -57,11 +57,11 @@ def test_the_wrong_op_is_named_in_any_layout(layout):
 
 
 @pytest.mark.parametrize("first", range(3))
-def test_with_every_third_tensor_it_is_among_the_few_that_are_named(first):
+def test_it_is_named_from_every_third_tensor(first):
     right, wrong = (dict(list(dump.items())[1 + first :: 3]) for dump in (RIGHT, WRONG))
     assert verify(SOURCE, dump=right, inputs=FEEDS).ok
     (fault,) = verify(SOURCE, dump=wrong, inputs=FEEDS).faults
-    assert "conv4" in fault.sources and len(fault.sources) <= 3
+    assert fault.op == "conv4" and "conv4" in fault.sources and len(fault.sources) <= 3
 
 
 def test_half_precision_is_recognised():
