@@ -64,6 +64,10 @@ class OpDef:
     norm: bool = False
     scheduled_as: Callable[[Op], Graph] | None = None
     """The ops that a tile program always has in this one's place, with the same bits."""
+    arithmetic: Callable[..., Any] | None = None
+    """A plugin's function from NumPy operands and attributes to the very bits of a composite's result."""
+    error: float = 0.0
+    """How far those may lie from the decomposition's values."""
     expands: Expansion = "if_lacking"
     """When a composite gives way to its decomposition on a target that does not list its name: if the target lacks
     it, also if its types change (each step then rounds to them), or at once (so that its parameters fold)."""
@@ -90,7 +94,7 @@ class OpDef:
     @property
     def inlinable(self) -> bool:
         """Whether its decomposition gives the same bits. A matrix op's kernel has its own order of sums."""
-        return self.composite and not self.matrix
+        return self.composite and not (self.matrix or self.arithmetic)
 
     @property
     def arity(self) -> int:
@@ -150,17 +154,25 @@ class _ScopedKind(str):
 
 _DEFINITIONS: dict[str, OpDef] = {}
 _SCOPE: ContextVar[dict[str, OpDef] | None] = ContextVar("plugin ops", default=None)
+_CONVERTERS: ContextVar[dict[Any, Any] | None] = ContextVar("plugin converters", default=None)
+
+
+def plugin_converters() -> dict[Any, Any] | None:
+    """What the plugins in scope teach an importer. Only the importer knows what the entries mean."""
+    return _CONVERTERS.get()
 
 
 @contextmanager
-def op_scope(ops: dict[str, OpDef]) -> Iterator[None]:
-    """Inside, the kinds in `ops` are known by name, and newly declared ones join them and nothing else."""
+def op_scope(ops: dict[str, OpDef], converters: dict[Any, Any] | None = None) -> Iterator[None]:
+    """Inside, the kinds in `ops` are known by name, and newly declared ones join them and nothing else.
+    So it is with `converters`."""
     definitions()
-    token = _SCOPE.set(ops)
+    token, outer = _SCOPE.set(ops), _CONVERTERS.set(converters)
     try:
         yield
     finally:
         _SCOPE.reset(token)
+        _CONVERTERS.reset(outer)
 
 
 def register(op: OpDef) -> None:

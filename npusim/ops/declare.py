@@ -56,5 +56,13 @@ def composite_with(**facts: Any) -> Callable[[Function], Function]:
     return lambda decompose: composite(decompose, **facts)
 
 
+def with_arithmetic(function: Callable[..., Any], error: float = 0.0) -> Callable[[Function], Function]:
+    """`composite`, for an op whose bits are those of `function(*arrays, **attributes)`, in NumPy or Numba.
+
+    The decomposition still gives its types and its cost, and `verify` holds it to within `error` of that.
+    """
+    return composite_with(arithmetic=function, error=error)
+
+
 # For a composite that most chips run as its separate steps, each in the chip's own types.
 stepwise = composite_with(expands="if_retyped")

@@ -41,8 +41,31 @@ def raw_result(op: Op, *operands: Data) -> Any:
     return reference(op, *operands)
 
 
+def own_result(op: Op, operands: Sequence[Data], shape: Sequence[int]) -> Array:
+    """What a plugin's arithmetic gives. It gets copies of the operands, in their own dtypes."""
+    function, dtype = definition(op.kind).arithmetic, op.result.dtype
+    assert function
+    try:
+        with np.errstate(all="ignore"):
+            arrays = [np.array(data).astype(x.dtype.numpy) for data, x in zip(operands, op.operands)]
+            result = np.asarray(function(*arrays, **op.attrs))
+    except Exception as error:
+        raise NpusimError(f"the arithmetic of {op.kind} fails: {type(error).__name__}: {error}") from error
+    if (
+        result.shape != tuple(shape)
+        or (result.dtype.kind in "biu") == dtype.is_float
+        or result.dtype.kind in "OSUc"
+    ):
+        found = f"{result.dtype}{list(result.shape)}"
+        raise NpusimError(f"the arithmetic of {op.kind} gives {found}, and must give {dtype}{list(shape)}")
+    with np.errstate(over="ignore"):
+        return result.astype(dtype.numpy)
+
+
 def evaluate_op(op: Op, operands: Sequence[Data], rounded: bool = False) -> tuple[Data, ...]:
     """The results of one op without extents, from widened operands."""
+    if rounded and definition(op.kind).arithmetic:
+        return (widen(own_result(op, operands, op.result.shape)),)
     if definition(op.kind).composite:
         return _run(decomposition(op), operands, rounded)
     with np.errstate(all="ignore"):

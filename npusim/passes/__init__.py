@@ -2,6 +2,7 @@
 
 from npusim.ir.rewrite import Match, Rule, constant, either, op, rule, scalar
 from npusim.ops import composite
+from npusim.ops.declare import with_arithmetic
 from npusim.passes.base import Context, Pass, graph_pass, rule_pass
 from npusim.passes.options import Options
 from npusim.passes.pipeline import Lowered, PassRun, lower
@@ -26,4 +27,5 @@ __all__ = [
     "rule",
     "rule_pass",
     "scalar",
+    "with_arithmetic",
 ]  # fmt: skip

@@ -1,4 +1,4 @@
-"""Passes, rules and composite ops from a user's Python file."""
+"""Passes, rules, ops and converters from a user's Python file."""
 
 import runpy
 import traceback
@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from npusim.errors import NpusimError
 from npusim.files import note_input, spell_name
@@ -23,41 +24,44 @@ class Plugin:
 
     passes: Sequence[Pass] = ()
     ops: Mapping[str, OpDef] = field(default_factory=dict)
+    converters: Mapping[Any, Any] = field(default_factory=dict)
 
     def scope(self) -> AbstractContextManager[None]:
-        """Inside it, builders and the text reader know the plugin's ops by name."""
-        return op_scope(dict(self.ops))
+        """Inside it, builders and the text reader know the plugin's ops by name, and `load` its converters."""
+        return op_scope(dict(self.ops), dict(self.converters))
 
 
 def load_plugins(plugins: Iterable[str | Path | Plugin]) -> Plugin:
     """Runs each file, and joins what they all declare."""
     passes: list[Pass] = []
     ops: dict[str, OpDef] = {}
+    converters: dict[Any, Any] = {}
     for plugin in plugins:
         if isinstance(plugin, Plugin):
             passes += plugin.passes
             ops |= plugin.ops
+            converters |= plugin.converters
         else:
-            passes += _load(Path(plugin), ops)
-    return Plugin(passes, ops)
+            passes += _load(Path(plugin), ops, converters)
+    return Plugin(passes, ops, converters)
 
 
-def _load(path: Path, ops: dict[str, OpDef]) -> list[Pass]:
-    """The passes of a file, whose ops join `ops`. Rules that are in none form a pass named after the file."""
+def _load(path: Path, ops: dict[str, OpDef], converters: dict[Any, Any]) -> list[Pass]:
+    """The passes of a file, whose ops and converters join the others. Loose rules form a pass of its name."""
     if not path.is_file():
         raise NpusimError(f"there is no plugin file {path}")
     note_input(path)
-    known = dict(ops)
-    with op_scope(ops), _blaming(f"the plugin {path}"):
+    known = dict(ops), dict(converters)
+    with op_scope(ops, converters), _blaming(f"the plugin {path}"):
         declared = runpy.run_path(str(path), run_name=_MODULE).values()
     passes = list(dict.fromkeys(each for each in declared if isinstance(each, Pass)))
     taken = {rule for each in passes for rule in each.rules}
     rules = [each for each in declared if isinstance(each, Rule) and each.replace.__module__ == _MODULE]
     if loose := [rule for rule in dict.fromkeys(rules) if rule not in taken]:
         passes.insert(0, rule_pass(spell_name(path.stem), loose))
-    if not passes and ops == known:
+    if not passes and (ops, converters) == known:
         raise NpusimError(
-            f"the plugin {path} declares nothing; decorate a function with @rule, @graph_pass or @composite"
+            f"the plugin {path} declares nothing; decorate a function with @rule, @graph_pass, @composite or @converts"
         )
     return passes
 

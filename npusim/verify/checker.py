@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from npusim.errors import NpusimError, suggest
-from npusim.ir import Graph, Value
+from npusim.ir import Graph, Value, definition
 from npusim.ir.traits import is_composite, is_matrix
 from npusim.ops.bounds import real
 from npusim.passes import Options, PassRun, Plugin, load_plugins, lower
@@ -122,7 +122,7 @@ class Check:
         lowered = lower(self._graph, self._target, self._options)
         flat = Flat.of(lowered.graph, self._extents)
         # Unless its arithmetic has changed, the model as written serves too, and has more tensors to name.
-        if not lowered.changes:
+        if not (lowered.changes or any(definition(op.kind).arithmetic for op in flat.graph.ops)):
             flat = max(self._source, flat, key=lambda x: len(dump.keys() & {y.name for y in x.positions}))
         self._check_budgets(flat)
         self._progress("the dump")

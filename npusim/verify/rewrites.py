@@ -8,7 +8,7 @@ from itertools import count
 import numpy as np
 
 from npusim.errors import NpusimError
-from npusim.ir import Array, Data, Op, Value
+from npusim.ir import Array, Data, Op, Value, definition
 from npusim.ops.bounds import real
 from npusim.verify.budgets import Budget, Budgets
 from npusim.verify.codes import has_codes
@@ -146,6 +146,7 @@ class _RegionWalk:
 
     def _judge(self, region: RegionPair) -> Judge:
         budget = self.budgets.of([*region.theirs.ops, *region.ours.ops])
+        budget += Budget(absolute=sum(definition(op.kind).error for op in region.ours.ops))
         return Judge(region, self.weights, self.foreign, budget)
 
     def _first_fault(

@@ -98,9 +98,19 @@ class Sampler:
         return max((x.dtype if x.type.is_float else F32, self.precision), key=roundoff)
 
     def __call__(self, op: Op, operands: Sequence[Spread]) -> Sequence[Spread]:
+        if definition(op.kind).arithmetic:
+            centres = [x.centre for x in operands]
+            if all(x.is_exact for x in operands):
+                return [Spread.exactly(evaluate_op(op, centres, rounded=True)[0])]
+            # Such an op may jump anywhere, as a table does.
+            pushed = (
+                [real(x.centre) + sign * self._push(x) for x in operands] for sign in (1, -1) * (_DRAWS // 2)
+            )
+            centre, *draws = (evaluate_op(op, given, rounded=True)[0] for given in (centres, *pushed))
+            return [Spread(centre, draws, jumps=True)]
         if is_composite(op):
             return interpret(decomposition(op), operands, self, Spread.of_constant)
-        centres, lost = evaluate_op(op, [x.centre for x in operands]), ulps(op)
+        centres, lost = list(evaluate_op(op, [x.centre for x in operands])), ulps(op)
         if not lost and all(x.is_exact for x in operands):
             return list(map(Spread.exactly, centres))
         floats = [x.type.is_float for x in op.operands]

@@ -1,5 +1,6 @@
 """ONNX models to graphs."""
 
 from npusim.frontends.onnx.importer import load_onnx
+from npusim.frontends.onnx.registry import converts
 
-__all__ = ["load_onnx"]
+__all__ = ["converts", "load_onnx"]

@@ -27,6 +27,7 @@ from npusim.frontends.onnx.order import in_order, node_name
 from npusim.frontends.onnx.registry import CONVERTERS, NEWEST_OPSET, OLDEST_OPSET, Converter
 from npusim.frontends.problems import NeedsConstants, Problems
 from npusim.ir import TensorType, Value, require
+from npusim.ir.registry import plugin_converters
 from npusim.ir.types import BOOL
 from npusim.limits import MAX_UNROLLED_NODES
 
@@ -124,7 +125,7 @@ class NodeReader:
     def add(self, node: NodeProto, scope: Scope) -> None:
         """Puts a node's results into the scope. If it has a problem they are lost."""
         name, first_op, domain = scope.qualified(node_name(node)), len(self._b.ops), _domain(node.domain)
-        converter = CONVERTERS.get((domain, node.op_type))
+        converter = ChainMap(plugin_converters() or {}, CONVERTERS).get((domain, node.op_type))
         try:
             results = self._results(node, name, converter, scope)
             for index, output in enumerate(node.output):

@@ -20,6 +20,7 @@ from npusim.frontends.onnx.builder import NodeBuilder, TensorList
 from npusim.frontends.onnx.tensors import dtype_of
 from npusim.ir import Array, DType, Value, require
 from npusim.ir.attributes import Floats as Floats
+from npusim.ir.registry import plugin_converters
 
 Ints = tuple[int, ...]
 Strings = tuple[str, ...]
@@ -108,6 +109,12 @@ def _parameter(declared: inspect.Parameter) -> Parameter:
     if optional:
         (kind,) = (option for option in get_args(kind) if option is not NoneType)
     has_default = declared.default is not declared.empty
+    if kind is declared.empty:  # a plugin need not annotate
+        kind = Value if declared.kind is not declared.KEYWORD_ONLY else type(declared.default)
+        require(
+            kind is Value or kind in _READERS,
+            f"annotate the attribute '{declared.name}', as with int or float",
+        )
     return Parameter(
         declared.name, kind, not (optional or has_default), declared.default if has_default else None
     )
@@ -192,9 +199,14 @@ def converts(
     """
 
     def declare(function: Function) -> Function:
+        scoped, ours = (
+            plugin_converters(),
+            getattr(function, "func", function).__module__.startswith("npusim."),
+        )
+        known = CONVERTERS if ours or scoped is None else scoped
         for op in ops:
             domain, _, name = op.rpartition(".")
-            CONVERTERS[domain, name] = Converter(function, frozenset(ignores), type_only)
+            known[domain, name] = Converter(function, frozenset(ignores), type_only)
         return function
 
     return declare

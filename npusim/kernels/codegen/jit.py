@@ -36,7 +36,7 @@ Function = Callable[..., Any]
 Float: TypeAlias = Annotated[Val, "f32"]
 
 _ENTRY = "npusim_kernel"
-_C_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+C_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 
 _families: list[Callable[[], Iterator["Kernel"]]] = []
 _loading = threading.RLock()
@@ -75,7 +75,7 @@ class Kernel:
     @property
     def entry(self) -> Callable[[Any, int, int], None]:
         """The machine code as a Python function, which releases the GIL."""
-        return _C_SIGNATURE(self.address)
+        return C_SIGNATURE(self.address)
 
     def run(self, chunks: int, scratch: int = 0, **arguments: Any) -> None:
         """Runs every chunk now, on this thread, with `scratch` bytes to work in."""

@@ -49,7 +49,13 @@ def _shaped(bound: Bound, value: Value) -> Bound:
 def decomposed(op: Op, operands: Sequence[Enclosure], arithmetic: Arithmetic) -> Sequence[Enclosure]:
     """For a composite."""
     step = partial(_results, arithmetic=arithmetic)
-    return interpret(decomposition(op), operands, step, lambda x: as_enclosure(constant_data(x)))
+    results = interpret(decomposition(op), operands, step, lambda x: as_enclosure(constant_data(x)))
+    if not (arithmetic.typed and (error := definition(op.kind).error)):
+        return results
+    bound, dtype = as_bound(results[0]), op.result.dtype
+    room = error if dtype.is_float else int(error)
+    wider = Bound(bound.low - room, bound.high + room)
+    return [arithmetic.rounded(wider, dtype) if dtype.is_float else wider]
 
 
 def moved(op: Op, operands: Sequence[Enclosure], arithmetic: Arithmetic) -> Enclosure:

@@ -60,6 +60,8 @@ class Tiling:
     def __init__(self, op: Op) -> None:
         self.composites: list[tuple[str, Sequence[Op]]] = []
         """The composites that were flattened, inner ones first, each with its primitives."""
+        self.own_arithmetic: dict[Op, tuple[Op, Sequence[Value], Sequence[Op]]] = {}
+        """Those with bits of their own, by their last primitive: each with its operands and all its primitives."""
         self.graph = self._flatten(op)
         self.matrix_ops = list(filter(is_matrix, self.graph.ops))
         summing = self.matrix_ops or [inner for inner in self.graph.ops if rule_of(inner).summed]
@@ -127,10 +129,14 @@ class Tiling:
         b = Builder()
 
         def expand(inner: Op, operands: Sequence[Value]) -> Sequence[Value]:
-            if not definition(inner.kind).inlinable:
+            own = definition(inner.kind).arithmetic
+            if not (own or definition(inner.kind).inlinable):
                 return b.emit(inner.kind, operands, inner.attrs).results
             start = len(b.ops)
             results = inline(decomposition(inner), operands, expand)
+            if own:
+                results = results if b.ops[start:] else (b.max(results[0], results[0]),)  # it is never free
+                self.own_arithmetic[b.ops[-1]] = inner, operands, b.ops[start:]
             self.composites.append((inner.kind, b.ops[start:]))
             return results
 

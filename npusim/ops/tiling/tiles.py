@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from npusim.ir import I32, Box, Builder, Graph, Op, Shape, Value, interpret
+from npusim.ir import I32, Box, Builder, Graph, Op, Shape, Value, interpret, require
 from npusim.ops.tiling.analysis import Ranges, Tiling, valid_size
 from npusim.ops.tiling.rules import rule_of
 
@@ -46,13 +46,25 @@ def tile_graph(
 
     With `resume` the sum goes on from a last input, `start`. With `raw` it is left unfinished.
     """
-    b, tile = Builder(), Placement(tiling, ranges, extents)
+    b, tile, made = Builder(), Placement(tiling, ranges, extents), dict[Value, Value]()
 
     def cropped(constant: Value) -> Value:
         assert constant.recipe is not None
         return b.constant(constant.recipe.crop(tile.box(constant)))
 
     def add(op: Op, operands: list[Value]) -> Sequence[Value]:
+        made.update(zip(op.operands, operands))
+        if op not in tiling.own_arithmetic:
+            return add_primitive(op, operands)
+        whole, read, parts = tiling.own_arithmetic[op]
+        split = not set(parts) <= set(ops) or ((resume or raw) and tiling.anchor in parts)
+        require(
+            not split and all(x in made or x.recipe for x in read),
+            f"a strict run needs {whole.kind} in one step, since it has an arithmetic of its own; run without --strict",
+        )
+        return b.emit(whole.kind, [made.get(x) or cropped(x) for x in read], whole.attrs).results
+
+    def add_primitive(op: Op, operands: list[Value]) -> Sequence[Value]:
         if op.kind == "extent":
             return [b.scalar(valid_size(op.attrs["of"], extents), I32)]
         attrs = {**op.attrs, **rule_of(op).attrs(op, tile)}

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from npusim.errors import NpusimError
-from npusim.ir import F32, I64, Builder, DType, Extent, Graph, Op, Value, decomposition
+from npusim.ir import F32, I64, Builder, DType, Extent, Graph, Op, Value, decomposition, definition
 from npusim.ir.rewrite import Match, Pattern, op, rule
 from npusim.ir.traits import is_composite, is_view
 from npusim.passes.base import Context, Pass, some_of
@@ -33,10 +33,10 @@ class _Chip:
         self.accumulating = on_accumulators(graph, context.target) if self.absent else set()
 
     def _runs(self, op: Op) -> bool:
-        """A composite that is listed by name has hardware of its own. Any other needs all its parts."""
+        """A composite that is listed, or has its own arithmetic, has its own hardware. Any other needs its parts."""
         if not is_composite(op):
             return self.ops.has_primitive(op.kind)
-        if op.kind in self.ops.composites:
+        if op.kind in self.ops.composites or definition(op.kind).arithmetic:
             return True
         return ALL in self.ops.composites and (
             ALL in self.ops.primitives or all(map(self._runs, decomposition(op).ops))

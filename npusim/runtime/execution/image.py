@@ -138,7 +138,10 @@ class Workspace:
             self._drive(self._arguments, threads, self._scratch_address)
             if fault := cells[status + driver.FAULT]:
                 where, complaint = image.faults[fault - 1]
-                raise NpusimError(f"{where}: the index {cells[status + driver.DETAIL]} {complaint}")
+                index = cells[status + driver.DETAIL]
+                raise NpusimError(
+                    f"{where}: {complaint() if callable(complaint) else f'the index {index} {complaint}'}"
+                )
             if cells[status + driver.STEP] == len(image.names):
                 return
 

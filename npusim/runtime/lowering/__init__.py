@@ -2,6 +2,7 @@
 
 from npusim.runtime.lowering import (
     attention,
+    callbacks,
     conv,
     experts,
     fixed_point,
@@ -15,6 +16,7 @@ from npusim.runtime.lowering import (
 
 __all__ = [
     "attention",
+    "callbacks",
     "conv",
     "experts",
     "fixed_point",

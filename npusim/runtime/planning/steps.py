@@ -1,6 +1,6 @@
 """A flat list of kernel calls, and their arguments."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +51,7 @@ class Steps:
         self.label = ""
         self.threads = Placeholder()
         self.status = ArgumentList([0] * len(driver.STATUS))
-        self.faults: list[tuple[str, str]] = []
+        self.faults: list[tuple[str, str | Callable[[], str]]] = []
         self.scratch_bytes = 0
         self.frame_bytes = 0  # What regions need below the scratch.
 
@@ -96,8 +96,11 @@ class Steps:
         data = array.tobytes()
         return ArgumentList(np.frombuffer(data + bytes(-len(data) % 8), np.int64).tolist())
 
-    def fault(self, where: str, complaint: str) -> int:
-        """The number that a kernel writes to stop the run, with the offending index as its detail."""
+    def fault(self, where: str, complaint: str | Callable[[], str]) -> int:
+        """The number that a kernel writes to stop the run, with the offending index as its detail.
+
+        A complaint that is a function gives the whole message.
+        """
         self.faults.append((where, complaint))
         return len(self.faults)
 
