@@ -125,10 +125,10 @@ def sample(folder, options):
     """Up to `each` integer tests and as many others of each operator."""
     groups = defaultdict(list)
     for path in sorted(folder.glob("*/*/desc.json")):
-        if re.match(options.only, path.parent.parent.name):
-            test = json.loads(path.read_text())
+        test = json.loads(path.read_text())
+        if re.match(options.only, operator := test["test_details"]["operator"].lower()):
             kind = "illegal" if options.illegal else "integer" if is_integer(test) else "float"
-            groups[kind, path.parent.parent.name].append((kind, path.parent, test))
+            groups[kind, operator].append((kind, path.parent, test))
     rng = random.Random(options.seed)
     return [
         x for tests in groups.values() for x in rng.sample(tests, min(options.each or len(tests), len(tests)))

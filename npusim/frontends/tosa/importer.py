@@ -164,22 +164,27 @@ class Importer:
         finally:
             self._tensors, self._values = outer
 
-    def _reads(self, operator: Operator) -> list[str]:
+    def _reads(self, operator: Operator, depth: int = 0) -> list[str]:
         """Its inputs, and what its blocks take from around it."""
         declared = CONVERTERS[operator.kind].attributes if operator.kind in CONVERTERS else ()
-        if not any(p.annotation is BlockName for p in declared):
+        if depth > MAX_NESTING or not any(p.annotation is BlockName for p in declared):
             return list(operator.inputs)
         try:
             called = [self._model.blocks.get(name) for name in operator.attributes(declared).values()]
         except NpusimError:
             called = []  # its converter reports it
-        return [*operator.inputs, *(name for block in called if block for name in self._captures(block))]
+        return [
+            *operator.inputs,
+            *(name for block in called if block for name in self._captures(block, depth + 1)),
+        ]
 
-    def _captures(self, block: Block) -> list[str]:
+    def _captures(self, block: Block, depth: int) -> list[str]:
         if id(block) not in self._captured:
-            self._captured[id(block)] = []  # for a block that calls itself
             own = {*block.inputs, *(name for operator in block.operators for name in operator.outputs)}
-            used = [*(name for operator in block.operators for name in self._reads(operator)), *block.outputs]
+            used = [
+                *(name for operator in block.operators for name in self._reads(operator, depth)),
+                *block.outputs,
+            ]
             self._captured[id(block)] = [name for name in dict.fromkeys(used) if name not in own]
         return self._captured[id(block)]
 

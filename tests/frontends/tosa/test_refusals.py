@@ -110,6 +110,19 @@ def test_a_loop_whose_length_is_an_input_needs_that_fixed(tmp_path):
     assert outputs["y"].tolist() == [[8] * 4]
 
 
+def test_a_block_that_calls_itself_is_refused(tmp_path):
+    data = bytearray(DATA["recurrence"])
+    block = table(data, (1, 0), (1, 0))
+    for place in range(block.VectorLen(block.Offset(6))):
+        operator = table(data, (1, 0), (1, 0), (1, place))
+        if data[operator.Pos + operator.Offset(4)] == 70:  # COND_IF
+            attributes = table(data, (1, 0), (1, 0), (1, place), (2,))
+            struct.pack_into(
+                "<I4s", data, attributes.Indirect(attributes.Pos + attributes.Offset(4)), 4, b"main"
+            )
+    assert "COND_IF op" in refusal(tmp_path / "x.tosa", data)
+
+
 def test_a_variable_needs_a_first_value(tmp_path):
     f = Function()
     f.globals.append('"tosa.variable"() <{name = "v", type = f32}> : () -> ()')
