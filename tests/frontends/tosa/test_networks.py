@@ -1,10 +1,13 @@
 """Whole networks that Arm's and LLVM's tools wrote, against the outputs of Arm's reference model."""
 
+import re
+
 import numpy as np
 import pytest
 
 import npusim
 from tests.frontends.tosa.networks import SAMPLES
+from tests.ir.test_printed import reprinted
 
 FORMS = [".tosa", "-arm.mlir", "-llvm21.mlir"]
 
@@ -32,6 +35,24 @@ def test_loops_branches_and_variables_agree_with_the_reference_model(form):
     graph, feeds, (expected,) = case("recurrence", form)
     (ours,) = npusim.compile(graph).run(feeds).outputs.values()
     np.testing.assert_allclose(ours, expected, rtol=1e-6, strict=True)
+
+
+def test_what_xdsl_prints_of_it_loads(tmp_path):
+    (tmp_path / "x.mlir").write_text(reprinted((SAMPLES / "classifier-arm.mlir").read_text()))
+    _, feeds, expected = case("classifier", ".tosa")
+    outputs = npusim.compile(npusim.load(tmp_path / "x.mlir")).run(feeds).outputs
+    np.testing.assert_equal(list(outputs.values()), expected)
+
+
+def test_a_network_whose_constants_were_elided_is_costed(tmp_path):
+    text = (SAMPLES / "classifier-arm.mlir").read_text()
+    elided, count = re.subn(r"dense<[^>]{60,}>", "dense_resource<__elided__>", text)
+    (tmp_path / "x.mlir").write_text(elided)
+    reports = [
+        npusim.compile(npusim.load(x)).estimate() for x in (tmp_path / "x.mlir", SAMPLES / "classifier.tosa")
+    ]
+    assert count > 5
+    assert sum(op.macs for op in reports[0].ops) == sum(op.macs for op in reports[1].ops) > 0
 
 
 def test_ports_keep_their_names_order_layouts_and_dtypes():

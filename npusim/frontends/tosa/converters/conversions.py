@@ -9,6 +9,7 @@ from npusim.frontends.tosa.operands import centred, number, zero_point
 from npusim.frontends.tosa.registry import CODES, DATA, INTEGERS, converts
 from npusim.ir import BOOL, I8, I16, I32, I64, U8, U16, DType, Value, require
 from npusim.ops.fixed_point import KNOTS
+from npusim.ops.folding import vector_values
 from npusim.ops.idioms import reshaped
 from npusim.quant.fixed_point import MAX_SHIFT, TABLE_FRACTION
 
@@ -76,10 +77,9 @@ def rescale(
     require(x.rank or not per_channel, "a scalar has no channels")
     count = x.shape[-1] if per_channel else 1
     require(multiplier.shape == shift.shape == (count,), f"it needs {count} multipliers and shifts")
-    if not b.varies(multiplier):
-        require(b.known(multiplier, "multiplier").min() >= 0, "its multipliers cannot be negative")
-    if not b.varies(shift):
-        places = b.known(shift, "shift")
+    if (known := vector_values(multiplier)) is not None:
+        require(known.min() >= 0, "its multipliers cannot be negative")
+    if (places := vector_values(shift)) is not None:
         require(0 <= places.min() <= places.max() <= MAX_SHIFT, f"its shifts must be within 0 to {MAX_SHIFT}")
     source, codes = _read_as(x.dtype, input_unsigned), _read_as(to, output_unsigned)
     steps, zero = centred(b, b.convert(x, source), _offset(b, input_zp, source)), _offset(b, output_zp, codes)
@@ -92,11 +92,11 @@ def rescale(
 
 @converts("TABLE", takes=CODES)
 def table(b: OperatorBuilder, x: Value, entries: Value) -> Value:
-    """A table that comes at run time is a gather."""
+    """A table that is not known at import is a gather."""
     count, to = (256, I8) if x.dtype is I8 else (len(KNOTS), I32)
     require(entries.type == x.type.with_shape((count,)), f"its table must hold {count} of {x.dtype}")
-    if not b.varies(entries):
-        return b.op("table", x, entries=b.known(entries, "table").tolist(), to=to)
+    if (known := vector_values(entries)) is not None:
+        return b.op("table", x, entries=known.tolist(), to=to)
     place = b.sub(b.convert(x, I32), x.dtype.range[0])
     if x.dtype is I8:
         return b.gather(entries, place)
