@@ -53,7 +53,8 @@ class ModelOptions:
     activations: Annotated[
         str | None,
         Option(
-            metavar="FORMAT", help="int8 at run time, or an integer network: int8:static or int16:static."
+            metavar="FORMAT",
+            help="int8, int4, fp8, mxfp8 or mxfp4 at run time, or an integer network: int8:static or int16:static.",
         ),
     ] = None
     calibration: Annotated[
@@ -68,7 +69,10 @@ class ModelOptions:
     ] = None
     kv_cache: Annotated[
         str | None,
-        Option(metavar="fp32|fp16|bf16|int8", help="A checkpoint's KV cache. Default: what it computes in."),
+        Option(
+            metavar="TYPE",
+            help="A checkpoint's KV cache: fp32, fp16, bf16, int8, fp8 or int4. Default: what it computes in.",
+        ),
     ] = None
     expert_skew: Annotated[
         float | None,

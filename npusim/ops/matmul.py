@@ -15,6 +15,8 @@ from npusim.ops.declare import ACCUMULATED, FREE, ROUNDED, SIMPLE, primitive
 from npusim.ops.rules import broadcast_shapes, check_start
 from npusim.ops.tiling.rules import BY_ELEMENT, TiledAxes, TilingRule, Window, aligned
 from npusim.quant import INT8, Format, Quantised, quantise
+from npusim.quant.encodings import ENCODINGS, Encoding
+from npusim.quant.fixed_scales import power_scales
 
 _conversion = partial(primitive, family="quantisation", cost=SIMPLE)
 
@@ -22,14 +24,29 @@ _conversion = partial(primitive, family="quantisation", cost=SIMPLE)
 _EXTRA_STEPS = 4
 
 
-def activation_format(group: int | None) -> Format:
-    """The format that `quantize` makes: symmetric int8 with f32 scales."""
-    return Format(INT8, group=group, scale="f32")
+def activation_format(group: int | None, encoding: Encoding = INT8) -> Format:
+    """A format that `quantize` makes: symmetric, with f32 scales unless the encoding has its own."""
+    return Format(encoding, group=None if encoding.scales else group, scale="f32")
+
+
+def at_run_time(encoding: Encoding) -> bool:
+    """Whether `quantize` makes an encoding: one that is rounded to, with a scale from each group alone."""
+    return encoding.decoding != "table" and (encoding.scales is None or encoding.scales.kind == "power")
+
+
+def run_time_encoding(name: str) -> Encoding | None:
+    return ENCODINGS[name] if name in ENCODINGS and at_run_time(ENCODINGS[name]) else None
+
+
+def _as_quantize_makes(format: Format) -> bool:
+    return at_run_time(format.encoding) and format == activation_format(format.group, format.encoding)
 
 
 def _quantize_type(x: TensorType, *, format: Format) -> TensorType:
     require(x.is_float, "expected a float tensor")
-    require(format == activation_format(format.group), "the format must be symmetric i8 with f32 scales")
+    require(
+        _as_quantize_makes(format), "the format must be symmetric integers or floats, with f32 or MX scales"
+    )
     return x.with_element(format)
 
 
@@ -37,19 +54,27 @@ def _quantize_bound(op: Op, operands: Sequence[Enclosure], arithmetic: Arithmeti
     """Codes times scales. A scale is one quotient; `x / scale` may also be a product with a reciprocal.
     So a code is uncertain only where `x / scale` is within a few roundings of a tie."""
     x, length = as_bound(operands[0]), op.result.shape[-1]
-    size = op.result.type.format.group_size(length)
+    format = op.result.type.format
+    size, row, top = format.group_size(length), format.encoding, format.level_range[1]
     if not x.low.size:
         return x
 
     def per_group(sizes: Array) -> Array:
         peaks = np.maximum.reduceat(sizes, np.arange(0, length, size), axis=-1)
-        return np.repeat(np.maximum(peaks / 127, np.finfo(np.float32).tiny), size, axis=-1)[..., :length]
+        scales = (
+            power_scales(peaks, row) if row.scales else np.maximum(peaks / top, np.finfo(np.float32).tiny)
+        )
+        return np.repeat(scales.astype(np.float64), size, axis=-1)[..., :length]
 
     least = np.where((x.low <= 0) & (x.high >= 0), 0, np.minimum(np.abs(x.low), np.abs(x.high)))
     greatest = np.maximum(np.abs(x.low), np.abs(x.high))
     scales = stretched(Bound(per_group(least), per_group(greatest)), 2 * UNIT)
     steps = stretched(Bound.hull([end / scale for end in x.ends for scale in scales.ends]), 2 * UNIT)
-    codes = [np.clip(np.rint(end), -127, 127) for end in steps.ends]
+    with np.errstate(invalid="ignore"):
+        codes = [
+            np.clip(np.rint(end), -top, top) if row.affine else row.levels[row.nearest(end)]
+            for end in steps.ends
+        ]
     bound = Bound.hull([code * scale for code in codes for scale in scales.ends])
     return bound.unless(~np.isfinite(scales.high))
 
@@ -59,8 +84,9 @@ _BY_GROUP = TilingRule(lambda op, result, _: [result if op.attrs["format"].group
 
 @_conversion("quantize", rule=_quantize_type, ulps=1, bound=_quantize_bound, tiling=_BY_GROUP)
 def _quantize(op: Op, x: Array) -> Quantised:
-    """Quantises at run time: each group's scale is its largest magnitude over 127, and ties round to even."""
-    return quantise(x, op.attrs["format"])
+    """Quantises at run time: each group's scale is its largest magnitude over the greatest level, such as
+    127, or for MX a power of two. Ties round to even."""
+    return quantise(x, op.attrs["format"], "absmax")
 
 
 def _dequantize_type(x: TensorType, *, to: DType = F32) -> TensorType:
@@ -79,8 +105,8 @@ def _dequantize(op: Op, x: Quantised) -> Array:
 
 
 def sums_codes(a: TensorType, b: TensorType) -> bool:
-    """Whether a product sums each group's codes exactly, as integers. Any other dequantises its operands."""
-    return a.quantised and b.quantised and a.format.encoding.affine and b.format.encoding.affine
+    """Whether a product of int8 rows sums each group's codes exactly. Any other dequantises its operands."""
+    return a.quantised and b.quantised and a.format.encoding == INT8 and b.format.encoding.affine
 
 
 def product_types(a: TensorType, b: TensorType, acc: DType, to: DType | None) -> tuple[DType, DType]:
@@ -98,9 +124,8 @@ def product_types(a: TensorType, b: TensorType, acc: DType, to: DType | None) ->
     if a.quantised:
         require(b.quantised, "quantised activations need quantised weights")
         group = b.format.group
-        require(
-            a.format == activation_format(group), "activations must be as quantize makes them, in b's groups"
-        )
+        fits = _as_quantize_makes(a.format) and a.format == activation_format(group, a.format.encoding)
+        require(fits, "activations must be as quantize makes them, in b's groups unless they are MX")
         return (I32 if sums_codes(a, b) and not group else F32), to or F32
     require(a.is_float, "expected float, i8, u8, i16 or quantised operands")
     widens = a.element is F32 and b.is_float  # exact, so weights can stay as narrow as they are stored

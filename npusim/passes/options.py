@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from npusim.errors import NpusimError
 from npusim.ir import I8, I16, DType, Graph
+from npusim.ops.matmul import run_time_encoding
 
 if TYPE_CHECKING:
     from npusim.passes.plugins import Plugin
@@ -52,8 +53,8 @@ class Options:
     weights: str | Mapping[str, str] | None = None
     """A scheme such as `int4:g128`, or schemes by layer pattern, where `*` is the default."""
     activations: str | None = None
-    """`int8` quantises the inputs of quantised layers at run time. `int8:static` and `int16:static` make the
-    whole network integer, and may end in a range method."""
+    """An encoding such as `int8` or `fp8` quantises the inputs of quantised layers at run time. `int8:static` and
+    `int16:static` make the whole network integer, and may end in a range method."""
     amp: str | None = None
     """`fp16` or `bf16`, then optionally `:O1`, `:O2` or `:OD`."""
     amp_lists: str | Path | Mapping[str, Any] | None = None
@@ -83,9 +84,10 @@ class Options:
     def static(self) -> Static | None:
         text = str(self.activations or "int8").strip().lower()
         found = _STATIC.get(text) or _STATIC.get(f"{text}:{next(iter(RANGE_METHODS))}")
-        if found is None and text != "int8":
+        if found is None and run_time_encoding(text) is None:
             raise NpusimError(
-                f"'{self.activations}' is not a format for activations: write int8, int8:static or int16:static, "
+                f"'{self.activations}' is not a format for activations: write int8, int4, fp8, mxfp8, "
+                "mxfp4, int8:static or int16:static, "
                 f"and after static any of {', '.join(f':{name}' for name in RANGE_METHODS)}"
             )
         return found

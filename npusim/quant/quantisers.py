@@ -1,6 +1,7 @@
 """Ways to choose the codes and scales of a format."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import ml_dtypes
@@ -45,7 +46,7 @@ def _stored(scales: Array, format: Format) -> Array:
     return np.asarray(np.copysign(size, scales).astype(format.scale_dtype), np.float32)
 
 
-def _default(values: Array, format: Format) -> tuple[Array, Array, Array | None]:
+def _default(values: Array, format: Format, signed_scale: bool = True) -> tuple[Array, Array, Array | None]:
     """Codes are chosen with the stored scale, and ties round to even."""
     low, high = format.level_range
     points = None
@@ -59,7 +60,9 @@ def _default(values: Array, format: Format) -> tuple[Array, Array, Array | None]
         greatest = np.maximum(values.max(axis=-1, keepdims=True), 0)
         scales = _stored((greatest - least) / (high - low), format)
         points = np.clip(np.rint(-least / scales) + low, low, high).astype(np.int16)
-    elif format.bits < 8 and -low > high:  # The extreme takes the level that has no opposite.
+    elif (
+        signed_scale and format.bits < 8 and -low > high
+    ):  # The extreme takes the level that has no opposite.
         scales = _stored(signed_extreme(values) / low, format)
     else:
         scales, low = _stored(np.abs(signed_extreme(values)) / high, format), -high
@@ -88,4 +91,8 @@ def _ipex(values: Array, format: Format) -> tuple[Array, Array, Array | None]:
     return np.clip(np.trunc(exact + np.copysign(0.5, exact)), low, high), scales, None
 
 
-QUANTISERS: dict[str, Quantiser] = {"default": _default, "ipex": _ipex}
+QUANTISERS: dict[str, Quantiser] = {
+    "default": _default,
+    "absmax": partial(_default, signed_scale=False),
+    "ipex": _ipex,
+}

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 Float = Literal["f32", "f16", "bf16"]
-Operand = Literal["f32", "f16", "bf16", "i8", "i16"]
+Operand = Literal["f32", "f16", "bf16", "f8", "i8", "i16"]
 Unit = Literal["matrix", "vector"]
 
 Count = Annotated[int, Meta(ge=1, le=2**20)]

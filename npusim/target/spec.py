@@ -37,12 +37,17 @@ class WeightRule(Section, frozen=True, kw_only=True):
     encoding: str
     groups: tuple[int, ...] | None = None  # 0 is one group per channel; None allows any size
     zero: tuple[Literal["none", "point", "offset"], ...] = ("none", "point", "offset")
-    activations: tuple[Literal["float", "int8", "int16"], ...] = ("float", "int8", "int16")
+    activations: tuple[str, ...] = ("float", "int8", "int16")
 
     def allows(self, format: Format, activations: str) -> bool:
         encoded = self.encoding in (ALL, format.encoding.name)
         sized = self.groups is None or (format.group or 0) in self.groups
-        return encoded and sized and format.zero in self.zero and activations in self.activations
+        return (
+            encoded
+            and sized
+            and format.zero in self.zero
+            and not {ALL, activations}.isdisjoint(self.activations)
+        )
 
     def __str__(self) -> str:
         sizes = [f"in groups of {size}" if size else "per channel" for size in self.groups or ()]
@@ -57,7 +62,8 @@ class Weights(Section, frozen=True, kw_only=True):
         tuple[WeightRule, ...],
         doc(
             "Legal quantised weights. Each has an `encoding` such as int4, or `*` for all, and may limit "
-            "`groups` (0 is per channel), `zero` (none, point, offset) and `activations` (float, int8, int16)."
+            "`groups` (0 is per channel), `zero` (none, point, offset) and `activations` "
+            "(float, int8 and int16 unless it lists others, such as fp8, or `*`)."
         ),
     ] = ()
     unpack_engine: Annotated[Unit, doc("The engine that widens 4-bit codes.")] = "matrix"
@@ -66,7 +72,7 @@ class Weights(Section, frozen=True, kw_only=True):
     scales_per_cycle: Annotated[Rate, doc("Sums that it scales in a cycle.")] = UNLIMITED
 
     def allows(self, format: Format, activations: str) -> bool:
-        """Whether such weights are legal beside "float", "int8" or "int16" activations."""
+        """Whether such weights are legal beside activations that are "float", "int16" or of an encoding."""
         return any(rule.allows(format, activations) for rule in self.formats)
 
 
@@ -273,8 +279,8 @@ class Target(Section, frozen=True, kw_only=True):
             wanted = str(x.dtype)
         elif not x.quantised:
             return "i16" if x.element.bits > 8 else "i8"
-        elif x.format.encoding.compute == w.format.encoding.compute == "i8":
-            return "i8"
+        elif x.format.encoding.compute == w.format.encoding.compute:
+            return x.format.encoding.compute
         else:
             wanted = "f16"
         return cast(Operand, wanted if self.types.has(wanted) else str(self.types.float_type or wanted))

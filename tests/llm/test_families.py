@@ -45,6 +45,7 @@ def test_family_agrees_with_a_plain_forward_pass(case, tmp_path):
         {"weights": "int4:g32", "activations": "int8"},
         {"weights": "int4:g16:asym", "kv_cache": "fp16"},
         {"weights": "int8", "activations": "int8", "kv_cache": "int8"},
+        {"weights": "mxfp4", "activations": "mxfp8", "kv_cache": "int4:g8"},
         {"amp": "bf16", "set": {"policy.key_block": 8}},
         {"target": "intel-npu3720", "weights": "int4:g32:ipex"},
     ],
@@ -58,7 +59,9 @@ def test_decoding_gives_the_bits_of_a_prefill(options, tiny):
     np.testing.assert_array_equal(llm.session(len(TOKENS)).feed(TOKENS), whole[-1:])
 
 
-@pytest.mark.parametrize(("kv_cache", "bits"), [("fp16", 11), ("bf16", 8), ("int8", 7)])
+@pytest.mark.parametrize(
+    ("kv_cache", "bits"), [("fp16", 11), ("bf16", 8), ("int8", 7), ("fp8", 5), ("int4", 3)]
+)
 def test_a_narrow_cache_loses_about_its_precision(kv_cache, bits, tiny):
     folder, config, weights = tiny
     expected = forward(config, weights, TOKENS)

@@ -86,7 +86,7 @@ def test_a_reply_stops_where_the_context_ends(tiny, greedy):
         ({}, {"prompt": "hello"}, "no tokenizer"),
         ({}, {"max_new_tokens": 0}, "max_new_tokens"),
         ({}, {"top_k": 5}, "temperature"),
-        ({"kv_cache": "int4"}, {}, "KV cache"),
+        ({"kv_cache": "nf4"}, {}, "KV cache"),
     ],
 )
 def test_bad_requests_are_refused(options, request_, named, tiny):

@@ -56,6 +56,9 @@ def results():
         q, (k, v) = draw(rng, (1, 3, 31, 40)), (draw(rng, (1, 1, 83, 40), cache) for _ in "kv")
         yield f"attention {cache}", run("attention", q, k, v, scale=0.2, causal=True, key_block=50)
     yield "quantize", run("quantize", draw(rng, (3, 75), "f16"), format=activation_format(20)).dequantise()
+    for name in ("int4", "fp8", "mxfp4"):
+        format = activation_format(20, ENCODINGS[name])
+        yield f"quantize {name}", run("quantize", draw(rng, (3, 75)), format=format).dequantise()
     table = draw(rng, (70, 75), Format(INT4, group=20))
     yield "dequantize", run("dequantize", table)
     yield "gather", run("gather", table, np.array([69, 3]), constant=(0,))

@@ -46,7 +46,7 @@ def test_schemes_by_pattern(schemes, expected):
             "'lm_haed' matches no layer with weights; the names are like lm_head",
         ),
         ({"weights": "int7"}, "not a weight format"),
-        ({"activations": "int4"}, "write int8, int8:static or int16:static"),
+        ({"activations": "nf4"}, "write int8, .* int8:static or int16:static"),
         ({"weights": "int4", "passes": []}, "--weights takes effect in the pass 'quantise'"),
     ],
 )

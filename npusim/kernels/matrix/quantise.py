@@ -1,14 +1,15 @@
-"""Quantises activations to symmetric int8, and turns quantised rows back into floats."""
+"""Quantises activations, and turns quantised rows back into floats."""
 
 import operator
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from npusim.kernels.codegen.emitter import Emitter, Ptr
 from npusim.kernels.codegen.jit import Kernel, emitted, variants
 from npusim.kernels.codegen.nest import Walk
-from npusim.kernels.codegen.vector import F32, FLOATS, I8, I32, I64, KINDS, U8, U32, Val
+from npusim.kernels.codegen.vector import BF16, F32, FLOATS, I8, I32, I64, KINDS, U8, U16, U32, Val
 from npusim.kernels.matrix.decoders import Decoder, decoder_variants
 from npusim.kernels.matrix.dots import Dot
 from npusim.kernels.matrix.packing import portable_point
@@ -18,14 +19,25 @@ _SINGLE = np.finfo(np.float32)
 _ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in a float's low bits.
 
 
-def _scale(e: Emitter, values: Ptr, length: Val, lanes: int) -> Val:
-    """The largest magnitude over 127, kept finite and normal. Compared as bits, a NaN wins and stays."""
+def _largest(e: Emitter, values: Ptr, length: Val, lanes: int) -> Val:
+    """The bits of the largest magnitude. Compared as bits, a NaN wins and stays."""
     largest = e.var(e.const(0, I32, e.lanes))
     for k in e.range(0, length, lanes):
         sizes = abs((values + k).load(lanes, count=length - k).to(F32)).bitcast(I32)
         largest.set(largest.max(_fitted(sizes, Val.max)))
-    scale = largest.reduce(Val.max).bitcast(F32) / 127
+    return largest.reduce(Val.max)
+
+
+def _scale(e: Emitter, values: Ptr, length: Val, lanes: int, top: Val | int = 127) -> Val:
+    """The largest magnitude over the greatest level, kept finite and normal."""
+    scale = _largest(e, values, length, lanes).bitcast(F32) / top
     return scale.like(float(_SINGLE.max)).min(scale.like(float(_SINGLE.tiny)).max(scale))
+
+
+def _power_scale(largest: Val, top: Val) -> Val:
+    """As `quant.power_scales`. The least, 2**-127, is subnormal."""
+    exponent = (largest >> 23) - (top.bitcast(I32) >> 23) + 127
+    return (largest >> 23).eq(255).select(0x7FC00000, (exponent << 23).max(1 << 22)).bitcast(F32)
 
 
 def _fitted(values: Val, combine: Callable[[Val, Val], Val]) -> Val:
@@ -36,22 +48,62 @@ def _fitted(values: Val, combine: Callable[[Val, Val], Val]) -> Val:
     return values if values.lanes == lanes else _fitted(combine(*values.halves()), combine)
 
 
-def _codes(values: Val, scale: Val) -> Val:
-    steps = (values.to(F32) / scale).max(-127).min(127)
+def _rounded(steps: Val) -> Val:
     return (steps + _ROUNDER).bitcast(I32) - steps.like(_ROUNDER).bitcast(I32)
 
 
-@variants(source=("f32", "f16", "bf16"))
-def quantise_rows(source: str) -> Kernel:
+def _codes(values: Val, scale: Val, top: Val | int = 127) -> Val:
+    return _rounded((values.to(F32) / scale).max(-top).min(top))
+
+
+class Levels(NamedTuple):
+    """What `quantise_rows` is told of an encoding."""
+
+    top: Val  # the greatest level, as the bits of a float32
+    bits: Val
+    mantissa: Val  # a float's bits of mantissa
+    least: Val  # the exponent of its least normal number, as float32 writes it
+
+    def float_codes(self, values: Val, scale: Val) -> Val:
+        steps, top = values.to(F32) / scale, self.top.to(I32).bitcast(F32)
+        size, mantissa, least = abs(steps).min(top), self.mantissa.to(I32), self.least.to(I32)
+        # Counted in units of its own last place, a number rounds like an integer. A carry raises the exponent.
+        exponent = (size.bitcast(I32) >> 23).max(least)
+        units = _rounded(size * (mantissa + 254 - exponent << 23).bitcast(F32))
+        signs = (steps.bitcast(U32) >> 31).bitcast(I32)
+        return (exponent - least << mantissa) + units | signs << self.bits.to(I32) - 1
+
+
+@variants(
+    lambda source, slot, kind: source == "f32" or (slot, kind) == (8, "integer"),
+    source=("f32", "f16", "bf16"),
+    slot=(4, 8),
+    kind=("integer", "float", "mx"),
+)
+def quantise_rows(source: str, slot: int, kind: str) -> Kernel:
+    """Only bytes of integers, the usual case, come straight from a half type."""
+
     @emitted
-    def quantise(e: Emitter, rows: Walk, depth: Val, size: Val) -> None:
+    def quantise(e: Emitter, rows: Walk, depth: Val, size: Val, levels: Levels) -> None:
+        top = levels.top.to(I32).bitcast(F32)
         for x, codes, scales in rows.each(e, 3):
             for group, first, length in each_group(e, depth, size):
-                values, target = e.pointer(x, KINDS[source]) + first, e.pointer(codes, I8) + first
-                scale = e.pointer(scales, F32)[group] = _scale(e, values, length, e.lanes)
+                values = e.pointer(x, KINDS[source]) + first
+                if kind == "mx":
+                    scale = _power_scale(_largest(e, values, length, e.lanes), top)
+                    e.pointer(scales, BF16)[group] = scale.to(BF16)
+                else:
+                    scale = e.pointer(scales, F32)[group] = _scale(e, values, length, e.lanes, top)
                 for k in e.range(0, length, e.lanes):
                     part = (values + k).load(e.lanes, count=length - k)
-                    (target + k).store(_codes(part, scale).to(I8), count=length - k)
+                    octets = (
+                        _codes(part, scale, top) if kind == "integer" else levels.float_codes(part, scale)
+                    ).to(U8)
+                    if slot == 4:
+                        pairs = octets.bitcast(U16)
+                        octets = (pairs & 0x0F | pairs >> 4 & 0xF0).to(U8)
+                    target = e.pointer(codes, U8) + (first + k) * slot // 8
+                    target.store(octets, count=((length - k) * slot).ceil_div(8))
 
     return quantise
 

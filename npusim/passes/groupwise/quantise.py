@@ -7,20 +7,21 @@ from npusim.ir import I8, Builder, Graph, Op, Value, definition
 from npusim.ir.rewrite import Match, Pattern, either, op, rule
 from npusim.ir.traits import index_operands, is_matrix, is_product
 from npusim.ops.experts import LINEARS
-from npusim.ops.matmul import activation_format
+from npusim.ops.matmul import activation_format, run_time_encoding
 from npusim.passes.base import Context, Pass
 from npusim.passes.fusion.regions import open_regions
 from npusim.passes.integer.weights import BY_CHANNEL, channel_codes, has_weights, is_float_product
 from npusim.passes.layers import schemes_by_layer
 from npusim.passes.precision.tied import keep_tied, tie_embedding
 from npusim.quant import Scheme
+from npusim.quant.encodings import INT8, Encoding
 
 
 @dataclass(frozen=True)
 class _Plan:
     note: Callable[[str, Op], None]
     schemes: Mapping[str, Scheme | None]  # by the name of the layer
-    activations: bool
+    activations: Encoding | None
 
 
 def is_linear(op: Op) -> bool:
@@ -75,7 +76,7 @@ def quantise_weights(b: Builder, m: Match) -> Value:
     rows = w.recipe.dequantise() if w.type.quantised else w.recipe
     rows = rows if m.root.attrs.get("transpose_b", True) else rows.transpose((1, 0))
     if "codes" in m:
-        x = b.quantize(x, format=activation_format(scheme.format.group))
+        x = b.quantize(x, format=activation_format(scheme.format.group, m["codes"].type.format.encoding))
     return _product(b, m.root, x, b.constant(rows.quantise(scheme), w.name))
 
 
@@ -85,9 +86,10 @@ def _takes_floats(op: Op) -> bool:
 
 @rule(_linear("x").where(_takes_floats))
 def quantise_activations(b: Builder, m: Match) -> Value:
-    """The input of a quantised layer becomes int8, in the groups of the weights."""
-    m.context.note("activations are quantised to int8 at run time", m.root)
-    return _product(b, m.root, b.quantize(m["x"], format=activation_format(m["w"].type.format.group)), m["w"])
+    """The input of a quantised layer takes the chosen encoding, in the groups of the weights or those of MX."""
+    format = activation_format(m["w"].type.format.group, m.context.activations)
+    m.context.note(f"activations are quantised to {format.encoding.name} at run time", m.root)
+    return _product(b, m.root, b.quantize(m["x"], format=format), m["w"])
 
 
 def _has_filters(op: Op) -> bool:
@@ -110,7 +112,9 @@ def quantise_filters(b: Builder, m: Match) -> Value:
     (x, w), attrs, scheme = m.root.operands, m.root.attrs, m.context.schemes[m.root.name]
     m.context.note(f"{w.dtype} weights are quantised to {scheme}", m.root)
     codes, scale, *zero = channel_codes(b, m.root, scheme)
-    if not m.context.activations:
+    if m.context.activations != INT8:
+        if m.context.activations:
+            m.context.note("convolutions keep their activations: they take only int8", m.root)
         return b.emit("conv", (x, b.convert(b.dequantize_linear(codes, scale, *zero), w.dtype)), attrs).result
     m.context.note("activations are quantised to int8 at run time", m.root)
     pixels, step, point = b.emit("dynamic_quantize_linear", [x], {"to": I8}).results
@@ -125,12 +129,16 @@ def _quantise(graph: Graph, context: Context) -> Graph:
         return graph
     graph = open_regions(graph, context, is_float_product)
     layers = [op for op in graph.ops if is_linear(op) or _has_filters(op)]
-    plan = _Plan(context.note, schemes_by_layer(layers, context, spared=routers(graph)), bool(activations))
-    rules = [quantise_weights, quantise_filters, *[quantise_activations] * plan.activations]
+    plan = _Plan(
+        context.note,
+        schemes_by_layer(layers, context, spared=routers(graph)),
+        run_time_encoding(str(activations).strip().lower()),
+    )
+    rules = [quantise_weights, quantise_filters, *[quantise_activations] * bool(plan.activations)]
     graph = keep_tied(context.rewrite(graph, rules, plan, share=True), context)
     packed = any(is_linear(op) and op.operands[1].type.quantised for op in graph.ops)
     if not (packed or context.stats.counts[quantise_filters.name]):
-        missing = "no layer takes this format" if weights else "int8 activations need --weights"
+        missing = "no layer takes this format" if weights else f"{activations} activations need --weights"
         context.note(f"nothing is quantised: {missing}")
     return graph
 

@@ -70,7 +70,7 @@ def _partial_sums(b: Builder, m: Match, start: int, count: int, width: int) -> V
     w, x = m["w"], stacked(b, m["x"], -1, start, count, width)
     assert w.recipe is not None
     if "codes" in m:
-        x = b.quantize(x, format=activation_format(None))
+        x = b.quantize(x, format=activation_format(None, m["codes"].type.format.encoding))
     weights = b.constant(Slices(w.recipe, range(start, start + count * width, width), width), w.name)
     to = F32 if m.context.target.types.has(F32) else m.root.result.dtype
     if to is not F32:

@@ -11,6 +11,8 @@ from npusim.target import Target
 
 
 def _activations(x: Value) -> str:
+    if x.type.quantised:
+        return x.type.format.encoding.name
     return "float" if x.type.is_float else f"int{max(8, x.type.element.bits)}"
 
 

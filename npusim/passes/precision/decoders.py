@@ -3,17 +3,16 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from npusim.errors import suggest
+from npusim.errors import NpusimError
 from npusim.ir import BF16, F16, F32, DType, Graph, require
 from npusim.ir.decoders import DecoderGraph
-from npusim.ops.matmul import activation_format
+from npusim.ops.matmul import activation_format, run_time_encoding
 from npusim.passes.options import Options
 from npusim.quant import Format
 from npusim.target import Target
 from npusim.target.stacks import for_decoders
 
 _FLOATS = {"fp32": F32, "fp16": F16, "bf16": BF16}
-_CACHES: dict[str, DType | Format] = {**_FLOATS, "int8": activation_format(None)}
 
 
 class DecoderTypes(NamedTuple):
@@ -30,11 +29,22 @@ def decoder_types(target: Target, options: Options) -> DecoderTypes:
     compute = _FLOATS.get(str(amp).partition(":")[0].strip().lower(), F32)
     if not target.types.has(compute):
         compute = target.types.float_type or F32
-    if kv_cache is not None:
-        require(
-            kv_cache in _CACHES, f"'{kv_cache}' is not a type for the KV cache; {suggest(kv_cache, _CACHES)}"
+    return DecoderTypes(
+        None if amp == "fp32" else amp, compute, compute if kv_cache is None else _cache(kv_cache)
+    )
+
+
+def _cache(text: str) -> DType | Format:
+    """A quantised cache has a scale for each head and token, or for each group within them."""
+    if text in _FLOATS:
+        return _FLOATS[text]
+    name, _, group = str(text).partition(":g")
+    row = run_time_encoding(name)
+    if row is None or (group and (row.scales or not group.isdecimal())):
+        raise NpusimError(
+            f"'{text}' is not a type for the KV cache; write fp32, fp16, bf16, int8, fp8, int4 or int4:g32"
         )
-    return DecoderTypes(None if amp == "fp32" else amp, compute, _CACHES[kv_cache] if kv_cache else compute)
+    return activation_format(int(group) if group else None, row)
 
 
 def with_decoder_types(graph: Graph, target: Target, options: Options) -> tuple[Graph, Options]:

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import ml_dtypes
+import numpy as np
+
 from npusim.ir import F32, U8, Op, Value
 from npusim.kernels.codegen.jit import Kernel
 from npusim.kernels.matrix import quantise
@@ -29,9 +32,19 @@ def quantize(plan: Plan, op: Op) -> None:
     for product in products:
         packed_rows(plan, result, weight_layout(product.operands[1]), x)
     if len(products) < len(users) or plan.is_output(result):
-        depth, (codes, scales) = x.shape[-1], plan.output_parts(result)
-        size = result.type.format.group_size(depth)
-        _over_rows(plan, quantise.quantise_rows(x.dtype.value), [x, codes, scales], depth=depth, size=size)
+        format, depth = result.type.format, x.shape[-1]
+        row = format.encoding
+        kind = "integer" if row.affine else "mx" if row.scales else "float"
+        x = x if (row.slot, kind) == (8, "integer") else plan.rows(op.operands[0], F32)
+        info = ml_dtypes.finfo(row.dtype or np.float32)
+        levels = (
+            int(np.float32(format.level_range[1]).view(np.int32)),
+            row.bits,
+            info.nmant,
+            info.minexp + 127,
+        )
+        kernel, views = quantise.quantise_rows(x.dtype.value, row.slot, kind), [x, *plan.output_parts(result)]
+        _over_rows(plan, kernel, views, depth=depth, size=format.group_size(depth), levels=levels)
 
 
 def packed_rows(plan: Plan, value: Value, layout: CodeLayout, floats: View | None = None) -> View:
