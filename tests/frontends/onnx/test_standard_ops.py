@@ -55,6 +55,12 @@ def test_conv_transpose(shape, group, extra, fed):
     assert_like_runtime("ConvTranspose", operands, fed=fed, group=group, **window)
 
 
+@pytest.mark.parametrize("node", [{"strides": [2]}, {"strides": [4]}, {"dilations": [2]}])
+def test_conv_transpose_of_inf(node):
+    operands = np.float32([[[1, np.inf, 1, 1]]]), np.float32([[[1, 2, 3]]])
+    assert_like_runtime("ConvTranspose", operands, **node)
+
+
 @pytest.mark.parametrize("size", [7, 8, 9, 10])
 @pytest.mark.parametrize("opset", [10, 11])
 def test_conv_transpose_to_a_stated_shape(size, opset):
