@@ -12,7 +12,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 from huggingface_hub import hf_hub_download
+
+from npusim import Builder
 
 VARY = (
     "--vary=scratchpad.bytes=256KiB..4MiB:x2",
@@ -58,6 +61,32 @@ def cluster(minilm: list[str], folder: Path) -> None:
     print(f"on a cluster that loses a worker: {seconds:.1f} s, and {'the same' if same else 'ANOTHER'} file")
 
 
+def search(minilm: list[str], folder: Path) -> None:
+    """Lists 5,000 designs of a feed-forward block, and then searches them for three goals."""
+    from npusim.explore import sweep
+
+    vary = {
+        "cores": "1..8",
+        "matrix.rows": "8..128:x2",
+        "matrix.columns": "8..128:x2",
+        "scratchpad.bytes": "64KiB..1MiB:x2",
+        "dram.bytes_per_second": "8GB..128GB:x2",
+    }
+    b = Builder()
+    x = b.input("x", (256, 512), "f16")
+    for shape in ((512, 2048), (2048, 512)):
+        x = b.gelu(b.matmul(x, b.constant(np.zeros(shape, np.float16))))
+    graph = b.build({"y": x})
+    rows = [row for row in sweep(graph, vary).rows if row.runs]
+    for seed, share in enumerate((0.05, 0.25, 0.6)):
+        limit = sorted(row["seconds"] for row in rows)[int(share * len(rows))]
+        least = min(row["area_mm2"] for row in rows if row["seconds"] <= limit)
+        found = sweep(graph, vary, goals=[f"seconds<={limit}"], budget=300, seed=seed)
+        print(
+            f"goal 2% in 300: {found.best[0]['area_mm2'] / least - 1:.1%} above the best, in {len(found.rows)}"
+        )
+
+
 def pages(minilm: list[str], folder: Path) -> None:
     from playwright.sync_api import sync_playwright
 
@@ -77,8 +106,8 @@ def pages(minilm: list[str], folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["sweep", "cluster", "pages"])
-    measure = {"sweep": sweep, "cluster": cluster, "pages": pages}[parser.parse_args().what]
+    parser.add_argument("what", choices=["sweep", "cluster", "search", "pages"])
+    measure = {"sweep": sweep, "cluster": cluster, "search": search, "pages": pages}[parser.parse_args().what]
     minilm = [hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), "--shape", "sequence_length=128"]
     with tempfile.TemporaryDirectory() as folder:
         measure(minilm, Path(folder))

@@ -1,21 +1,22 @@
-"""`npusim sweep`: one model on many designs."""
+"""`npusim sweep`: models on many designs."""
 
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 from npusim.cli.console import console, fail, print_json, progress_bar
 from npusim.cli.estimate import Request
-from npusim.cli.options import Html, Json, Model, ModelOptions, Texts, with_model_options
+from npusim.cli.options import Html, Json, ModelOptions, Texts, with_model_options
 from npusim.cli.pairs import pairs
+from npusim.errors import NpusimError, suggest
 from npusim.files import check_unnamed, reserve, write_text
 
 
 @with_model_options(without=["calibration"])
 def sweep(
-    model: Model,
+    models: Annotated[list[str], Argument(metavar="MODEL...", help="Files, checkpoints or short names.")],
     vary: Annotated[
         list[str],
         Option(
@@ -31,12 +32,24 @@ def sweep(
     ] = None,
     restart: Annotated[bool, Option("--restart", help="Replace the file instead of resuming it.")] = False,
     goal: Annotated[
-        Texts, Option(metavar="'COLUMN>=N'", help="Show the smallest designs that reach this, or <= it.")
+        Texts,
+        Option(metavar="'[MODEL:]COLUMN<=N'", help="What the best design must reach, as in seconds<=2ms."),
     ] = None,
     minimise: Annotated[
-        Texts, Option(metavar="COLUMN", help="An objective of the front. Default: time against resources.")
+        Texts, Option(metavar="COLUMN", help="An objective of the front. Default: time, area and energy.")
     ] = None,
     maximise: Annotated[Texts, Option(metavar="COLUMN", help="An objective of which more is better.")] = None,
+    own: Annotated[
+        Texts,
+        Option(
+            "--for", metavar="MODEL:KEY=VALUE", help="One model's own weights, activations, shape or request."
+        ),
+    ] = None,
+    budget: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Search for the best design, and estimate at most this many."),
+    ] = None,
+    seed: Annotated[int, Option(min=0, metavar="N", help="The seed of that search.")] = 0,
     jobs: Annotated[
         int | None, Option(min=1, metavar="N", help="Local processes. Default: all available cores.")
     ] = None,
@@ -47,11 +60,11 @@ def sweep(
     html: Html = None,
     json: Json = False,
 ) -> None:
-    """Estimate a model on every combination of some values.
+    """Estimate models on every combination of some values, or search among them.
 
-    A KEY is any key of a target (see `npusim targets --keys`), or target, weights, activations, amp or
-    shape.NAME; for a checkpoint also prompt_tokens, new_tokens, batch, max_prompt, max_context or kv_cache.
-    It exits with 1 if no design runs, or none meets the goal.
+    A KEY is any key of a target (see `npusim targets --keys`), or target, weights, weights:LAYER,
+    activations, amp or shape.NAME; for a checkpoint also prompt_tokens, new_tokens, batch, max_prompt,
+    max_context or kv_cache. It exits with 1 if no design runs, or none meets the goal.
     """
     from npusim import explore
     from npusim.cli.arrays import read_constants
@@ -71,12 +84,14 @@ def sweep(
     reserve(output, html, plot)
     with progress_bar("Sweeping") as progress:
         result = explore.sweep(
-            model,
+            _with_own_values(models, own),
             axes,
             output,
             goals=goal or (),
             minimise=minimise or (),
             maximise=maximise or (),
+            budget=budget,
+            seed=seed,
             restart=restart,
             jobs=jobs,
             scheduler=scheduler,
@@ -93,12 +108,25 @@ def sweep(
     if json:
         print_json(result.to_dict())
     else:
-        print_sweep(result, console(), f"{model}: every design is in {output}")
+        print_sweep(result, console(), f"{' and '.join(models)}: every design is in {output}")
     if html:
-        write_text(html, sweep_page(result, Path(model).name))
+        write_text(html, sweep_page(result, " and ".join(result.suite.setups)))
     if plot and any(row.runs for row in result.rows):
         save_plot(result, plot)
     if result.failure:
         if json:
             fail(result.failure, "failed")
         raise Exit(1)
+
+
+def _with_own_values(models: list[str], texts: Texts) -> dict[str, dict[str, str]]:
+    from npusim.explore.suite import label
+
+    values: dict[str, dict[str, str]] = {model: {} for model in models}
+    names = {name: model for model in models for name in (model, label(model))}
+    for text in texts or ():
+        name = max((name for name in names if text.startswith(f"{name}:")), key=len, default=None)
+        if name is None:
+            raise NpusimError(f"--for {text}: it names no model; {suggest(text.partition(':')[0], names)}")
+        values[names[name]].update(pairs([text[len(name) + 1 :]], "--for", f"{name}:weights=int4"))
+    return values

@@ -1,15 +1,14 @@
 """How much each swept key matters, and why one does not."""
 
 from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from npusim.explore.pareto import numeric_keys
+from npusim.explore.pareto import lines_along, numeric_keys
 from npusim.explore.reasons import why_idle
 from npusim.explore.rows import Row
-from npusim.explore.setup import Setup
-from npusim.explore.space import Axes, spelled
+from npusim.explore.space import MODEL, Axes
+from npusim.explore.suite import Suite
 
 FLAT = 1.01  # a ratio of times up to this is no gain
 
@@ -30,16 +29,26 @@ class Effect:
     """Why it is idle, or flat."""
 
 
-def effects(axes: Axes, rows: Sequence[Row], setup: Setup) -> list[Effect]:
+def effects(axes: Axes, rows: Sequence[Row], suite: Suite) -> list[Effect]:
     """The effect of each key that has several values."""
     if not any(row.runs for row in rows):
         return []
-    return [_effect(key, axes, rows, setup) for key, values in axes.items() if len(values) > 1]
+    return [
+        _effect(key, axes, rows, suite) for key, values in axes.items() if len(values) > 1 and key != MODEL
+    ]
 
 
-def _effect(key: str, axes: Axes, rows: Sequence[Row], setup: Setup) -> Effect:
-    speeds = ("tokens_per_second", "first_token_seconds") if setup.checkpoint else ("seconds",)
-    lines = _lines(key, rows)
+def speed_columns(suite: Suite) -> list[str]:
+    each = (
+        ("tokens_per_second", "first_token_seconds") if x.checkpoint else ["seconds"]
+        for x in suite.setups.values()
+    )
+    return list(dict.fromkeys(column for columns in each for column in columns))
+
+
+def _effect(key: str, axes: Axes, rows: Sequence[Row], suite: Suite) -> Effect:
+    speeds = speed_columns(suite)
+    lines = lines_along(key, rows)
     ratios = {column: _spread(lines, column) for column in speeds}
 
     def within(some: _Lines, limit: float) -> bool:
@@ -50,19 +59,12 @@ def _effect(key: str, axes: Axes, rows: Sequence[Row], setup: Setup) -> Effect:
         return [[row for row in line if row[key] >= value] for line in lines]
 
     if within(lines, 1):
-        return Effect(key, ratios, True, reason=why_idle(key, lines, setup))
+        return Effect(key, ratios, True, reason=why_idle(key, lines, suite))
     starts = sorted(axes[key])[:-1] if key in numeric_keys(axes) else []
     first = bisect_left(starts, True, key=lambda value: within(tails(value), FLAT))
     if first < len(starts) and any(row.runs and row[key] >= starts[first] for row in rows):
-        return Effect(key, ratios, False, starts[first], why_idle(key, tails(starts[first]), setup))
+        return Effect(key, ratios, False, starts[first], why_idle(key, tails(starts[first]), suite))
     return Effect(key, ratios, False)
-
-
-def _lines(key: str, rows: Sequence[Row]) -> _Lines:
-    lines = defaultdict(list)
-    for row in rows:
-        lines[tuple(spelled(value) for other, value in row.design.items() if other != key)].append(row)
-    return list(lines.values())
 
 
 def _spread(lines: _Lines, column: str) -> float:

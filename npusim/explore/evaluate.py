@@ -10,6 +10,7 @@ from npusim.errors import NpusimError
 from npusim.explore.rows import Figures, Status
 from npusim.explore.setup import LOAD_OPTIONS, Setup, digest
 from npusim.explore.space import Design, is_target_key, spelled
+from npusim.explore.suite import Suite
 from npusim.frontends import load
 from npusim.frontends.checkpoint import Checkpoint, Step, open_checkpoint
 from npusim.ir import Graph
@@ -43,12 +44,13 @@ def lowering_key(setup: Setup, design: Design) -> str:
     return digest({key: spelled(value) for key, value in design.items() if key not in ignored})
 
 
-def evaluate(setup: Setup, batch: Mapping[int, Design]) -> dict[int, Figures]:
-    _check_once(setup)
+def evaluate(suite: Suite, batch: Mapping[int, Design]) -> dict[int, Figures]:
+    for setup in suite.setups.values():
+        _check_once(setup)
     outcomes = {}
     for index, design in batch.items():
         try:
-            outcomes[index] = _outcome(*estimate(setup, design))
+            outcomes[index] = _outcome(*estimate(suite[design], design))
         except NpusimError as error:
             outcomes[index] = Figures(status="illegal", reason=" ".join(str(error).split()))
     return outcomes
@@ -132,6 +134,8 @@ def _outcome(reports: Sequence[Report], request: llm.Estimate | None) -> Figures
         first_token_seconds=request.prefill.seconds if request else None,
         joules_per_token=last.joules / tokens if tokens and last.joules is not None else None,
         joules=None if last.joules is None else total("joules"),
+        area_mm2=last.area_mm2,
+        watts=max((report.watts for report in reports if report.watts), default=None),
         bound=next((bound for bound, _ in cycles_by_bound(last.ops)), None),
         peak_scratchpad_bytes=peak("scratchpad"),
         peak_dram_bytes=peak("dram"),
@@ -144,18 +148,18 @@ def _outcome(reports: Sequence[Report], request: llm.Estimate | None) -> Figures
 _check_once = lru_cache(maxsize=16)(Setup.check_unchanged)
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=16)
 def _lowerings(setup: Setup, key: str) -> dict[Step | None, Lowered]:
     return {}
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=8)
 def _graph(setup: Setup, shapes: str) -> Graph:
     options = {name: value for name, value in setup.options.items() if name in LOAD_OPTIONS}
     with load_plugins(setup.options["plugin"]).scope():
         return from_text(setup.model) if setup.inline else load(setup.model, json.loads(shapes), **options)
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=8)
 def _checkpoint(setup: Setup) -> Checkpoint:
     return open_checkpoint(setup.model, weights=False)

@@ -1,17 +1,16 @@
 """Which designs are worth building."""
 
-import operator
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 
-from npusim.errors import NpusimError, suggest
+from npusim.explore.goals import Goal
 from npusim.explore.rows import Row
-from npusim.explore.space import Axes, is_number, is_target_key
-from npusim.target import parse_value
+from npusim.explore.space import MODEL, Axes, chip_key, is_number, is_target_key, key_of
+from npusim.explore.suite import Suite
 
 Objectives = Mapping[str, int]
 """Columns, with 1 where less is better and -1 where more is."""
@@ -22,36 +21,11 @@ _MORE_COSTS = re.compile(
 )
 _RATES = "matrix.rate."
 _LESS_COSTS = re.compile(r".*_cycles|vector\.cycles\..*|energy\..*")
-_GOAL = re.compile(r"(?P<column>[\w.]+)(?P<relation>[<>]=?)(?P<limit>.+)")
-_RELATIONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-
-
-@dataclass(frozen=True)
-class Goal:
-    column: str
-    relation: str
-    limit: float
-
-    def __str__(self) -> str:
-        return f"{self.column} {self.relation} {self.limit:g}"
-
-    def met_by(self, row: Row) -> bool:
-        return row[self.column] is not None and _RELATIONS[self.relation](row[self.column], self.limit)
-
-
-def parse_goal(text: str, columns: Sequence[str]) -> Goal:
-    parts = _GOAL.fullmatch(text.replace(" ", ""))
-    if not parts or not is_number(limit := parse_value(parts["limit"])):
-        raise NpusimError(f"--goal {text}: expected a column and a limit, in quotes, as in 'seconds<=0.01'")
-    return Goal(checked_column(parts["column"], columns, "--goal"), parts["relation"], limit)
-
-
-def checked_column(name: str, columns: Sequence[str], option: str) -> str:
-    if name not in columns:
-        raise NpusimError(
-            f"{option}: '{name}' is no column of numbers in this sweep; {suggest(name, columns)}"
-        )
-    return name
+# What the estimate of area counts, or like the clock pays for in energy.
+_PRICED = re.compile(
+    r"cores|clock_hz|(scratchpad|accumulator|shared)\.bytes|matrix\.(rows|columns|arrays|rate\..*)"
+    r"|vector\.bytes_per_cycle|energy\..*"
+)
 
 
 def numeric_keys(axes: Axes) -> list[str]:
@@ -65,28 +39,65 @@ def resources(axes: Axes) -> dict[str, int]:
     return more | {key: -1 for key in keys if _LESS_COSTS.fullmatch(key)}
 
 
+def default_objectives(
+    suite: Suite, axes: Axes, rows: Sequence[Row], goals: Sequence[Goal]
+) -> dict[str, int]:
+    """Speed against area and energy, whatever a goal names, and the swept resources that neither accounts for."""
+    speeds = {
+        ("tokens_per_second", -1) if x.checkpoint else ("seconds", 1): None for x in suite.setups.values()
+    }
+    prices = {name: 1 for name in ("area_mm2", "joules") if any(row[name] for row in rows)}
+    unpriced = {
+        key: sign
+        for key, sign in resources(axes).items()
+        if "area_mm2" not in prices or not (_PRICED.fullmatch(key) or _moves_area(key, rows))
+    }
+    return dict(list(speeds)) | prices | unpriced | {goal.column: goal.sign for goal in goals}
+
+
+def _moves_area(key: str, rows: Sequence[Row]) -> bool:
+    return any(len({row["area_mm2"] for row in line} - {None}) > 1 for line in lines_along(key, rows))
+
+
+def lines_along(key: str, rows: Iterable[Row]) -> list[list[Row]]:
+    """Rows in groups that differ in one key alone."""
+    lines = defaultdict(list)
+    for row in rows:
+        lines[key_of({other: value for other, value in row.design.items() if other != key})].append(row)
+    return list(lines.values())
+
+
+def by_chip(rows: Iterable[Row]) -> dict[tuple[str, ...], list[Row]]:
+    """The rows of each design: one for each model."""
+    return {chip_key(line[0].design): line for line in lines_along(MODEL, rows)}
+
+
 def job_keys(keys: Iterable[str], objectives: Objectives) -> list[str]:
     """The keys whose values do not compete with each other."""
-    return [key for key in keys if not is_target_key(key) and key not in objectives]
+    return [key for key in keys if not is_target_key(key) and key not in (*objectives, MODEL)]
 
 
-def front(rows: Sequence[Row], objectives: Objectives, among: Iterable[int]) -> list[int]:
-    """Of some rows, those that no other equals in every objective and beats in one.
+def front(rows: Sequence[Row], objectives: Objectives) -> list[Row]:
+    """The rows of the designs that no other equals in every objective and beats in one, over all models.
 
-    Only rows that do the same job compete: an int4 model is not a better int8 model, nor is a
+    Only designs that do the same job compete: an int4 model is not a better int8 model, nor is a
     short prompt a faster long one, nor an op left to the host a free one.
     """
     rivals = defaultdict(list)
-    for index in among:
-        row = rows[index]
-        job = [row[key] for key in job_keys(row.design, objectives)]
-        if all(row[column] is not None for column in objectives):
-            rivals[repr(job), row.outcome.host_ops].append(index)
-    kept = []
-    for group in rivals.values():
-        costs = [[sign * rows[index][column] for column, sign in objectives.items()] for index in group]
-        kept += [group[position] for position in undominated(costs)]
-    return sorted(kept)
+    for key, group in by_chip(rows).items():
+        values = [row[column] and sign * row[column] for row in group for column, sign in objectives.items()]
+        costs = [value for value in values if value is not None]
+        if all(row.runs for row in group) and (costs or not objectives):
+            job = [group[0][name] for name in job_keys(group[0].design, objectives)]
+            kind = [row.outcome.host_ops for row in group], [value is None for value in values]
+            rivals[repr((job, kind))].append((key, costs))
+    kept = {group[at][0] for group in rivals.values() for at in undominated([costs for _, costs in group])}
+    return [row for row in rows if chip_key(row.design) in kept]
+
+
+def marked(rows: Sequence[Row], objectives: Objectives) -> list[Row]:
+    chosen = set(map(id, front(rows, objectives)))
+    return [replace(row, pareto=id(row) in chosen) for row in rows]
 
 
 def undominated(costs: Sequence[Sequence[float]]) -> list[int]:

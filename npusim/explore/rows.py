@@ -21,6 +21,9 @@ class Figures(msgspec.Struct, frozen=True, kw_only=True):
     bound: str | None = None
     """What limits the most cycles; for a checkpoint, those of decoding."""
     joules: float | None = None
+    area_mm2: float | None = None
+    watts: float | None = None
+    """The mean; for a checkpoint, that of the phase that draws more."""
     macs: int | None = None
     dram_bytes: int | None = None
     weight_bytes: int | None = None

@@ -1,142 +1,174 @@
-"""`sweep`: many designs of one model."""
+"""`sweep`: many designs, for one model or several."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
-from dataclasses import dataclass
-from functools import cached_property, partial
+from contextlib import ExitStack
+from functools import cache, partial
+from math import inf
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from npusim.display import Displayed
-from npusim.explore.effects import Effect, effects
+from npusim.errors import NpusimError
 from npusim.explore.evaluate import check_lowers, evaluate, lowering_key
-from npusim.explore.pareto import Goal, checked_column, front, numeric_keys, parse_goal, resources
-from npusim.explore.rows import Figures, Row, figure_columns, outcome_columns
-from npusim.explore.setup import Setup
-from npusim.explore.space import Axes, Design, designs, read_axes
-from npusim.explore.store import FORMAT, Store
-from npusim.explore.workers import completed
-from npusim.ir import Graph
+from npusim.explore.goals import Goal, checked_column, parse_goal
+from npusim.explore.pareto import default_objectives, marked, numeric_keys
+from npusim.explore.results import Sweep
+from npusim.explore.rows import Row, figure_columns
+from npusim.explore.search import Score, Search
+from npusim.explore.space import MODEL, Axes, Design, designs, key_of, read_axes
+from npusim.explore.store import Store
+from npusim.explore.suite import Models, Suite
+from npusim.explore.workers import Workers, workers
+from npusim.ir import require
+from npusim.timing.silicon import area
 
 BATCH = 8  # designs in one task: enough to outweigh sending it, and few enough to lose in an interruption
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Sweep(Displayed):
-    """The rows of a sweep, in the order of its values, and what follows from them."""
-
-    setup: Setup
-    axes: Axes
-    rows: Sequence[Row]
-    objectives: Mapping[str, int]
-    """The columns of the Pareto front, with 1 where less is better and -1 where more is."""
-    goals: Sequence[Goal]
-    resumed: int
-    """How many rows were taken from the file."""
-
-    def __repr__(self) -> str:
-        return f"<Sweep of {len(self.rows)} designs over {', '.join(self.axes)}>"
-
-    @property
-    def front(self) -> list[Row]:
-        return [row for row in self.rows if row.pareto]
-
-    def meets_goals(self, row: Row) -> bool:
-        return row.runs and all(goal.met_by(row) for goal in self.goals)
-
-    @property
-    def failure(self) -> str | None:
-        """Why the sweep has no answer, if it has none."""
-        if not any(row.runs for row in self.rows):
-            return "No design can run the model."
-        return None if any(map(self.meets_goals, self.rows)) else "No design meets the goal."
-
-    @cached_property
-    def smallest(self) -> list[Row]:
-        """The designs that meet every goal, when none with less of the swept resources does."""
-        meeting = [index for index, row in enumerate(self.rows) if self.meets_goals(row)]
-        return [self.rows[index] for index in front(self.rows, resources(self.axes), meeting)]
-
-    @cached_property
-    def effects(self) -> list[Effect]:
-        return effects(self.axes, self.rows, self.setup)
-
-    def records(self) -> list[dict[str, Any]]:
-        """The rows as plain dictionaries, such as `pandas.DataFrame` takes."""
-        columns = [*self.axes, "pareto", *outcome_columns(self.setup.checkpoint)]
-        return [{column: row[column] for column in columns} for row in self.rows]
-
-    def to_dict(self) -> dict[str, Any]:
-        """The sweep as `--json` prints it."""
-        return {
-            "format": FORMAT,
-            "objectives": {name: "min" if sign > 0 else "max" for name, sign in self.objectives.items()},
-            "goals": list(map(str, self.goals)),
-            "smallest": [row.design for row in self.smallest] if self.goals else None,
-            "effects": msgspec.to_builtins(self.effects),
-            "rows": self.records(),
-        }
+_SPEEDS = {"seconds": 1, "first_token_seconds": 1, "tokens_per_second": -1}
 
 
 def sweep(
-    model: str | Path | Graph,
+    model: Models,
     vary: Mapping[str, Any],
     output: str | Path | None = None,
     *,
     goals: Sequence[str] = (),
     minimise: Sequence[str] = (),
     maximise: Sequence[str] = (),
+    budget: int | None = None,
+    seed: int = 0,
     restart: bool = False,
     jobs: int | None = None,
     scheduler: str | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
     **options: Any,
 ) -> Sweep:
-    """Estimates a model for every combination of the values in `vary`.
+    """Estimates models for every combination of the values in `vary`, or searches among them within a `budget`.
 
     Rows go to the CSV file `output` as they come, and those that it already holds are kept unless
     `restart` is set. `options` hold for all designs: those of `npusim.compile`, `shapes`, and for a
     checkpoint `prompt_tokens`, `new_tokens`, `batch` and `kv_cache`.
     """
+    require(budget is None or budget > 0, "--budget is a number of designs, from 1")
     axes = read_axes(vary)
-    setup = Setup.of(model, axes, options)
-    columns = numeric_keys(axes) + figure_columns(setup.checkpoint)
-    wanted = [parse_goal(goal, columns) for goal in goals]
-    objectives = {checked_column(name, columns, "--minimise"): 1 for name in minimise}
-    objectives |= {checked_column(name, columns, "--maximise"): -1 for name in maximise}
-    speed = {"tokens_per_second": -1} if setup.checkpoint else {"seconds": 1}
-    objectives = objectives or speed | resources(axes)
-    grid = designs(axes)
+    suite = Suite.of(model, axes, options)
+    columns = {name: numeric_keys(axes) + figure_columns(x.checkpoint) for name, x in suite.setups.items()}
+    every = [column for each in columns.values() for column in each]
+    wanted = [parse_goal(goal, columns) for goal in ([goals] if isinstance(goals, str) else goals)]
+    objectives = {checked_column(name, every, "--minimise"): 1 for name in minimise}
+    objectives |= {checked_column(name, every, "--maximise"): -1 for name in maximise}
+    keys = {MODEL: list(suite.setups), **axes} if len(suite.setups) > 1 else axes
+    store = Store(Path(output), keys, suite.checkpoint, suite.identity) if output else None
 
-    store = Store(Path(output), axes, setup.checkpoint, setup.identity) if output else None
-    outcomes = store.read(grid) if store and not restart else {}
-    resumed = len(outcomes)
-    check_lowers(setup, grid)  # also when all is resumed, since loading tells which files are inputs
-    if batches := _batches(setup, grid, outcomes):
-        if store:
-            store.write((Row(grid[index], outcome) for index, outcome in outcomes.items()), marked=False)
-        progress(resumed, len(grid))
-        with closing(completed(partial(evaluate, setup), batches, jobs, scheduler)) as results:
-            for batch in results:
-                outcomes |= batch
-                if store:
-                    store.append(Row(grid[index], outcome) for index, outcome in batch.items())
-                progress(len(outcomes), len(grid))
+    grid = [row for design in (_ends(axes) if budget else designs(axes)) for row in suite.rows_of(design)]
+    stored = store.designs(keys) if store and budget and not restart else grid
+    found = store.read(stored) if store and not restart else {}
+    for (
+        setup
+    ) in suite.setups.values():  # also when all is resumed, since loading tells which files are inputs
+        check_lowers(setup, [design for design in grid if suite[design] is setup])
+    with ExitStack() as stack:
+        pool = cache(lambda tasks: stack.enter_context(workers(jobs, scheduler, tasks)))
+        total = budget * len(suite.setups) if budget else len(grid)
+        estimator = _Estimator(
+            suite, store, partial(pool, -(-total // BATCH)), lambda done: progress(done, total)
+        )
+        estimator.rows.update({key_of(stored[at]): Row(stored[at], figures) for at, figures in found.items()})
+        if budget:
+            cost = next(iter(objectives.items()), None) or _default_cost(suite, grid[0], wanted)
+            scores = partial(_scores, estimator, wanted, cost)
+            Search(axes, scores, partial(_least_cost, suite, cost), budget, seed).run()
+        else:
+            estimator.estimate(grid)
 
-    rows = [Row(design, outcomes[index]) for index, design in enumerate(grid)]
-    for index in front(rows, objectives, (index for index, row in enumerate(rows) if row.runs)):
-        rows[index] = msgspec.structs.replace(rows[index], pareto=True)
+    places = {key: {value: at for at, value in enumerate(values)} for key, values in keys.items()}
+    order = [*axes, MODEL] if MODEL in keys else list(axes)
+    rows = sorted(estimator.rows.values(), key=lambda row: [places[key][row[key]] for key in order])
+    objectives = objectives or default_objectives(suite, axes, rows, wanted)
+    rows = marked(rows, objectives)
     if store:
         store.write(rows, marked=True)
-    return Sweep(setup, axes, rows, objectives, wanted, resumed)
-
-
-def _batches(setup: Setup, grid: Sequence[Design], done: Mapping[int, Figures]) -> list[dict[int, Design]]:
-    """What is left to do, with designs that may share a lowering next to each other."""
-    left = sorted(
-        (index for index in range(len(grid)) if index not in done),
-        key=lambda index: lowering_key(setup, grid[index]),
+    return Sweep(
+        suite,
+        keys,
+        rows,
+        objectives,
+        wanted,
+        len(found),
+        searched=bool(budget),
+        asked=bool(minimise or maximise),
     )
-    return [{i: grid[i] for i in left[start : start + BATCH]} for start in range(0, len(left), BATCH)]
+
+
+class _Estimator:
+    """Estimates each design once, and adds its row to the file."""
+
+    def __init__(
+        self, suite: Suite, store: Store | None, pool: Callable[[], Workers], progress: Callable[[int], None]
+    ) -> None:
+        self.suite, self._store, self._pool, self._progress = suite, store, pool, progress
+        self.rows: dict[tuple[str, ...], Row] = {}
+        self._started = False
+
+    def estimate(self, wanted: Sequence[Design], batch: int = BATCH) -> list[Row]:
+        # Designs that may share a lowering go next to each other.
+        left = [at for at, design in enumerate(wanted) if key_of(design) not in self.rows]
+        left.sort(key=lambda at: lowering_key(self.suite[wanted[at]], wanted[at]))
+        if left:
+            if self._store and not self._started:
+                self._store.write(self.rows.values(), marked=False)
+            self._started = True
+            self._progress(len(self.rows))
+            tasks = [
+                {at: wanted[at] for at in left[start : start + batch]} for start in range(0, len(left), batch)
+            ]
+            for outcomes in self._pool()(partial(evaluate, self.suite), tasks):
+                self._add([Row(wanted[at], figures) for at, figures in outcomes.items()])
+        return [self.rows[key_of(design)] for design in wanted]
+
+    def _add(self, rows: list[Row]) -> None:
+        self.rows.update({key_of(row.design): row for row in rows})
+        if self._store:
+            self._store.append(rows)
+        self._progress(len(self.rows))
+
+
+def _ends(axes: Axes) -> list[Design]:
+    """A few designs that hold every value between them, to check a space that is not listed."""
+    count = max(map(len, axes.values()))
+    return [{key: values[-1 - at % len(values)] for key, values in axes.items()} for at in range(count)]
+
+
+def _default_cost(suite: Suite, design: Design, goals: Sequence[Goal]) -> tuple[str, int]:
+    """With goals a search looks for the least area, and without for the least time."""
+    if not goals:
+        return "seconds", 1
+    if _area(suite, design) is None:
+        raise NpusimError("the target has no area to minimise; state silicon.node_nm, or give --minimise")
+    return "area_mm2", 1
+
+
+def _area(suite: Suite, design: Design) -> float | None:
+    try:
+        return sum(area(suite[design].target(design)).values()) or None
+    except NpusimError:
+        return 0  # its estimate says what is wrong with it
+
+
+def _least_cost(suite: Suite, cost: tuple[str, int], design: Design) -> float:
+    return (_area(suite, design) or 0) * len(suite.setups) if cost == ("area_mm2", 1) else 0
+
+
+def _scores(
+    estimator: _Estimator, goals: Sequence[Goal], cost: tuple[str, int], chosen: Sequence[Design]
+) -> list[Score]:
+    groups = list(map(estimator.suite.rows_of, chosen))
+    estimator.estimate([design for group in groups for design in group], batch=2)
+    (column, sign), scores = cost, []
+    for rows in map(estimator.estimate, groups):
+        if not all(row.runs for row in rows):
+            scores.append(Score(inf, inf, 0))
+            continue
+        misses = {goal: sum(map(goal.miss, rows)) for goal in goals}
+        too_slow = sum(miss for goal, miss in misses.items() if _SPEEDS.get(goal.column) == goal.sign)
+        total = sum(row[column] or 0 for row in rows)
+        scores.append(Score(sum(misses.values()), total**sign if total else inf, too_slow))
+    return scores

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from npusim.errors import NpusimError
-from npusim.explore.space import SHAPE, TOKEN_KEYS, Axes, Design, is_target_key, spelled
+from npusim.explore.space import LAYER, MODEL, SHAPE, TOKEN_KEYS, Axes, Design, is_target_key, spelled
 from npusim.files import note_input
 from npusim.frontends import model_kind, parse_sizes
 from npusim.frontends.checkpoint import open_checkpoint
@@ -43,13 +43,15 @@ class Setup:
     targets: Mapping[str, Target] = field(compare=False)
     """By the value of the key `target`, or under the empty name when that is not swept."""
     options: Mapping[str, Any] = field(compare=False)
+    values: Design = field(compare=False)
+    """The model's own values of some keys, which come before a design's."""
     fingerprint: str
     """A hash of npusim, the model and the options."""
     nonce: str = field(default_factory=lambda: uuid4().hex)
     """Keeps a worker's caches apart from those of its earlier sweeps."""
 
     @classmethod
-    def of(cls, model: str | Path | Graph, axes: Axes, options: Mapping[str, Any]) -> "Setup":
+    def of(cls, model: str | Path | Graph, axes: Axes, options: Mapping[str, Any], values: Design) -> "Setup":
         inline = isinstance(model, Graph)
         name = to_text(model) if isinstance(model, Graph) else str(model)
         checkpoint = not inline and model_kind(name) == "checkpoint"
@@ -63,8 +65,12 @@ class Setup:
         )
         targets = {label: load_target(base, settings) for label, base in bases.items()}
         fixed["plugin"] = Options(plugins=fixed.get("plugin", ())).plugins
-        _check_keys([*axes, *fixed, *(SHAPE + name for name in fixed.get("shapes", ()))], checkpoint, inline)
-        return cls(name, inline, checkpoint, targets, fixed, _fingerprint(name, inline, checkpoint, fixed))
+        _check_keys(
+            [*axes, *values, *fixed, *(SHAPE + name for name in fixed.get("shapes", ()))], checkpoint, inline
+        )
+        return cls(
+            name, inline, checkpoint, targets, fixed, values, _fingerprint(name, inline, checkpoint, fixed)
+        )
 
     def check_unchanged(self) -> None:
         if _fingerprint(self.model, self.inline, self.checkpoint, self.options) != self.fingerprint:
@@ -74,7 +80,7 @@ class Setup:
 
     def identity(self, design: Design) -> str:
         """A hash of all that decides a design's figures."""
-        values = {key: spelled(value) for key, value in design.items()}
+        values = {key: spelled(value) for key, value in (design | self.values).items()}
         return digest([self.fingerprint, self._base(design), values])
 
     def target(self, design: Design) -> Target:
@@ -83,8 +89,15 @@ class Setup:
     def arguments(self, design: Design) -> dict[str, Any]:
         """The fixed options, with a design's own values in their place."""
         arguments = dict(self.options)
-        for key, value in design.items():
-            if key.startswith(SHAPE):
+        # A layer's format comes last, so that it is not taken for one that the user set apart.
+        for key, value in sorted((design | self.values).items(), key=lambda item: item[0].startswith(LAYER)):
+            if key == MODEL or (key.startswith(SHAPE) if self.checkpoint else key in TOKEN_KEYS):
+                continue  # for another model of the sweep
+            if key.startswith(LAYER):
+                others = arguments.get("weights") or {}
+                others = others if isinstance(others, Mapping) else {"*": others}
+                arguments["weights"] = {**others, key.removeprefix(LAYER): value}
+            elif key.startswith(SHAPE):
                 sizes = {key.removeprefix(SHAPE): parse_sizes(spelled(value))}
                 arguments["shapes"] = {**arguments.get("shapes", {}), **sizes}
             elif key == "weights" and isinstance(arguments.get(key), Mapping):

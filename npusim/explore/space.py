@@ -13,7 +13,7 @@ from npusim.target import check_key, parse_value
 
 COMPILE_KEYS = ("target", "weights", "activations", "amp")
 TOKEN_KEYS = ("prompt_tokens", "new_tokens", "batch", "max_prompt", "max_context", "kv_cache")
-SHAPE = "shape."
+SHAPE, LAYER, MODEL = "shape.", "weights:", "model"
 
 Design = dict[str, Any]
 Axes = dict[str, list[Any]]
@@ -23,7 +23,7 @@ _COMMA = re.compile(r",(?![^\[]*\])")  # one that is not inside a TOML list
 
 
 def is_target_key(key: str) -> bool:
-    return key not in (*COMPILE_KEYS, *TOKEN_KEYS) and not key.startswith(SHAPE)
+    return key not in (*COMPILE_KEYS, *TOKEN_KEYS, MODEL) and not key.startswith((SHAPE, LAYER))
 
 
 def is_number(value: object) -> bool:
@@ -35,29 +35,40 @@ def spelled(value: Any) -> str:
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
+def key_of(design: Design) -> tuple[str, ...]:
+    return tuple(map(spelled, design.values()))
+
+
+def chip_key(design: Design) -> tuple[str, ...]:
+    """The same for the rows of one design, whatever their model."""
+    return tuple(spelled(value) for key, value in design.items() if key != MODEL)
+
+
 def read_axes(vary: Mapping[str, Any]) -> Axes:
     """Each key's distinct values, from a list or from text such as `1,2,4` or `256KiB..4MiB:x2`."""
     if not vary:
         raise NpusimError("a sweep needs a key to vary, as in --vary cores=1,2,4")
     axes = {}
     for key, given in vary.items():
-        if is_target_key(key):
+        if is_target_key(key) or key == MODEL:
             check_key(key, "--vary")
         axes[key] = list({spelled(value): value for value in _values(key, given)}.values())
         if not axes[key]:
             raise NpusimError(f"--vary {key}: give at least one value")
-        _check_size(prod(map(len, axes.values())))
     return axes
 
 
 def designs(axes: Axes) -> list[Design]:
     """Every combination. The last key changes fastest."""
+    _check_size(prod(map(len, axes.values())))
     return [dict(zip(axes, values)) for values in product(*axes.values())]
 
 
 def _check_size(count: int) -> None:
     if count > MAX_DESIGNS:
-        raise NpusimError(f"the sweep is past the limit of {MAX_DESIGNS:,} designs; take fewer values")
+        raise NpusimError(
+            f"the sweep is past the limit of {MAX_DESIGNS:,} designs; take fewer values, or search with --budget"
+        )
 
 
 def _values(key: str, given: Any) -> list[Any]:
@@ -79,6 +90,8 @@ def _value(key: str, item: Any) -> Any:
         return "x".join(map(str, item))
     if key.startswith(SHAPE) and "x" in str(item):
         return item  # TOML would read 0x16 as a number
+    if key.startswith(LAYER):
+        return str(item).lower()
     if item is None or key in (*COMPILE_KEYS, "kv_cache"):
         return None if str(item).lower() == "none" else str(item)
     value = parse_value(item)

@@ -16,10 +16,11 @@ import msgspec
 from npusim.errors import NpusimError
 from npusim.explore.rows import Figures, Row, outcome_columns
 from npusim.explore.setup import digest
-from npusim.explore.space import Design, spelled
+from npusim.explore.space import Axes, Design, spelled
 from npusim.files import check_output, read_text, spell_name, write_text
 
-FORMAT = 1
+FORMAT = 2
+_SINCE_FORMAT_2 = ("area_mm2", "watts")
 
 _FORMULA_STARTS = tuple("=+-@\t\r\n'")
 _ELSE = "write to another file, or add --restart to replace this one"
@@ -49,6 +50,17 @@ class Store:
         with self.path.open("a", encoding="utf-8", newline="") as file:
             file.write(_csv(self._cells(row, False) for row in rows))
 
+    def designs(self, axes: Axes) -> list[Design]:
+        """Those of a space that the file names, for a space that is too large to list."""
+        values = {key: {_cell(value): value for value in each} for key, each in axes.items()}
+        records = [record for _, record in self._records()] if self.path.exists() else []
+        cells = ({key: record[key.lower()] for key in axes} for record in records)
+        return [
+            {key: values[key][cell] for key, cell in row.items()}
+            for row in cells
+            if all(cell in values[key] for key, cell in row.items())
+        ]
+
     def read(self, designs: Sequence[Design]) -> dict[int, Figures]:
         """The outcomes that the file holds as they were written, by the index of their design."""
         if not self.path.exists():
@@ -61,9 +73,10 @@ class Store:
                     f"{self.path}:{line}: this row is not of this sweep, which has another model, other "
                     f"options, fewer values or a newer npusim; {_ELSE}"
                 )
-            cells = [record[field] for field in self.fields]
+            fields = [field for field in self.fields if field in record]
+            cells = [record[field] for field in fields]
             if record["check"] == digest([record["design"], cells]):
-                data = {field: cell.removeprefix("'") for field, cell in zip(self.fields, cells) if cell}
+                data = {field: cell.removeprefix("'") for field, cell in zip(fields, cells) if cell}
                 outcomes[indices[record["design"]]] = msgspec.convert(data, Figures, strict=False)
         return outcomes
 
@@ -89,7 +102,7 @@ class Store:
             rows.pop()  # an interruption cut it off
         records = [(line, dict(zip(header, row))) for line, row in rows]
         self._check_versions(records)
-        self._check_header(first, header)
+        self._check_header(first, header, all(record.get("format") == "1" for _, record in records))
         for line, row in rows:
             if len(row) < len(header) or any(row[len(header) :]):
                 raise NpusimError(
@@ -104,8 +117,9 @@ class Store:
                     f"{self.path}:{line} has format {version}, and this npusim reads {FORMAT}; upgrade npusim"
                 )
 
-    def _check_header(self, line: int, header: Sequence[str]) -> None:
-        expected = [name.lower() for name in self.header]
+    def _check_header(self, line: int, header: Sequence[str], first_format: bool) -> None:
+        absent = set(_SINCE_FORMAT_2) - set(header) if first_format else ()
+        expected = [name.lower() for name in self.header if name not in absent]
         if "check" not in header:
             raise NpusimError(
                 f"{self.path}:{line} is not the header of a sweep. It must come first, with no title above "

@@ -3,41 +3,39 @@
 import os
 import signal
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, as_completed
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from threading import Thread
-from typing import TypeVar
+from typing import Any
 
 from npusim.errors import NpusimError
 
 CONNECT_SECONDS = 10
 
-_Task = TypeVar("_Task")
-_Result = TypeVar("_Result")
+Workers = Callable[[Callable[[Any], Any], Sequence[Any]], Iterator[Any]]
+"""Gives the result of some work on each of some tasks, as soon as it is ready."""
 
 
-def completed(
-    work: Callable[[_Task], _Result], tasks: Sequence[_Task], jobs: int | None, scheduler: str | None
-) -> Generator[_Result]:
-    """The result of each task, as soon as it is ready. Closing the generator drops the rest."""
+def workers(jobs: int | None, scheduler: str | None, tasks: int) -> AbstractContextManager[Workers]:
+    """Workers for about this many tasks in all. Leaving the context drops what they have not finished."""
     from loky import cpu_count
 
     if scheduler:
-        yield from _on_cluster(work, tasks, scheduler)
-    elif (processes := min(jobs or cpu_count(), len(tasks))) > 1:
-        yield from _in_processes(work, tasks, processes)
-    else:
-        yield from map(work, tasks)
+        return _cluster(scheduler)
+    return _processes(count) if (count := min(jobs or cpu_count(), tasks)) > 1 else nullcontext(map)
 
 
-def _in_processes(work: Callable[[_Task], _Result], tasks: Sequence[_Task], jobs: int) -> Iterator[_Result]:
+@contextmanager
+def _processes(jobs: int) -> Iterator[Workers]:
     # Unlike multiprocessing's, loky's workers neither fork our threads nor run the user's script again.
     from loky import ProcessPoolExecutor
 
     pool = ProcessPoolExecutor(jobs, initializer=_follow_parent, initargs=(os.getpid(),))
     try:
-        for future in as_completed([pool.submit(work, task) for task in tasks]):
-            yield future.result()
+        yield lambda work, tasks: (
+            done.result() for done in as_completed([pool.submit(work, x) for x in tasks])
+        )
     except BrokenExecutor:
         raise NpusimError("a worker died, perhaps for lack of memory; resume with fewer --jobs") from None
     finally:
@@ -57,7 +55,8 @@ def _follow_parent(parent: int) -> None:
         Thread(target=watch, daemon=True).start()
 
 
-def _on_cluster(work: Callable[[_Task], _Result], tasks: Sequence[_Task], address: str) -> Iterator[_Result]:
+@contextmanager
+def _cluster(address: str) -> Iterator[Workers]:
     try:
         import distributed
     except ImportError:
@@ -66,12 +65,16 @@ def _on_cluster(work: Callable[[_Task], _Result], tasks: Sequence[_Task], addres
         client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise NpusimError(f"no Dask scheduler answers at {address}: {error}") from None
-    with client:
+
+    def completed(work: Callable[[Any], Any], tasks: Sequence[Any]) -> Iterator[Any]:
         # The scheduler repeats a dead worker's tasks, finished ones too unless their futures are released.
         futures = client.map(work, tasks, pure=False)
+        for future, result in distributed.as_completed(futures, loop=client.loop, with_results=True):
+            future.release()
+            yield result
+
+    with client:
         try:
-            for future, result in distributed.as_completed(futures, loop=client.loop, with_results=True):
-                future.release()
-                yield result
+            yield completed
         except (distributed.KilledWorker, distributed.CancelledError) as error:
             raise NpusimError(f"the cluster gave up on some designs ({error}); run again to resume") from None

@@ -1,6 +1,6 @@
 """What a report amounts to, in the words that the terminal and the pages share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from npusim.report import units
@@ -43,7 +43,20 @@ def facts(report: Report, tokens: int = 0) -> list[Fact]:
     if report.joules is not None:
         each = f"{units.energy(report.joules / tokens)} per token" if tokens else ""
         found.append(Fact("Energy", units.energy(report.joules), each))
+    if report.watts is not None:
+        found.append(Fact("Power", units.power(report.watts), _shares(report.watts_by_component)))
+    if report.area_mm2 is not None:
+        found.append(Fact("Area", units.area(report.area_mm2), _shares(report.area_by_component)))
+    elif report.clock_hz:
+        found.append(Fact("Area", "unknown", "the target states no silicon.node_nm"))
     return found
+
+
+def _shares(parts: Mapping[str, float]) -> str:
+    largest = sorted(parts, key=parts.__getitem__, reverse=True)[:3]
+    return "an estimate: " + ", ".join(
+        f"{name} {parts[name] / (sum(parts.values()) or 1):.0%}" for name in largest
+    )
 
 
 def figures(report: Report) -> list[Figure]:

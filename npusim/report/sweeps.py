@@ -2,17 +2,22 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
 from rich.console import Console
 
 from npusim.explore import Effect, Row, Sweep
+from npusim.explore.effects import speed_columns
+from npusim.explore.goals import Goal
 from npusim.explore.pareto import job_keys
-from npusim.explore.space import is_number, spelled
+from npusim.explore.space import MODEL, is_number, spelled
 from npusim.report import units
 from npusim.report.summary import MAX_NAMES, Fact
 from npusim.report.tables import Cell, Table
 from npusim.report.terminal import MAX_ROWS, plain, print_facts, print_notes, print_table
+
+CHEAPEST = 5  # designs that are listed of those that meet the goals
 
 _UNITS: dict[str, Callable[[float], str]] = {  # by the end of a column's name
     "bytes_per_second": units.bandwidth,
@@ -23,6 +28,8 @@ _UNITS: dict[str, Callable[[float], str]] = {  # by the end of a column's name
     "joules_per_token": units.energy,
     "tokens_per_second": "{:,.2f}".format,
     "macs": units.count,
+    "mm2": units.area,
+    "watts": units.power,
 }
 
 
@@ -38,6 +45,8 @@ def print_sweep(sweep: Sweep, console: Console, title: str) -> None:
     print_notes("Left out", refusals(sweep), console)
     for warning in sweep_warnings(sweep):
         console.print(plain(warning, "bold yellow"))
+    if sweep.best:
+        console.print(plain(f"Best design: {_best(sweep)}", "bold"))
 
 
 def show(column: str, value: Any) -> str:
@@ -68,12 +77,15 @@ def sweep_facts(sweep: Sweep) -> list[Fact]:
     detail = ", ".join(f"{number:,} {status}" for status, number in counts.most_common())
     if sweep.resumed:
         detail += f"; {sweep.resumed:,} taken from the file"
-    found = [Fact("Designs", f"{len(sweep.rows):,}", detail)]
+    if sweep.searched:
+        count = prod(len(values) for key, values in sweep.axes.items() if key != MODEL)
+        detail = f"tried of {count:,}: {detail}"
+    found = [Fact("Designs", f"{len(sweep.designs):,}", detail)]
     apart = " and ".join(job_keys(sweep.axes, sweep.objectives))
     detail = f"of {', '.join(sweep.objectives)}" + (f"; for each value of {apart}" if apart else "")
-    found.append(Fact("On the front", f"{len(sweep.front):,}", detail))
+    found.append(Fact("On the front", f"{len(sweep.front) // len(sweep.suite.setups):,}", detail))
     if sweep.goals:
-        found.append(Fact("Meet the goal", f"{sum(map(sweep.meets_goals, sweep.rows)):,}", _goals(sweep)))
+        found.append(Fact("Meet the goal", f"{len(sweep.meeting):,}", _goals(sweep)))
     if rates := [row["tokens_per_second"] for row in sweep.rows if row.runs and row["tokens_per_second"]]:
         found.append(Fact("Fastest", f"{max(rates):,.2f} tokens/s", f"the slowest gives {min(rates):,.2f}"))
     elif times := [row["seconds"] for row in sweep.rows if row.runs]:
@@ -109,17 +121,32 @@ def refusals(sweep: Sweep) -> list[str]:
     return [f"{units.plural(number, 'design')}: {reason}" for reason, number in reasons]
 
 
+def _best(sweep: Sweep) -> str:
+    best = sweep.to_dict()["best"]
+    values = ", ".join(f"{key} = {show(key, value)}" for key, value in best["design"].items())
+    if best["area_mm2"] is None:
+        return f"{values}."
+    return f"{values}. It takes about {units.area(best['area_mm2'])} and {units.power(best['watts'] or 0)}."
+
+
 def best_table(sweep: Sweep, limit: int) -> Table:
     if sweep.goals:
-        title, rows = f"Smallest designs with {_goals(sweep)}", sweep.smallest
-        caption = "None with less of the swept resources does it."
-    else:
-        title, rows, caption = "Pareto front", sweep.front, "No other design is as good in every way."
+        title, rows = f"Designs with {_goals(sweep)}", [row for rows in sweep.meeting for row in rows]
+        column = next(
+            name for name in sweep.cost if any(row[name] for row in sweep.rows) or name == "seconds"
+        )
+        caption = f"The cheapest come first, by {column}."
+        return Table(
+            title,
+            caption,
+            _columns(sweep),
+            [_cells(sweep, row) for row in rows[: min(limit, CHEAPEST * len(sweep.suite.setups))]],
+        )
+    rows, caption = ranked(sweep, sweep.front), "No other design is as good in every way."
     if len(rows) > limit:
         caption += f" These {limit} of {len(rows):,} are spread evenly from its best to its worst."
-    rows = ranked(sweep, rows)
-    shown = [rows[i * (len(rows) - 1) // (limit - 1)] for i in range(limit)] if len(rows) > limit else rows
-    return Table(title, caption, _columns(sweep), [_cells(sweep, row) for row in shown])
+        rows = [rows[i * (len(rows) - 1) // (limit - 1)] for i in range(limit)]
+    return Table("Pareto front", caption, _columns(sweep), [_cells(sweep, row) for row in rows])
 
 
 def design_table(sweep: Sweep, limit: int) -> Table:
@@ -129,12 +156,17 @@ def design_table(sweep: Sweep, limit: int) -> Table:
     return Table("All designs", caption, [*_columns(sweep), "status"], cells)
 
 
+def goal_text(goal: Goal) -> str:
+    return f"{goal.scope}{goal.column} {goal.relation} {show(goal.column, goal.limit)}"
+
+
 def _goals(sweep: Sweep) -> str:
-    return " and ".join(map(str, sweep.goals))
+    return " and ".join(map(goal_text, sweep.goals))
 
 
 def _columns(sweep: Sweep) -> list[str]:
-    speed = ["tokens_per_second", "first_token_seconds"] if sweep.setup.checkpoint else ["seconds", "cycles"]
+    speed = speed_columns(sweep.suite) + ["cycles"] * (not sweep.suite.checkpoint)
+    speed += [name for name in ("area_mm2", "watts") if any(row[name] for row in sweep.rows)]
     asked = [*sweep.objectives, *(goal.column for goal in sweep.goals)]
     return list(dict.fromkeys([*sweep.axes, *speed, *asked, "bound"]))
 

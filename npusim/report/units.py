@@ -1,6 +1,7 @@
 """Numbers and names in a form that people can read."""
 
 from collections.abc import Sequence
+from math import floor, log10
 
 
 def _scaled(value: float, units: Sequence[str], base: int = 1000) -> str:
@@ -26,6 +27,14 @@ def duration(seconds: float) -> str:
 
 def energy(joules: float) -> str:
     return _scaled(joules * 1e12, (" pJ", " nJ", " uJ", " mJ", " J"))
+
+
+def power(watts: float) -> str:
+    return _scaled(watts * 1e6, (" uW", " mW", " W", " kW"))
+
+
+def area(mm2: float) -> str:
+    return f"{mm2:,.{max(2 - floor(log10(mm2 or 1)), 0)}f} mm2"
 
 
 def frequency(hertz: float) -> str:

@@ -15,6 +15,7 @@ _IGNORED = (
     "calibration",
     "sources",
     "energy",
+    "silicon",
     "dram.bytes",
     "weights.formats",
     "stack.checkpoint_amp",

@@ -192,11 +192,31 @@ class Policy(Section, frozen=True, kw_only=True):
         return min(capacity, -(-extent // block) * block)
 
 
+class Silicon(Section, frozen=True, kw_only=True):
+    node_nm: Annotated[
+        Annotated[float, Meta(ge=1, le=180)] | None,
+        doc("The process. If it is stated, reports estimate area and power."),
+    ] = None
+    nominal_hz: Annotated[Speed, doc("The clock at the nominal voltage. A faster one needs more.")] = 1e9
+    dram: Annotated[
+        Literal["lpddr", "ddr", "gddr", "hbm", "soc"],
+        doc("The interface to DRAM. `soc` is LPDDR that belongs to a larger chip, and so takes no area."),
+    ] = "lpddr"
+    mac_um2: Annotated[Speed | None, doc("The area of an int8 MAC, in place of the process's.")] = None
+    sram_mm2_per_mib: Annotated[Speed | None, doc("The same for on-chip memory.")] = None
+    other_share: Annotated[
+        float, Meta(ge=0, le=0.9), doc("The share of the die that is none of the parts here, such as links.")
+    ] = 0
+    leakage_watts_per_mm2: Annotated[Amount, doc("What the chip draws while it is idle.")] = 0.02
+
+
 class Energy(Section, frozen=True, kw_only=True):
+    """In place of what `silicon` gives. Without a process, what is not stated here costs nothing."""
+
     mac_pj: Annotated[dict[Operand, Amount], doc("Picojoules per MAC, by the wider operand's type.")] = {}
-    vector_pj: Annotated[Amount, doc("Picojoules per byte that a vector op works on.")] = 0
-    scratchpad_pj: Annotated[Amount, doc("Picojoules per byte read or written on chip.")] = 0
-    dram_pj: Annotated[Amount, doc("Picojoules per byte of DRAM traffic.")] = 0
+    vector_pj: Annotated[Amount | None, doc("Picojoules per byte that a vector op works on.")] = None
+    scratchpad_pj: Annotated[Amount | None, doc("Picojoules per byte read or written on chip.")] = None
+    dram_pj: Annotated[Amount | None, doc("Picojoules per byte of DRAM traffic.")] = None
 
 
 class Evidence(Section, frozen=True, kw_only=True):
@@ -254,6 +274,7 @@ class Target(Section, frozen=True, kw_only=True):
             "and `weights` that differ under that software."
         ),
     ] = {}
+    silicon: Silicon = field(default_factory=Silicon)
     energy: Energy | None = None
     calibration: Calibration = field(default_factory=Calibration)
     sources: Annotated[

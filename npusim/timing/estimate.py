@@ -17,6 +17,7 @@ from npusim.target.sections import Operand
 from npusim.tiles import TileProgram
 from npusim.timing.accuracy import statement
 from npusim.timing.report import OpReport, Report
+from npusim.timing.silicon import Energies, area, energies
 from npusim.timing.stack import stack_cycles, with_stack_time
 from npusim.timing.timeline import Timed, Timeline
 
@@ -51,11 +52,11 @@ def time_runs(
         held[owner] = max(held[owner], kept)
 
     costs: dict[tuple[tuple[Timed, int], ...], dict[str, Any]] = {}
-    ops = []
+    ops, energy = [], energies(program.target)
     for op in program.source.ops:
         key = tuple(parts[op])
         if key not in costs:
-            costs[key] = _costs(key, program.target)
+            costs[key] = _costs(key, program.target, energy)
         weights = _weight_bytes(op, program) if key else 0
         names: dict[str, Any] = {"name": op.name, "op": op.label, "sources": list(op.sources)}
         ops.append(OpReport(**names, **costs[key], weight_bytes=weights, scratchpad_bytes=held[op]))
@@ -63,7 +64,16 @@ def time_runs(
     ops = with_stack_time(program.source, ops, program.target, samples, conversions)
     ops = [_repeated(op, count) if (count := times(op.name)) > 1 else op for op in ops]
     host_ops = [op.name for op in program.source.ops if op.host and op not in conversions]
-    return _report(program, ops, len(runs), host_ops)
+    if energy is None:
+        return _report(program, ops, len(runs), host_ops)
+    ops = [_with_leakage(op, energy.leakage_watts, program.target) for op in ops]
+    report, parts_mm2 = _report(program, ops, len(runs), host_ops), area(program.target)
+    return replace(
+        report,
+        area_mm2=sum(parts_mm2.values()) or None,
+        area_by_component=parts_mm2,
+        **_power(ops, report.seconds),
+    )
 
 
 def _repeated(op: OpReport, count: int) -> OpReport:
@@ -77,7 +87,7 @@ def _repeated(op: OpReport, count: int) -> OpReport:
         op,
         **{name: getattr(op, name) * count for name in sums},
         stalls={cause: cycles * count for cause, cycles in op.stalls.items()},
-        joules=op.joules and op.joules * count,
+        joules_by_component={part: joules * count for part, joules in op.joules_by_component.items()},
     )
 
 
@@ -90,7 +100,7 @@ def _samples(runs: Sequence[Extents]) -> Iterator[tuple[Extents, int]]:
         start += length
 
 
-def _costs(parts: Sequence[tuple[Timed, int]], target: Target) -> dict[str, Any]:
+def _costs(parts: Sequence[tuple[Timed, int]], target: Target, energy: Energies | None) -> dict[str, Any]:
     """The fields of an op's report that its timed steps decide."""
     usage: Counter[str] = Counter()
     causes: Counter[str] = Counter()
@@ -116,21 +126,41 @@ def _costs(parts: Sequence[tuple[Timed, int]], target: Target) -> dict[str, Any]
         "busy_cycles": causes[busiest],
         "stalls": {cause: cycles for cause, cycles in causes.items() if cause != busiest},
         "mac_type": mac_type,
-        "joules": _joules(usage, macs, mac_type, target),
+        "joules_by_component": _joules(usage, macs, mac_type, target, energy) if energy else {},
     }
 
 
-def _joules(usage: Counter[str], macs: int, mac_type: Operand | None, target: Target) -> float | None:
-    if (energy := target.energy) is None:
-        return None
-    moved = usage["buffer_bytes"] * energy.scratchpad_pj + sum(
-        usage[f"{name}_bytes"] * (energy.scratchpad_pj if memory.on_chip else energy.dram_pj)
-        for name, memory in memories(target).items()
-    )
-    computed = usage["vector_bytes"] * energy.vector_pj + (
-        macs * energy.mac_pj.get(mac_type, 0) if mac_type else 0
-    )
-    return (moved + computed) * 1e-12
+def _joules(
+    usage: Counter[str], macs: int, mac_type: Operand | None, target: Target, costs: Energies
+) -> dict[str, float]:
+    moved = {True: usage["buffer_bytes"] * costs.memory["scratchpad"], False: 0.0}
+    for name, memory in memories(target).items():
+        moved[memory.on_chip] += usage[f"{name}_bytes"] * costs.memory[name]
+    picojoules = {
+        "matrix": macs * costs.mac.get(mac_type, 0) if mac_type else 0,
+        "vector": usage["vector_bytes"] * costs.vector,
+        "sram": moved[True],
+        "dram": moved[False],
+    }
+    return {part: amount * 1e-12 for part, amount in picojoules.items()}
+
+
+def _with_leakage(op: OpReport, watts: float, target: Target) -> OpReport:
+    parts = op.joules_by_component | {"leakage": watts * op.cycles / target.clock_hz}
+    return replace(op, joules=sum(parts.values()), joules_by_component=parts)
+
+
+def _power(ops: Sequence[OpReport], seconds: float) -> dict[str, Any]:
+    joules: dict[str, float] = defaultdict(float)
+    for op in ops:
+        for part, amount in op.joules_by_component.items():
+            joules[part] += amount
+    watts = {part: amount / seconds if seconds else 0.0 for part, amount in joules.items()}
+    return {
+        "joules": sum(joules.values(), 0.0),
+        "watts": sum(watts.values(), 0.0),
+        "watts_by_component": watts,
+    }
 
 
 def _weight_bytes(op: Op, program: TileProgram) -> int:
@@ -210,5 +240,4 @@ def _report(program: TileProgram, ops: list[OpReport], runs: int, host_ops: list
         capacity_bytes={name: memory.bytes for name, memory in memories(target).items() if memory.bytes},
         peak_macs_per_cycle={type: target.macs_per_cycle(type) for type in target.matrix.rate},
         peak_dram_bytes_per_cycle=bandwidth if isfinite(bandwidth) else None,
-        joules=sum(op.joules or 0.0 for op in ops) if target.energy else None,
     )

@@ -46,6 +46,7 @@ class OpReport(msgspec.Struct, frozen=True, kw_only=True):
     mac_type: str | None = None
     """The key of `Report.peak_macs_per_cycle` that limits this op."""
     joules: float | None = None
+    joules_by_component: dict[str, float] = {}
 
 
 class Report(msgspec.Struct, Displayed, frozen=True, kw_only=True):
@@ -76,7 +77,12 @@ class Report(msgspec.Struct, Displayed, frozen=True, kw_only=True):
     peak_dram_bytes_per_cycle: float | None = None
     """None when the bandwidth is unlimited."""
     joules: float | None = None
-    """None when the target states no energies."""
+    """Like the next, None when the target states neither its process nor energies."""
+    watts: float | None = None
+    watts_by_component: dict[str, float] = {}
+    area_mm2: float | None = None
+    """An estimate, which needs the target's process."""
+    area_by_component: dict[str, float] = {}
 
     @property
     def macs(self) -> int:

@@ -86,7 +86,7 @@ def test_a_file_from_a_spreadsheet_gives_the_same_result(model, clean, tmp_path,
         (lambda text: text.encode("utf-16"), "not UTF-8"),
         (lambda text: text.replace("check\n", "check,notes\n").encode(), "differ in 'notes'"),
         (lambda text: text.encode() + b"Total,16\n", "out.csv:18"),
-        (lambda text: text.replace(",1,h", ",2,h").encode(), "format 2.*upgrade"),
+        (lambda text: text.replace(",2,h", ",3,h").encode(), "format 3.*upgrade"),
         (lambda text: b"my only copy of something else", "not the header of a sweep"),
     ],
 )

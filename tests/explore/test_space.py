@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from npusim import NpusimError
 from npusim.explore.pareto import resources, undominated
-from npusim.explore.space import read_axes
+from npusim.explore.space import designs, read_axes
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_values(key, written, expected):
 )
 def test_bad_axes_are_refused(vary, cause):
     with pytest.raises(NpusimError, match=cause):
-        read_axes(vary)
+        designs(read_axes(vary))
 
 
 def test_sizes_cost_upwards_delays_downwards_and_policies_nothing():

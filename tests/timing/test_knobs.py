@@ -11,7 +11,17 @@ from tests.schedule.workloads import attention, build, convolution, long_rows
 from tests.timing.toy import estimate, linear, weights
 
 # These decide what is legal or what is reported, and reach cycles only through the lowered graph.
-NOT_TIMING = ("name", "description", "sources", "calibration.", "energy.", "types.", "ops.", "stack")
+NOT_TIMING = (
+    "name",
+    "description",
+    "sources",
+    "calibration.",
+    "energy.",
+    "silicon.",
+    "types.",
+    "ops.",
+    "stack",
+)
 # test_machine.py works these out by hand.
 MACHINE = (
     "shared.",
