@@ -156,6 +156,15 @@ def test_a_window_bounds_the_cache_of_its_layers(model):
     assert long.memory_bytes - short.memory_bytes == pytest.approx(one_full_layer + tables, rel=0.01)
 
 
+def test_attention_that_stays_raw_for_its_sinks_is_tiled_over_its_keys():
+    b, shapes = Builder(), {"q": (1, 2, 3, 64), "k": (1, 1, 700, 64), "v": (1, 1, 700, 64)}
+    sums = b.attention(*(b.input(*each) for each in shapes.items()), scale=0.1, causal=True, raw=True)
+    program = npusim.compile(b.build({"y": sums}), set={"scratchpad.bytes": 160 * 1024})
+    inputs = {name: RNG.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    fast, strict = (program.run(inputs, strict=strict).outputs["y"] for strict in (False, True))
+    assert strict.tobytes() == fast.tobytes()
+
+
 def test_latent_attention_keeps_one_small_cache():
     graph = npusim.load("deepseek-v3:num_hidden_layers=2", shapes={"tokens": 1, "context": 100})
     assert [graph.inputs[name].type.capacity for name in graph.states] == [(1, 1, 100, 512 + 64)] * 2
