@@ -12,6 +12,7 @@ from heapq import heappop, heappush
 from typing import NamedTuple
 
 from npusim.ir import Graph, Op, Value
+from npusim.ir.traits import is_product
 from npusim.schedule.forecast import Option
 from npusim.schedule.paths import Fork, Kept, Pathfinder, Trail, Turn
 from npusim.schedule.plans import FREE, Pin
@@ -39,7 +40,9 @@ def preloaded(graph: Graph, target: Target) -> list[Value]:
     if not target.policy.prefetch_input:
         return []
     memory, layouts = resident_memories(target)[-1], TensorLayouts(graph, lambda _: False)
-    read = {layouts.base(x) for op in layouts.working for x in op.operands} - _off_chip(layouts)
+    read = {layouts.base(x) for op in layouts.working if is_product(op) for x in op.operands} - _off_chip(
+        layouts
+    )
     inputs = [x for name, x in graph.inputs.items() if x in read and name not in graph.states]
     fitting = [x for x in inputs if allocated_bytes(x, memory, target) <= resident_limits(target)[memory]]
     return sorted(fitting, key=lambda x: -x.type.nbytes)[:1]

@@ -175,9 +175,16 @@ class Policy(Section, frozen=True, kw_only=True):
     prefetch_input: Annotated[
         bool,
         doc(
-            "Whether the largest input that fits is on chip before a run starts, in shared memory if there is any."
+            "Whether the largest input of a product that fits starts on chip, in shared memory if there is any."
         ),
     ] = False
+    matvec_cycles: Annotated[
+        Amount | None,
+        doc(
+            "If stated, a matrix times a vector, neither of them constant, runs on the vector engine as a multiply "
+            "and a reduction, which take so much longer to start."
+        ),
+    ] = None
     conv_positions: Annotated[
         Size,
         doc(

@@ -17,7 +17,7 @@ from npusim.tiles.stages import Pipeline, Stage
 from npusim.tiles.tasks import Storage, Task
 from npusim.tiles.tensors import Layout, row_major
 from npusim.timing.counts import Count, larger, nbytes, smaller, up
-from npusim.timing.engines import ShapeOf, matrix_op_cycles, vector_work
+from npusim.timing.engines import ShapeOf, is_matvec, matrix_op_cycles, matvec_cycles, vector_work
 
 ENGINE_USAGE = ("matrix", "output", "vector", "vector_bytes", "buffer_bytes")
 """The fields of a cost that add up to what an op asks of the engines."""
@@ -76,11 +76,17 @@ class CostModel:
         self._reductions = sum(
             bool(rule_of(op).summed) and not is_matrix(op) for op in pipeline.tiling.graph.ops
         )
+        lowered = target.policy.matvec_cycles is not None and not pipeline.constants
+        self._matvecs = [op for op in pipeline.tiling.matrix_ops if lowered and is_matvec(op)]
         self._work = vector_work(pipeline.tiling, target)
         self._terms = {name: self._vector_terms(stage.ops) for name, stage in pipeline.stages.items()}
 
     def launch(self, host: bool = False) -> int:
-        return int(up(self.target.op_cycles + self._reductions * (not host) * self.target.reduction_cycles))
+        target = self.target
+        kernels = self._reductions * target.reduction_cycles + len(self._matvecs) * (
+            target.policy.matvec_cycles or 0
+        )
+        return int(up(target.op_cycles + kernels * (not host)))
 
     def transfer(
         self, queue: str, value: Value, storage: Storage, boxes: Sequence[Boxes], multicast: bool = False
@@ -121,9 +127,8 @@ class CostModel:
             size = converted + sum(prod(shape_of(x)) * weight for x, weight in self._terms[stage.name])
             cycles = up(size / target.vector_bytes_per_cycle + target.vector.issue_cycles)
             return CommandCost("vector", cycles, vector=cycles, vector_bytes=size, buffer_bytes=touched)
-        matrix, vector = (
-            matrix_op_cycles(stage.ops[0], shape_of, target) if stage.engine == "matrix" else (0, 0)
-        )
+        cycles_of = matvec_cycles if stage.ops[0] in self._matvecs else matrix_op_cycles
+        matrix, vector = cycles_of(stage.ops[0], shape_of, target) if stage.engine == "matrix" else (0, 0)
         vector = vector + converted / target.vector_bytes_per_cycle
         size, output = vector * min(target.vector_bytes_per_cycle, 2**60), self._output(stage, shape_of)
         borrows = ("vector", up(vector)) if isinstance(vector, np.ndarray) or vector else None

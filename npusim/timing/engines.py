@@ -62,6 +62,18 @@ def matrix_op_cycles(op: Op, shape_of: ShapeOf, target: Target) -> tuple[Count, 
     return matrix / target.stack.matrix_efficiency, vector
 
 
+def is_matvec(op: Op) -> bool:
+    return op.kind == "matmul" and 1 in op.result.shape[-2:] and op.operands[0].shape[-1] > 1
+
+
+def matvec_cycles(op: Op, shape_of: ShapeOf, target: Target) -> tuple[Count, Count]:
+    """The same for a matrix times a vector that leaves the array idle, and is summed in 32 bits."""
+    size = prod(shape_of(op.result)) * shape_of(op.operands[0])[-1] * 4
+    return 0, size * (
+        vector_cycles("mul", target) + vector_cycles("reduce", target)
+    ) / target.vector_bytes_per_cycle
+
+
 def _conv(op: Op, shape_of: ShapeOf, target: Target) -> tuple[Count, Count]:
     matrix, operand = target.matrix, target.operand_type(op)
     (batch, _, *image), (filters, channels, *window) = shape_of(op.result), shape_of(op.operands[1])

@@ -34,6 +34,7 @@ MACHINE = (
     "policy.concat_in_place",
     "policy.prefetch_input",
     "policy.stripes",
+    "policy.matvec_cycles",
 )
 # These need work or keys of their own, and are tested in test_convolutions.py and test_mechanisms.py.
 ELSEWHERE = {

@@ -238,3 +238,16 @@ def test_early_weights_do_not_wait_behind_a_load_that_cannot_begin():
     target = toy(launch_cycles=1000, scratchpad__bytes=2**17, matrix__arrays=64)
     _, second = estimate(chain(2), target, pins).ops
     assert second.cycles == 1000 + (10 + 8192 // 16) + (16 + 8 + 30) + 2 * (10 + 4096 // 16)
+
+
+def test_a_matrix_times_a_vector_can_run_as_a_reduction():
+    b = Builder()
+    graph = b.build({"y": b.matmul(b.input("a", (32, 64), F16), b.input("b", (64, 1), F16))})
+    target = toy(policy__matvec_cycles=500)
+    (op,) = estimate(graph, target, {"*": {"tile": {"m": 32, "k": 64}}}).ops
+    assert (op.matrix_cycles, op.vector_cycles, op.stalls["launch"]) == (0, 2 * 32 * 64 * 4 // 64, 20 + 500)
+    assert estimate(linear(1), target) == estimate(linear(1), toy())  # weights still go through the array
+
+
+def test_only_the_input_of_a_product_is_preloaded():
+    assert not estimate(negated(32, 64), toy(policy__prefetch_input=True)).ops[0].onchip_bytes
