@@ -30,7 +30,6 @@ bench: .venv/.package
 # Predicts every measured row, and rewrites the errors in configs/ and docs/accuracy.md. `refit` first fits the targets.
 accuracy refit: .venv/.test
 	$(BIN)/python -m benchmarks.calibration $(if $(filter refit,$@),--refit)
-	$(BIN)/python docs/generate.py
 
 # Fails if any measured row is no longer predicted as it was.
 test-accuracy: .venv/.package

@@ -1,6 +1,6 @@
 """Holds the shipped targets against measurements of real chips.
 
-It stores every prediction, and the errors that follow from them in configs/ and docs/accuracy.svg.
+It stores every prediction, and the errors that follow from them in configs/ and docs/accuracy.md.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from npusim.target import load_target, shipped_targets
 FOLDER = Path(__file__).parent / "measurements"
 PREDICTED = FOLDER / "predicted.json"
 CHIPS = {path.stem: path for path in sorted(FOLDER.glob("*.csv"))}
+PAGE, MARK = FOLDER.parents[1] / "docs" / "accuracy.md", "<!-- errors -->"
 TOLERANCE = 0.002  # of a stored prediction
 
 
@@ -73,23 +74,30 @@ def error(found: Iterable[Point]) -> float:
     return mean(abs(point.predicted / point.measured - 1) for point in found)
 
 
-def table() -> list[list[str]]:
-    """For each set: its rows that are held out, their error and their worst factor; then the same for the rest."""
+def table() -> str:
+    """The errors of each set, as docs/accuracy.md shows them."""
     sets: dict[str, list[Point]] = defaultdict(list)
     for point in points():
         sets[point.row.set].append(point)
 
-    def cells(found: list[Point]) -> list[str]:
+    def cells(found: list[Point]) -> str:
         worst = max((max(p.predicted / p.measured, p.measured / p.predicted) for p in found), default=0)
-        return [str(len(found)), f"{error(found):.1%}", f"{worst:.2f}x"] if found else ["0", "", ""]
+        return f"{len(found)} | {error(found):.1%} | {worst:.2f}x" if found else "0 | |"
 
-    return [
-        [
-            name,
-            *(cell for held in (True, False) for cell in cells([p for p in found if p.row.held_out is held])),
-        ]
-        for name, found in sorted(sets.items())
+    lines = [
+        "| Set | Rows held out | Their error | Worst | Rows fitted | Their error | Worst |",
+        "|---" * 7 + "|",
     ]
+    for name, found in sorted(sets.items()):
+        held, fitted = ([p for p in found if p.row.held_out is side] for side in (True, False))
+        lines.append(f"| {name} | {cells(held)} | {cells(fitted)} |")
+    misses = group_misses()
+    lines += [
+        "",
+        f"On `rk3576`, the ratio of int4 in groups of 128 to per-channel int4 is off by {misses['decode']:.3f} for the "
+        f"decode rate and by {misses['prefill']:.3f} for the prefill time, in the mean over all five models.",
+    ]
+    return "\n".join(lines)
 
 
 def group_misses() -> dict[str, float]:
@@ -147,9 +155,10 @@ def main() -> None:
     for name in names:
         print(name, file=sys.stderr)
         update(name, options.refit)
-    for name, *cells in table():
-        print(f"{name:45}", *(f"{cell:>7}" for cell in cells))
-    plot(list(points()), FOLDER.parents[1] / "docs" / "accuracy.svg")
+    print(errors := table())
+    before, _, after = PAGE.read_text("utf-8").split(MARK)
+    PAGE.write_text(MARK.join([before, f"\n{errors}\n", after]), "utf-8")
+    plot(list(points()), PAGE.with_suffix(".svg"))
 
 
 if __name__ == "__main__":

@@ -120,7 +120,9 @@ class Matrix(Section, frozen=True, kw_only=True):
     ] = False
     depthwise_efficiency: Annotated[
         Share | None,
-        doc("If there is a depthwise mode: its share of the peak. It pads the channels to `columns`."),
+        doc(
+            "The share of the peak in a depthwise mode, on inputs of one byte. It pads channels to `columns`."
+        ),
     ] = None
     efficiency: Annotated[Share, doc("The share of its rate that the array sustains.")] = 1
     transposed_cycles: Annotated[

@@ -82,7 +82,10 @@ def _conv(op: Op, shape_of: ShapeOf, target: Target) -> tuple[Count, Count]:
     plane = zip([1, *image][-2:], matrix.position_block)
     positions = batch * prod(image[:-2]) * prod(_padded(size, block) for size, block in plane)
     if matrix.depthwise_efficiency and group_channels == 1 < op.attrs["groups"]:
-        rate = target.macs_per_cycle(operand) / target.cores * matrix.depthwise_efficiency
+        peak = matrix.arrays * matrix.rows * matrix.columns * max(matrix.rate.values())
+        rate = (
+            peak * matrix.depthwise_efficiency / _width(op.operands[:1])
+        )  # it is limited by the bytes that it reads
         return positions * prod(window) * _padded(filters, matrix.columns) / rate, 0
 
     groups = up(filters / group_filters)

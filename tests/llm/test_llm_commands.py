@@ -140,4 +140,4 @@ def test_the_example_of_split_linears():
 def test_generate_states_the_accuracy_of_each_phase(command, tiny):
     arguments = ["--token-ids", "5,6", "--min-new-tokens", 2, "--target", "intel-npu3720"]
     shown = command("generate", tiny[0], *arguments)
-    assert "prefill: " in shown and "decode: " in shown
+    assert "prefills" in shown and "decode steps" in shown

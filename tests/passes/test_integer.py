@@ -88,5 +88,6 @@ def test_biased_sums_past_fp16_are_scaled_before_they_are_narrowed():
         sums = b.add(b.matmul_integer(x, w, b.scalar(0, x.dtype), b.scalar(0, w.dtype)), 35_230)
         return b.mul(b.cast(sums, to="f32"), 0.001)
 
-    program = compiled(graph_of(build, x=((1, 2), "u8"), w=((2, 1), "i8")), "intel-npu3720")
+    graph = graph_of(build, x=((1, 2), "u8"), w=((2, 1), "i8"))
+    program = compiled(graph, "intel-npu3720", set={"stack.converts_io": False})
     assert run(program, x=[[255, 255]], w=[[127], [127]]).tolist() == [[100]]

@@ -27,7 +27,7 @@ POSITIONS = 8 * 8
         (32, 32, 8, {}, 8 * 9),
         (32, 32, 8, {"matrix.packs_groups": True}, 2 * 9),
         (32, 32, 32, {"matrix.packs_groups": True}, 2 * 9),
-        (24, 24, 24, {"matrix.depthwise_efficiency": 0.25}, 9 * 32 / 64),
+        (24, 24, 24, {"matrix.depthwise_efficiency": 0.25}, 9 * 32 / 32),
         (32, 32, 8, {"matrix.depthwise_efficiency": 0.25}, 8 * 9),
     ],
 )

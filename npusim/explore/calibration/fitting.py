@@ -16,7 +16,7 @@ from npusim.ir import Array
 Simulator = Callable[[Array, bool], Array]
 """From values of the keys to each row's predicted over measured time. True asks for new schedules."""
 
-ROUNDS = 4
+ROUNDS = 3
 _STEPS = 4  # in each round
 _PROBE = 0.85  # downwards, since some keys may not pass 1
 _REACH = np.log(10)  # the longest step of one round

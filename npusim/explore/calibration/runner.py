@@ -147,7 +147,7 @@ def _fit(
     first, least, most = np.array(starts).T
     measured = np.array([row.cycles(cases.target.clock_hz) for row in rows])
     # Each set counts alike, so that hundreds of transfers do not outvote three networks.
-    sets = [(row.set, row.work.kind) for row in rows]
+    sets = [row.set or row.work.kind for row in rows]
     sizes = Counter(sets)
     weights = np.array([1 / sizes[each] / len(sizes) for each in sets])
 
