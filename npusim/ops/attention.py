@@ -154,6 +154,7 @@ def attention_scores(
     softcap: float,
     mask_floor: float | None = None,
     acc: DType = F32,
+    hidden: float = -inf,
 ) -> Value:
     """What `attention` takes the softmax of."""
     scores = b.mul(per_head(b, widened(b, q), b.convert(k, F32), transpose_b=True, acc=acc), scale)
@@ -169,7 +170,7 @@ def attention_scores(
         if mask_floor is not None:
             scores = b.select(b.le(mask, mask_floor), mask, scores)
     if causal or window:
-        scores = b.select(_visible(b, scores.shape, causal, window, shift), scores, -inf)
+        scores = b.select(_visible(b, scores.shape, causal, window, shift), scores, hidden)
     return scores
 
 

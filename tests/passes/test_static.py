@@ -67,6 +67,10 @@ def quotient(b, x):
     return b.div(x, b.sqrt(b.reduce(b.mul(x, x), kind="sum", axis=-1)))
 
 
+def classifier(b, x):
+    return b.log_softmax(b.dense(x, 10))
+
+
 def network(body, shape=(1, 3, 6, 6)):
     b = Net()
     return b.build({"y": body(b, b.input("x", shape))})
@@ -94,7 +98,7 @@ def float_steps(program):
 
 
 @pytest.mark.parametrize("activations", FORMATS)
-@pytest.mark.parametrize("body", [residual, gated, branches, upsampling, encoder, quotient])
+@pytest.mark.parametrize("body", [residual, gated, branches, upsampling, encoder, quotient, classifier])
 def test_a_network_is_integer_between_its_ends_and_close_to_float(body, activations):
     graph = network(body)
     feeds = samples(graph)
@@ -184,6 +188,13 @@ def test_a_mask_hides_keys_whether_or_not_the_samples_had_padding(activations, p
     )
     program = quantised(graph, half + whole if padded_samples else whole, activations)
     assert error(program, graph, half) < 0.1
+
+
+def test_a_query_that_sees_no_key_does_not_spoil_the_calibration():
+    graph = network(lambda b, x: b.attention(b.dense(x, 6), x, x, scale=0.4, causal=True, shift=-1))
+    feeds = samples(graph)
+    actual, wanted = quantised(graph, feeds).run(feeds[0]).outputs["y"], evaluate(graph, feeds[0])["y"]
+    assert np.abs(actual - wanted)[:, :, 1:].max() < 0.15
 
 
 def test_outputs_of_different_sizes_are_joined_in_float():

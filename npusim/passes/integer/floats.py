@@ -3,6 +3,7 @@
 from npusim.ir import BF16, F16, F32, Builder, Graph, Op, Value, decomposition, definition
 from npusim.ir.rewrite import Match, op, rule
 from npusim.ops.attention import attention_scores, per_head
+from npusim.ops.idioms import reduced
 from npusim.passes.base import Context
 from npusim.passes.integer.batch_norm import BATCH_NORM
 from npusim.passes.integer.fixed_point import moves_elements
@@ -11,6 +12,7 @@ from npusim.passes.precision.retype import chosen_dtypes, fixed_operands, retype
 from npusim.passes.simplify import TIDYING, drop_neutral
 
 _WIDER = {F16: F32, BF16: F32}
+_HIDDEN = -1e30  # finite, so that a row with no visible key is not NaN during calibration
 
 
 def _has_halves(op: Op) -> bool:
@@ -37,9 +39,18 @@ def open_attention(b: Builder, m: Match) -> Value:
     (q, k, v, *masks), attrs = m.root.operands, m.root.attrs
     shaping = {name: attrs[name] for name in ("scale", "causal", "window", "shift", "softcap")}
     with b.at(f"{m.root.name}.scores", m.root.sources):
-        scores = attention_scores(b, q, k, masks[0] if masks else None, **shaping)
+        mask = b.max(b.convert(masks[0], F32), _HIDDEN) if masks else None
+        scores = attention_scores(b, q, k, mask, **shaping, hidden=_HIDDEN)
     weights = b.emit("softmax", [scores], {}, name=f"{m.root.name}.softmax").result
     return b.convert(per_head(b, weights, b.convert(v, F32)), m.root.result.dtype)
+
+
+@rule(op("log_softmax", "x"))
+def open_log_softmax(b: Builder, m: Match) -> Value:
+    """Its plain form, since the care that keeps floats exact makes tables jump."""
+    axes = [m.root.attrs["axis"]]
+    below = b.sub(m["x"], reduced(b, m["x"], "max", axes))
+    return b.sub(below, b.log(reduced(b, b.exp(below), "sum", axes)))
 
 
 def _opens(op: Op) -> bool:
@@ -57,7 +68,7 @@ def open_composite(b: Builder, m: Match) -> tuple[Value, ...]:
     return b.inline(decomposition(m.root), m.root.operands)
 
 
-OPENING = (widen_halves, drop_rounding, open_attention, open_composite)
+OPENING = (widen_halves, drop_rounding, open_attention, open_log_softmax, open_composite)
 
 
 def opened(graph: Graph, context: Context) -> Graph:
