@@ -1,5 +1,6 @@
 """Why an op takes the cycles that it does, and what would help."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from npusim.errors import NpusimError, suggest
@@ -54,7 +55,8 @@ _MAX_ROWS = 24
 def explain(program: TileProgram, name: str, extents: Mapping[str, int] | None = None) -> str:
     """The tiling of an op, its cycles as sums, and the keys that would shorten it.
 
-    `name` is the op's, that of one of its source nodes, or its kind. The first match is taken.
+    `name` is the op's, that of one of its source nodes, its kind, or a row's as a table prints it.
+    The first match is taken.
     """
     op = _find(program.source.ops, name)
     report = time_program(program, extents).ops[program.source.ops.index(op)]
@@ -73,15 +75,25 @@ def explain(program: TileProgram, name: str, extents: Mapping[str, int] | None =
 
 
 def _find(ops: Sequence[Op], name: str) -> Op:
-    found = [op for op in ops if op.name == name]
+    row = _row_pattern(name)
     found = (
-        found or [op for op in ops if name in op.sources] or [op for op in ops if name in (op.kind, op.label)]
+        [op for op in ops if op.name == name]
+        or [op for op in ops if name in op.sources]
+        or [op for op in ops if name in (op.kind, op.label)]
+        or [op for op in ops if row.fullmatch(op.name)]
     )
     if not found:
         raise NpusimError(
             f"there is no op '{name}' to explain; {suggest(name, [op.name for op in ops[:1000]])}"
         )
     return found[0]
+
+
+def _row_pattern(name: str) -> re.Pattern[str]:
+    """Tables write `*` for the numbers in which layers differ, and dots for the start of a long name."""
+    end = re.sub(r"^(\.\.\.|…)", "", name)
+    # A `*` is a whole number, and with that no two can share digits, however many there are.
+    return re.compile(".*" * (end != name) + r"(?:\d++|\*)".join(map(re.escape, end.split("*"))), re.DOTALL)
 
 
 def _tiling(step: Step, timed: Timed) -> Iterator[str]:
