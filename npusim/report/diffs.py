@@ -98,9 +98,8 @@ def diff_table(rows: Sequence[DiffRow]) -> Table:
             ]
         )
     caption = f"In {unit}. Repeated layers share a row. Open a name to see its ops and source nodes."
-    return Table(
-        "Ops that differ", caption, ["name", "op", "limit", "count", "before", "after", "change"], cells
-    )
+    headings = ["name", "op", "limit", "count", "before", "after", "change"]
+    return Table("Ops that differ", caption, headings, cells, {"Slower only": "bad"})
 
 
 def diff_facts(diff: Diff) -> list[Fact]:

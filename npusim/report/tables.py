@@ -1,7 +1,7 @@
 """Tables as data, which a terminal, a page and a notebook each draw in their own way."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,8 @@ class Cell:
     """The length, from 0 to 1, of a bar behind the text."""
     details: Sequence[str] = ()
     """Lines that a click on the cell shows."""
+    code: bool = False
+    """Whether it is something to type."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Table:
     caption: str
     headings: Sequence[str]
     rows: Sequence[Sequence[Cell]]
+    switches: Mapping[str, str] = field(default_factory=dict)
+    """Each label on a page, with the tone of the rows that it keeps."""
 
     @property
     def numeric(self) -> list[bool]:

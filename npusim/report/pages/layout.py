@@ -39,6 +39,14 @@ class PageSection:
     charts: Sequence[Chart] = ()
     tables: Sequence[Table] = ()
     notes: Sequence[Notes] = ()
+    about: Sequence[Notes] = ()
+    """What the figures describe. Like the next two, it comes before the charts."""
+    briefs: Sequence[Table] = ()
+    """Tables of a few rows, which need no sorting and no filter."""
+    texts: Sequence[str] = ()
+    """Text that is laid out for a terminal."""
+    tone: str = ""
+    """`good` or `bad`, if the first fact is a verdict."""
 
 
 def render_page(title: str, subtitle: str, sections: Sequence[PageSection]) -> str:

@@ -18,7 +18,7 @@ ZOOM = {
     "select": {"type": "interval", "encodings": ["x"], "zoom": "wheel![event.ctrlKey]"},
 }
 
-_INK, _LINE = "#7a8494", "#8892a233"  # both can be read on a light and on a dark page
+_INK, _LINE = "#555f70", "#8892a233"  # on a page, text takes the ink of its theme instead
 _TEXT = {"labelColor": _INK, "titleColor": _INK, "labelFontSize": 11, "titleFontWeight": 500}
 _CONFIG = {
     "font": "Inter, system-ui, sans-serif",

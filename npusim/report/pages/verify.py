@@ -21,10 +21,15 @@ _KINDS = {"so far": vega.BLUE, "inf or NaN": vega.AMBER, "the fault": vega.RED}
 def verify_page(verdict: Verdict, title: str) -> str:
     top = PageSection(
         facts=_facts(verdict),
+        tone="good" if verdict.ok else "bad",
         warnings=[headline(verdict)] if verdict.ok and (verdict.overflow or is_ruined(verdict)) else [],
     )
     faults = [
-        PageSection(warnings=[fault_line(fault)], notes=[Notes(*note) for note in fault_notes(fault).items()])
+        PageSection(
+            warnings=[fault_line(fault)],
+            notes=[Notes(*note) for note in fault_notes(fault).items()],
+            tone="bad",
+        )
         for fault in verdict.faults
     ]
     charts = [chart for chart in (_accumulated(verdict), _declared(verdict)) if chart]
