@@ -14,6 +14,7 @@ from npusim.ir import Array, Extents, Graph, resolve_extents
 from npusim.passes import Lowered, Options, Plugin, lower
 from npusim.passes.precompute import precomputed
 from npusim.passes.unroll import unrolled
+from npusim.spelling import as_options
 from npusim.target import Target, load_target
 from npusim.target.stacks import with_stack
 from npusim.timing.report import Report
@@ -69,12 +70,15 @@ def compile(
         samples_of(calibration),
         expert_skew,
     )
+    formats = {"weights": weights, "activations": activations, "amp": amp, "amp_lists": amp_lists}
+    lowering = {"passes": passes, "disable": disable, "no_host": no_host, "expert_skew": expert_skew}
+    words = as_options({"set": set, **formats, "kv_cache": kv_cache, **lowering})
     # Pins and tile programs name the ops of every trip.
     if passes is None and not (pins or tiles) and (folded := unrolled(graph, chip, fold=True)).repeats:
         return _FoldedProgram(
-            lambda: lower(graph, chip, options), lower(folded.graph, chip, options), chip, folded.times
+            lambda: lower(graph, chip, options), lower(folded.graph, chip, options), chip, folded.times, words
         )
-    program = Program(lower(graph, chip, options), chip, pins)
+    program = Program(lower(graph, chip, options), chip, pins, words)
     if tiles:
         from npusim.tiles import from_text
 
@@ -100,13 +104,19 @@ def _evaluate(constant: Graph) -> Array:
 class Program:
     """A lowered graph on a target. Its schedule and its kernels are made when they are first needed."""
 
-    def __init__(self, lowered: Lowered, target: Target, pins: "Pins | None" = None) -> None:
-        self._lowered, self._pins = lowered, pins
+    def __init__(
+        self, lowered: Lowered, target: Target, pins: "Pins | None" = None, options: Sequence[str] = ()
+    ) -> None:
+        self._lowered, self._pins, self._options = lowered, pins, options
         self.target = with_stack(target, lowered.stack)
         self._executable: Executable | None = None
 
     def __repr__(self) -> str:
         return f"<Program of {len(self.graph.ops)} ops for {self.target.name}>"
+
+    def on(self, target: Target) -> "Program":
+        """The same lowering, scheduled for a target that differs only in what the passes do not read."""
+        return Program(self._lowered, target, self._pins)
 
     @cached_property
     def lowered(self) -> Lowered:
@@ -178,7 +188,9 @@ class Program:
         from npusim.timing.estimate import time_runs
 
         report = time_runs(self.tiles, [resolve_extents(self.graph, extents)], times)
-        return msgspec.structs.replace(report, changes=list(self.lowered.changes))
+        return msgspec.structs.replace(
+            report, changes=list(self.lowered.changes), options=list(self._options)
+        )
 
     def explain(self, op: str, extents: Extents = None) -> str:
         """One op's tiling, the sum behind its cycles, what limits it and which key would help."""
@@ -197,13 +209,21 @@ class _FoldedProgram(Program):
     """A program with long loops. They are timed folded, and unrolled only for what needs every trip."""
 
     def __init__(
-        self, whole: Callable[[], Lowered], folded: Lowered, target: Target, times: Callable[[str], int]
+        self,
+        whole: Callable[[], Lowered],
+        folded: Lowered,
+        target: Target,
+        times: Callable[[str], int],
+        options: Sequence[str] = (),
     ) -> None:
         super().__init__(folded, target)
-        self._whole, self._folded, self._times = whole, Program(folded, target), times
+        self._whole, self._folded, self._times = whole, Program(folded, target, options=options), times
 
     def __repr__(self) -> str:
         return repr(self._folded)
+
+    def on(self, target: Target) -> Program:
+        return _FoldedProgram(self._whole, self._lowered, target, self._times)
 
     @cached_property
     def lowered(self) -> Lowered:

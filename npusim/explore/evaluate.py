@@ -9,7 +9,7 @@ from npusim import llm
 from npusim.errors import NpusimError
 from npusim.explore.rows import Figures, Status
 from npusim.explore.setup import LOAD_OPTIONS, Setup, digest
-from npusim.explore.space import Design, is_target_key, spelled
+from npusim.explore.space import Design, is_target_key
 from npusim.explore.suite import Suite
 from npusim.frontends import load
 from npusim.frontends.checkpoint import Checkpoint, Step, open_checkpoint
@@ -18,6 +18,7 @@ from npusim.ir.text import from_text
 from npusim.llm.programs import Programs
 from npusim.passes import Lowered, load_plugins
 from npusim.program import Program, compile
+from npusim.spelling import spelled
 from npusim.timing import Report, cycles_by_bound
 
 LOWERING_KEYS = (

@@ -12,13 +12,14 @@ import msgspec
 import numpy as np
 
 from npusim.errors import NpusimError
-from npusim.explore.space import LAYER, MODEL, SHAPE, TOKEN_KEYS, Axes, Design, is_target_key, spelled
+from npusim.explore.space import LAYER, MODEL, SHAPE, TOKEN_KEYS, Axes, Design, is_target_key
 from npusim.files import note_input
 from npusim.frontends import model_kind, parse_sizes
 from npusim.frontends.checkpoint import open_checkpoint
 from npusim.ir import Graph
 from npusim.ir.text import to_text
 from npusim.passes import Options
+from npusim.spelling import spelled
 from npusim.target import Target, load_target
 
 LOAD_OPTIONS = ("constants", "fuse_functions", "states", "inputs", "outputs")
@@ -45,6 +46,8 @@ class Setup:
     options: Mapping[str, Any] = field(compare=False)
     values: Design = field(compare=False)
     """The model's own values of some keys, which come before a design's."""
+    settings: Mapping[str, Any] = field(compare=False)
+    """The keys that are replaced in every target."""
     fingerprint: str
     """A hash of npusim, the model and the options."""
     nonce: str = field(default_factory=lambda: uuid4().hex)
@@ -69,7 +72,14 @@ class Setup:
             [*axes, *values, *fixed, *(SHAPE + name for name in fixed.get("shapes", ()))], checkpoint, inline
         )
         return cls(
-            name, inline, checkpoint, targets, fixed, values, _fingerprint(name, inline, checkpoint, fixed)
+            name,
+            inline,
+            checkpoint,
+            targets,
+            fixed,
+            values,
+            settings or {},
+            _fingerprint(name, inline, checkpoint, fixed),
         )
 
     def check_unchanged(self) -> None:

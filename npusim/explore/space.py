@@ -9,6 +9,7 @@ from typing import Any
 
 from npusim.errors import NpusimError
 from npusim.limits import MAX_DESIGNS
+from npusim.spelling import spelled
 from npusim.target import check_key, parse_value
 
 COMPILE_KEYS = ("target", "weights", "activations", "amp")
@@ -28,11 +29,6 @@ def is_target_key(key: str) -> bool:
 
 def is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
-
-
-def spelled(value: Any) -> str:
-    """A key's value as it is written on the command line."""
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
 def key_of(design: Design) -> tuple[str, ...]:

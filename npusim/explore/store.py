@@ -16,8 +16,9 @@ import msgspec
 from npusim.errors import NpusimError
 from npusim.explore.rows import Figures, Row, outcome_columns
 from npusim.explore.setup import digest
-from npusim.explore.space import Axes, Design, spelled
+from npusim.explore.space import Axes, Design
 from npusim.files import check_output, read_text, spell_name, write_text
+from npusim.spelling import spelled
 
 FORMAT = 2
 _SINCE_FORMAT_2 = ("area_mm2", "watts")

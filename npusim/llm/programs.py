@@ -14,6 +14,7 @@ from npusim.llm.workload import Estimate, Workload
 from npusim.passes import Options
 from npusim.passes.precision.decoders import decoder_types
 from npusim.program import Program, compile
+from npusim.spelling import as_options
 from npusim.target import Target, load_target
 from npusim.target.stacks import for_decoders
 from npusim.timing import time_runs
@@ -33,6 +34,8 @@ class Programs(dict[Step, Program]):
     ) -> None:
         self.checkpoint, self.options = checkpoint, options
         self.target = for_decoders(load_target(target, set))
+        given = {name: value for name, value in options.items() if name not in ("pins", "plugin")}
+        self._words = as_options({"set": set, **given, "kv_cache": kv_cache})
         chosen = {name: options[name] for name in ("amp", "passes", "disable") if name in options}
         self.types = decoder_types(self.target, Options(**chosen, kv_cache=kv_cache))
         self.cache, self._kv_cache, self.progress = self.types.cache, kv_cache, progress
@@ -46,7 +49,9 @@ class Programs(dict[Step, Program]):
         for name, (step, runs) in workload.phases(self.target, self.cache).items():
             program = self.get(step) or self._compile(step)
             report = time_runs(program.tiles, runs)
-            reports[name] = msgspec.structs.replace(report, changes=list(program.lowered.changes))
+            reports[name] = msgspec.structs.replace(
+                report, changes=list(program.lowered.changes), options=self._words
+            )
             if runs:
                 passes[name] = program, runs[len(runs) // 2]
         config, skew = self.checkpoint.config, self.options.get("expert_skew") or 0.0

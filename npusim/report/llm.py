@@ -36,6 +36,7 @@ def print_speed(
     print_facts([*speed_facts(estimate), *([routing_fact(used)] if used else [])], console)
     if notes:
         print_notes("Changed", estimate.prefill.changes, console)
+        print_notes("Padding", estimate.prefill.padding, console)
         phases = (estimate.prefill, estimate.decode) if estimate.decoded_tokens else (estimate.prefill,)
         print_notes("Accuracy", list(dict.fromkeys(phase.calibration for phase in phases)), console)
     for warning in warnings(estimate.prefill) or warnings(estimate.decode):

@@ -35,6 +35,7 @@ def print_report(report: Report, console: Console, title: str = "", tokens: int 
     console.print()
     print_facts(facts(report, tokens), console)
     print_notes("Changed", report.changes, console)
+    print_notes("Padding", report.padding, console)
     print_notes("Accuracy", [report.calibration] if report.calibration else [], console)
     for warning in warnings(report):
         console.print(plain(warning, "bold yellow"))

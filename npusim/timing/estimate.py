@@ -65,9 +65,9 @@ def time_runs(
     ops = [_repeated(op, count) if (count := times(op.name)) > 1 else op for op in ops]
     host_ops = [op.name for op in program.source.ops if op.host and op not in conversions]
     if energy is None:
-        return _report(program, ops, len(runs), host_ops)
+        return _report(program, ops, runs, host_ops)
     ops = [_with_leakage(op, energy.leakage_watts, program.target) for op in ops]
-    report, parts_mm2 = _report(program, ops, len(runs), host_ops), area(program.target)
+    report, parts_mm2 = _report(program, ops, runs, host_ops), area(program.target)
     return replace(
         report,
         area_mm2=sum(parts_mm2.values()) or None,
@@ -221,7 +221,18 @@ def _peaks(program: TileProgram) -> dict[str, int]:
     return peaks
 
 
-def _report(program: TileProgram, ops: list[OpReport], runs: int, host_ops: list[str]) -> Report:
+def _padding(program: TileProgram, runs: Sequence[Extents]) -> Iterator[str]:
+    for name, extent in program.source.extents.items():
+        sizes = {(run or {}).get(name, int(extent)) for run in runs}
+        padded = {program.target.policy.padded(size, int(extent)) for size in sizes}
+        if padded != sizes:
+            given, timed = (" to ".join(f"{n:,}" for n in sorted({min(x), max(x)})) for x in (sizes, padded))
+            yield f"{name} = {given} is padded to {timed}, and costs as much: the target has static shapes"
+
+
+def _report(
+    program: TileProgram, ops: list[OpReport], runs: Sequence[Extents], host_ops: list[str]
+) -> Report:
     target, cycles = program.target, sum(op.cycles for op in ops)
     bandwidth = target.dram_bytes_per_cycle
     return Report(
@@ -231,9 +242,12 @@ def _report(program: TileProgram, ops: list[OpReport], runs: int, host_ops: list
         ops=ops,
         weight_bytes=sum(constant.type.nbytes for constant in program.source.constants),
         peak_bytes=_peaks(program),
+        inputs={name: str(x.type) for name, x in program.source.inputs.items()},
+        runs=len(runs),
+        padding=list(_padding(program, runs)),
         host_ops=host_ops,
         complete=not host_ops,
-        calibration=statement(program, ops, runs),
+        calibration=statement(program, ops, len(runs)),
         stack=target.stack.name,
         stack_cycles=stack_cycles(ops, target),
         clock_hz=target.clock_hz,

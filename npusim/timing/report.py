@@ -61,6 +61,14 @@ class Report(msgspec.Struct, Displayed, frozen=True, kw_only=True):
     """Bytes of all constants, each counted once."""
     peak_bytes: dict[str, int]
     """The most that each memory holds. The scratchpad and the accumulator are counted per core."""
+    inputs: dict[str, str] = {}
+    """The type of each input."""
+    options: list[str] = []
+    """Those that it was compiled with, as the command line spells them."""
+    runs: int = 1
+    """How many runs of the program it sums, such as the steps of decoding."""
+    padding: list[str] = []
+    """Each run-time size that is timed as a larger one."""
     changes: list[str] = []
     host_ops: list[str] = []
     complete: bool = True
