@@ -140,7 +140,8 @@ def commands():
 API = """
     npusim:load npusim:compile npusim:Program npusim:Result npusim:Builder npusim.ir.text:save npusim.ops:evaluate
     npusim.llm:load npusim.llm:LLM npusim.llm:estimate npusim.llm:compare npusim.verify:verify npusim.explore:sweep
-    npusim.explore:diff npusim.report:print_report npusim.report.pages:report_page
+    npusim.explore:advise npusim.explore:diff
+    npusim.report:print_report npusim.report.pages:report_page
     npusim.testing:assert_agrees npusim.testing:assert_within_bound npusim.testing:assert_same_values
     npusim.testing.strategies:graphs
 """

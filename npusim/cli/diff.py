@@ -40,7 +40,7 @@ def diff(
     if html:
         from npusim.report.pages.diff import diff_page
 
-        write_text(html, diff_page(diffs, before.name, after.name))
+        write_text(html, diff_page(diffs, str(before), str(after)))
     for phase, each in diffs.items():
         old, new = each.before.seconds, each.after.seconds
         if max_slowdown is not None and new > old * (1 + max_slowdown / 100):

@@ -44,7 +44,8 @@ def estimate(model: Model, options: ModelOptions, request: Request, timing: Timi
             f"--{option} describes a request to a checkpoint, and cannot go with --shape or a graph"
         )
     else:
-        exit_on(timing.show(timing.compile(options.load(model), options), model))
+        graph = options.load(model)
+        exit_on(timing.show(timing.compile(graph, options), model, graph, options))
 
 
 def _estimate_request(
@@ -64,10 +65,13 @@ def _estimate_request(
     reports = {
         name: report for name, report in (("prefill", cost.prefill), ("decode", cost.decode)) if report
     }
+    advice = timing.advice(model, baseline=cost, **options.arguments())
     if timing.html:
         from npusim.files import write_text
         from npusim.report.pages import report_page
 
-        write_text(timing.html, report_page(reports, Path(model).name, speed_facts(cost)))
-    timing.print(cost.to_dict(), explanations, lambda: print_estimate(cost, console(), model))
+        write_text(
+            timing.html, report_page(reports, Path(model).name, speed_facts(cost), advice, explanations)
+        )
+    timing.print(cost.to_dict(), explanations, advice, lambda: print_estimate(cost, console(), model))
     return timing.over_budget(sum(report.cycles for report in reports.values()))

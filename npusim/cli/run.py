@@ -55,7 +55,8 @@ def run(
     golden = read_arrays(expect) if expect else None
     if golden is not None and not golden:
         raise NpusimError(f"{expect} holds no arrays, so there is nothing to check")
-    program = timing.compile(options.load(model, given), options)
+    graph = options.load(model, given)
+    program = timing.compile(graph, options)
     complete = given.keys() >= program.graph.inputs.keys()
     seeded = {} if complete else sample_inputs(program.graph, seed, extents)
     try:
@@ -70,7 +71,7 @@ def run(
     except HazardError as hazard:
         return exit_on([str(hazard)])
     failures = mismatches(outputs, golden, tolerance, steps_of(program.graph, codes)) if golden else []
-    failures += timing.show(program, model)
+    failures += timing.show(program, model, graph, options)
     if not timing.json:
         _print_outputs(outputs)
     if output:

@@ -110,7 +110,7 @@ def sweep(
     else:
         print_sweep(result, console(), f"{' and '.join(models)}: every design is in {output}")
     if html:
-        write_text(html, sweep_page(result, " and ".join(result.suite.setups)))
+        write_text(html, sweep_page(result, " and ".join(result.suite.setups), str(output)))
     if plot and any(row.runs for row in result.rows):
         save_plot(result, plot)
     if result.failure:

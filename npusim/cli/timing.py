@@ -14,6 +14,7 @@ from npusim.errors import NpusimError
 from npusim.files import reserve, write_text
 
 if TYPE_CHECKING:
+    from npusim.explore import Advice
     from npusim.ir import Graph
     from npusim.program import Program
     from npusim.schedule import Pins
@@ -35,6 +36,10 @@ class TimingOptions:
     explain: Annotated[
         Texts, Option(metavar="OP", help="Show an op's tiling, the sum behind its cycles and its limit.")
     ] = None
+    advise: Annotated[
+        bool,
+        Option("--advise", help="Try changes to the chip, the format and the lowering, and list the best."),
+    ] = False
     trace: Annotated[Path | None, Option(metavar="FILE.json", help="Write a timeline for Perfetto.")] = None
     max_cycles: Annotated[
         int | None, Option(min=0, metavar="N", help="Exit with 1 above this many cycles.")
@@ -60,7 +65,15 @@ class TimingOptions:
     def compile(self, graph: "Graph", options: ModelOptions) -> "Program":
         return options.compile(graph, pins=self.pins(), tiles=self.tiles)
 
-    def show(self, program: "Program", model: str) -> list[str]:
+    def advice(self, model: "str | Graph", **options: Any) -> "list[Advice] | None":
+        """It takes several estimates, so it is made only on request, and for a page."""
+        if not (self.advise or self.html):
+            return None
+        from npusim.explore import advise
+
+        return advise(model, **options, pins=self.pins())
+
+    def show(self, program: "Program", model: str, graph: "Graph", options: ModelOptions) -> list[str]:
         """Prints the report and writes the files that were asked for. Gives the checks that fail."""
         from npusim.report import print_report
 
@@ -70,11 +83,16 @@ class TimingOptions:
         if self.save_tiles:
             write_text(self.save_tiles, str(program.tiles))
         self.write_trace(lambda: program.trace(extents))
+        plugin = [options.plugins] if options.plugin else []
+        arguments = options.arguments() | {"plugin": plugin, "tiles": self.tiles}
+        advice = self.advice(graph, baseline=program, extents=extents, **arguments)
         if self.html:
             from npusim.report.pages import report_page
 
-            write_text(self.html, report_page(report, Path(model).name))
-        self.print(report.to_dict(), explanations, lambda: print_report(report, console(), Path(model).name))
+            write_text(self.html, report_page(report, Path(model).name, (), advice, explanations))
+        self.print(
+            report.to_dict(), explanations, advice, lambda: print_report(report, console(), Path(model).name)
+        )
         return self.over_budget(report.cycles)
 
     def write_trace(self, trace: Callable[[], dict[str, Any]]) -> None:
@@ -88,15 +106,27 @@ class TimingOptions:
             return []
         return [f"the model takes {cycles:,} cycles, and --max-cycles allows {self.max_cycles:,}"]
 
-    def print(self, data: dict[str, Any], explanations: list[str], print_tables: Callable[[], None]) -> None:
+    def print(
+        self,
+        data: dict[str, Any],
+        explanations: list[str],
+        advice: "list[Advice] | None",
+        print_tables: Callable[[], None],
+    ) -> None:
         if self.json:
-            print_json(data | ({"explanations": explanations} if explanations else {}))
-        elif explanations:
+            data |= {"explanations": explanations} if explanations else {}
+            print_json(data | ({"advice": advice} if self.advise else {}))
+            return
+        if explanations:
             from npusim.report.units import printable
 
             print("\n".join(map(printable, "\n\n".join(explanations).split("\n"))))
         else:
             print_tables()
+        if self.advise:
+            from npusim.report.advice import print_advice
+
+            print_advice(advice or [], console())
 
 
 def exit_on(failures: list[str]) -> None:

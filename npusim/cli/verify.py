@@ -2,7 +2,7 @@
 
 import sys
 from contextlib import nullcontext, suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -92,13 +92,30 @@ def verify(
     if html:
         from npusim.report.pages.verify import verify_page
 
-        write_text(html, verify_page(check.verdict, Path(model).name))
+        named = {"Model": [model], "Lowering": [lowered] if lowered else [], "Dump": files or []}
+        asked = {"input": inputs, "allow": allow, "scale": scale, "seed": seed or None}
+        write_text(html, verify_page(check.verdict, Path(model).name, named | _about(source, options, asked)))
     if json:
         print_json(check.verdict.to_dict())
     else:
         print_verdict(check.verdict, console())
     if not check.verdict.ok:
         raise Exit(1)
+
+
+def _about(source: "Graph", options: ModelOptions, asked: dict[str, Any]) -> dict[str, list[str]]:
+    from npusim.report import about
+    from npusim.spelling import as_options
+    from npusim.target import load_target
+    from npusim.target.evidence import summary
+
+    given = {field.name: getattr(options, field.name) for field in fields(options)}
+    passes = options.passes and [options.passes]
+    return {
+        "Options": about.options(as_options(given | {"target": None, "passes": passes} | asked)),
+        "Inputs": about.shapes({name: str(x.type) for name, x in source.inputs.items()}),
+        "Accuracy of cycles": [summary(load_target(options.target, options.arguments()["set"]))],
+    }
 
 
 def _load_lowered(model: str, source: "Graph", options: ModelOptions) -> "Graph":

@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 
 from npusim.explore import Sweep
 from npusim.ir import Graph, Value
 from npusim.report import sweeps, units
+from npusim.report.about import about
 from npusim.report.folding import common_name, pattern
 from npusim.report.pages.cost import report_section
-from npusim.report.pages.layout import PageSection, render
+from npusim.report.pages.layout import PageSection, notes_of, render
 from npusim.report.summary import Fact, some
 from npusim.report.tables import Cell, Table
 from npusim.report.terminal import MAX_ROWS
@@ -18,6 +20,7 @@ from npusim.timing import Report
 def html(shown: object) -> str:
     if isinstance(shown, Report):
         section = report_section(shown, shown.target, charts=False)
+        section = replace(section, notes=[*notes_of(about(shown)), *section.notes])
     elif isinstance(shown, Sweep):
         table = sweeps.best_table(shown, MAX_ROWS)
         section = PageSection(

@@ -1,5 +1,6 @@
 """What a sweep found, in words and tables."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from math import prod
@@ -11,22 +12,24 @@ from npusim.explore import Effect, Row, Sweep
 from npusim.explore.effects import speed_columns
 from npusim.explore.goals import Goal
 from npusim.explore.pareto import job_keys
-from npusim.explore.space import MODEL, is_number, spelled
+from npusim.explore.space import MODEL, is_number
 from npusim.report import units
 from npusim.report.summary import MAX_NAMES, Fact
 from npusim.report.tables import Cell, Table
 from npusim.report.terminal import MAX_ROWS, plain, print_facts, print_notes, print_table
+from npusim.spelling import spelled
 
 CHEAPEST = 5  # designs that are listed of those that meet the goals
+_DIGITS = range(3, 18)
 
-_UNITS: dict[str, Callable[[float], str]] = {  # by the end of a column's name
+_UNITS: dict[str, Callable[[float, int], str]] = {  # by the end of a column's name
     "bytes_per_second": units.bandwidth,
     "bytes": units.size,
     "hz": units.frequency,
     "seconds": units.duration,
     "joules": units.energy,
     "joules_per_token": units.energy,
-    "tokens_per_second": "{:,.2f}".format,
+    "tokens_per_second": lambda rate, digits: f"{rate:,.{digits - 1}f}",
     "macs": units.count,
     "mm2": units.area,
     "watts": units.power,
@@ -46,28 +49,39 @@ def print_sweep(sweep: Sweep, console: Console, title: str) -> None:
     for warning in sweep_warnings(sweep):
         console.print(plain(warning, "bold yellow"))
     if sweep.best:
-        console.print(plain(f"Best design: {_best(sweep)}", "bold"))
+        price, values = best_design(sweep)
+        console.print(plain(f"Best design: {values}." + f" It takes about {price}." * bool(price), "bold"))
 
 
-def show(column: str, value: Any) -> str:
+def show(column: str, value: Any, digits: int = 3) -> str:
     """A value with the unit of its column."""
     if not is_number(value):
         return spelled(value)
     unit = next((unit for ending, unit in _UNITS.items() if column.endswith(ending)), None)
     if unit and abs(value) < 1e30:
-        return unit(value)
-    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+        return unit(value, digits)
+    return f"{value:,}" if isinstance(value, int) else f"{value:.{digits + 1}g}"
 
 
-def measure(sweep: Sweep) -> str:
-    """The column that designs are ranked and plotted by."""
-    columns = [*(goal.column for goal in sweep.goals), *sweep.objectives]
-    return next((column for column in columns if column not in sweep.axes), "seconds")
+def show_beside(goals: Sequence[Goal], column: str, value: Any) -> str:
+    """With as many digits as it takes to tell on which side of each limit a value lies."""
+    limits = [goal.limit for goal in goals if goal.column == column and goal.limit != value]
+    apart = (n for n in _DIGITS if all(show(column, value, n) != show(column, x, n) for x in limits))
+    return show(column, value, next(apart, _DIGITS[-1]))
+
+
+def measure(sweep: Sweep, rows: Sequence[Row]) -> str:
+    """The column that these rows are ranked and plotted by."""
+    columns = [*(goal.column for goal in sweep.goals if any(map(goal.holds_for, rows))), *sweep.objectives]
+    filled = (
+        name for name in columns if name not in sweep.axes and any(row[name] is not None for row in rows)
+    )
+    return next(filled, "seconds")
 
 
 def ranked(sweep: Sweep, rows: Sequence[Row]) -> list[Row]:
     """Best first."""
-    column = measure(sweep)
+    column = measure(sweep, rows)
     sign = sweep.objectives.get(column, -1 if column == "tokens_per_second" else 1)
     return sorted(rows, key=lambda row: (not row.runs, row[column] is None, sign * (row[column] or 0)))
 
@@ -121,15 +135,17 @@ def refusals(sweep: Sweep) -> list[str]:
     return [f"{units.plural(number, 'design')}: {reason}" for reason, number in reasons]
 
 
-def _best(sweep: Sweep) -> str:
+def best_design(sweep: Sweep) -> tuple[str, str]:
+    """Its area and power, if the target has an area, and its values."""
     best = sweep.to_dict()["best"]
     values = ", ".join(f"{key} = {show(key, value)}" for key, value in best["design"].items())
     if best["area_mm2"] is None:
-        return f"{values}."
-    return f"{values}. It takes about {units.area(best['area_mm2'])} and {units.power(best['watts'] or 0)}."
+        return "", values
+    return f"{units.area(best['area_mm2'])} and {units.power(best['watts'] or 0)}", values
 
 
 def best_table(sweep: Sweep, limit: int) -> Table:
+    columns = _columns(sweep)
     if sweep.goals:
         title, rows = f"Designs with {_goals(sweep)}", [row for rows in sweep.meeting for row in rows]
         column = next(
@@ -139,25 +155,54 @@ def best_table(sweep: Sweep, limit: int) -> Table:
         return Table(
             title,
             caption,
-            _columns(sweep),
-            [_cells(sweep, row) for row in rows[: min(limit, CHEAPEST * len(sweep.suite.setups))]],
+            columns,
+            [_cells(sweep, row, columns) for row in rows[: min(limit, CHEAPEST * len(sweep.suite.setups))]],
         )
     rows, caption = ranked(sweep, sweep.front), "No other design is as good in every way."
     if len(rows) > limit:
         caption += f" These {limit} of {len(rows):,} are spread evenly from its best to its worst."
         rows = [rows[i * (len(rows) - 1) // (limit - 1)] for i in range(limit)]
-    return Table("Pareto front", caption, _columns(sweep), [_cells(sweep, row) for row in rows])
+    return Table("Pareto front", caption, columns, [_cells(sweep, row, columns) for row in rows])
 
 
 def design_table(sweep: Sweep, limit: int) -> Table:
-    rows = sorted(ranked(sweep, sweep.rows), key=lambda row: not row.pareto)[:limit]
-    caption = "" if len(rows) == len(sweep.rows) else f"The first {limit:,}, with the front first."
-    cells = [[*_cells(sweep, row), _status(row)] for row in rows]
-    return Table("All designs", caption, [*_columns(sweep), "status"], cells)
+    rows = sorted(ranked(sweep, sweep.rows), key=lambda row: (not sweep.meets_goals(row), not row.pareto))[
+        :limit
+    ]
+    caption = "" if len(rows) == len(sweep.rows) else f"The best {limit:,} of {len(sweep.rows):,} rows."
+    columns = _columns(sweep)
+    headings, cells = (
+        [*columns, "status"],
+        [[*_cells(sweep, row, columns), _status(sweep, row)] for row in rows],
+    )
+    if not sweep.goals:
+        return Table("All designs", caption, headings, cells)
+    cells = [[_outcome(sweep, row), *others] for row, others in zip(rows, cells)]
+    return Table("All designs", caption, ["goals", *headings], cells, {"Meeting the goals only": "good"})
+
+
+def _outcome(sweep: Sweep, row: Row) -> Cell:
+    if sweep.meets_goals(row):
+        return Cell("met, best" if row in sweep.best else "met", tone="good")
+    missed = dict.fromkeys(goal.column for goal in sweep.goals if not goal.met_by(row))
+    why = (
+        "does not run"
+        if not row.runs
+        else f"misses {', '.join(missed)}"
+        if missed
+        else "another model misses"
+    )
+    return Cell(why, tone="bad")
 
 
 def goal_text(goal: Goal) -> str:
-    return f"{goal.scope}{goal.column} {goal.relation} {show(goal.column, goal.limit)}"
+    texts = (show(goal.column, goal.limit, digits) for digits in _DIGITS)
+    exact = next(text for text in texts if _trimmed(text) == _trimmed(show(goal.column, goal.limit, 12)))
+    return f"{goal.scope}{goal.column} {goal.relation} {exact}"
+
+
+def _trimmed(text: str) -> str:
+    return re.sub(r"\.0+\b|(?<=\.)(\d*?)0+\b", r"\1", text)
 
 
 def _goals(sweep: Sweep) -> str:
@@ -171,17 +216,17 @@ def _columns(sweep: Sweep) -> list[str]:
     return list(dict.fromkeys([*sweep.axes, *speed, *asked, "bound"]))
 
 
-def _cells(sweep: Sweep, row: Row) -> list[Cell]:
-    cells = []
-    for column in _columns(sweep):
+def _cells(sweep: Sweep, row: Row, columns: Sequence[str]) -> list[Cell]:
+    cells, goals = [], [goal for goal in sweep.goals if goal.holds_for(row)]
+    for column in columns:
         value = row[column]
-        text = "" if value is None and column not in row.design else show(column, value)
+        text = "" if value is None and column not in row.design else show_beside(goals, column, value)
         cells.append(Cell(text, value if is_number(value) else None, tone=text if column == "bound" else ""))
     return cells
 
 
-def _status(row: Row) -> Cell:
+def _status(sweep: Sweep, row: Row) -> Cell:
     status = row.outcome.status + (", on the front" if row.pareto else "")
     if row.outcome.reason:
         return Cell(status, details=[row.outcome.reason])
-    return Cell(status, tone="good" if row.pareto else "")
+    return Cell(status, tone="good" if row.pareto and not sweep.goals else "")

@@ -4,45 +4,45 @@ from collections.abc import Sequence
 from math import floor, log10
 
 
-def _scaled(value: float, units: Sequence[str], base: int = 1000) -> str:
-    """Three significant digits, in the first unit that needs no more."""
+def _scaled(value: float, digits: int, units: Sequence[str], base: int = 1000) -> str:
+    """In the first unit that leaves at most three digits before the point."""
     for unit in units:
         if abs(value) < 999.5 or unit == units[-1]:
             break
         value /= base
-    return (f"{value:.3g}" if abs(value) < 999.5 else f"{value:,.0f}") + unit
+    return (f"{value:.{digits}g}" if abs(value) < 999.5 else f"{value:,.0f}") + unit
 
 
-def count(value: float) -> str:
-    return _scaled(value, ("", "k", "M", "G", "T", "P"))
+def count(value: float, digits: int = 3) -> str:
+    return _scaled(value, digits, ("", "k", "M", "G", "T", "P"))
 
 
-def size(value: float) -> str:
-    return _scaled(value, (" B", " KiB", " MiB", " GiB", " TiB"), 1024)
+def size(value: float, digits: int = 3) -> str:
+    return _scaled(value, digits, (" B", " KiB", " MiB", " GiB", " TiB"), 1024)
 
 
-def duration(seconds: float) -> str:
-    return _scaled(seconds * 1e9, (" ns", " us", " ms", " s"))
+def duration(seconds: float, digits: int = 3) -> str:
+    return _scaled(seconds * 1e9, digits, (" ns", " us", " ms", " s"))
 
 
-def energy(joules: float) -> str:
-    return _scaled(joules * 1e12, (" pJ", " nJ", " uJ", " mJ", " J"))
+def energy(joules: float, digits: int = 3) -> str:
+    return _scaled(joules * 1e12, digits, (" pJ", " nJ", " uJ", " mJ", " J"))
 
 
-def power(watts: float) -> str:
-    return _scaled(watts * 1e6, (" uW", " mW", " W", " kW"))
+def power(watts: float, digits: int = 3) -> str:
+    return _scaled(watts * 1e6, digits, (" uW", " mW", " W", " kW"))
 
 
-def area(mm2: float) -> str:
-    return f"{mm2:,.{max(2 - floor(log10(mm2 or 1)), 0)}f} mm2"
+def area(mm2: float, digits: int = 3) -> str:
+    return f"{mm2:,.{max(digits - 1 - floor(log10(mm2 or 1)), 0)}f} mm2"
 
 
-def frequency(hertz: float) -> str:
-    return _scaled(hertz, (" Hz", " kHz", " MHz", " GHz"))
+def frequency(hertz: float, digits: int = 3) -> str:
+    return _scaled(hertz, digits, (" Hz", " kHz", " MHz", " GHz"))
 
 
-def bandwidth(bytes_per_second: float) -> str:
-    return _scaled(bytes_per_second, (" B/s", " kB/s", " MB/s", " GB/s", " TB/s"))
+def bandwidth(bytes_per_second: float, digits: int = 3) -> str:
+    return _scaled(bytes_per_second, digits, (" B/s", " kB/s", " MB/s", " GB/s", " TB/s"))
 
 
 def share(part: float, whole: float) -> str:

@@ -15,7 +15,7 @@ MAX_POINTS = 500
 MAX_BARS = 12
 
 _ENGINES = ("dma", "vector", "matrix")  # from the bottom up
-_SECONDS = vega.prefixed("s") | {"tickCount": 10, "grid": False}
+_SECONDS = vega.prefixed("s") | {"tickCount": {"expr": "ceil(width / 110)"}, "grid": False}
 _GUTTER = {"minExtent": 58, "maxExtent": 58}  # lines up the charts that share the axis of time
 
 
@@ -34,7 +34,7 @@ def cost_charts(report: Report, folds: Sequence[Fold]) -> list[Chart]:
 def _spans(report: Report) -> Iterator[dict[str, Any]]:
     """Each op's stretch of time. In a long program, neighbours too short to see become one."""
     least = report.cycles / MAX_SPANS if len(report.ops) > MAX_SPANS else 1
-    tick = report.seconds / report.cycles
+    tick = report.seconds / report.cycles / report.runs
     first = start = end = 0
     for stop, op in enumerate(report.ops, 1):
         end += op.cycles
@@ -50,7 +50,7 @@ def _spans(report: Report) -> Iterator[dict[str, Any]]:
                 "op": span.op + (f" and {units.plural(len(ops) - 1, 'other op')}" if len(ops) > 1 else ""),
                 "start": start * tick,
                 "end": end * tick,
-                "cycles": f"{span.cycles:,}",
+                "cycles": f"{span.cycles / report.runs:,.0f}",
                 "limit": span.bound,
                 "bytes": held,
                 "held": units.size(held),
@@ -60,7 +60,7 @@ def _spans(report: Report) -> Iterator[dict[str, Any]]:
 
 
 def _over_time(report: Report) -> Spec:
-    scale = {"domain": [0, report.seconds], "nice": False}
+    scale = {"domain": [0, report.seconds / report.runs], "nice": False}
     return {"x": vega.number("start", axis=_SECONDS, scale=scale), "x2": {"field": "end"}}
 
 
@@ -101,6 +101,9 @@ def _timeline(report: Report, spans: list[dict[str, Any]]) -> Chart:
         y2={"field": "top"},
     )
     caption = "How busy each engine is during each op. Pinch or Ctrl-scroll to zoom, and drag to move."
+    if report.runs > 1:
+        step = units.duration(report.seconds / report.runs)
+        caption = f"One step of {step}, the mean of {report.runs:,}. {caption}"
     return Chart("Timeline", caption, vega.chart(190, tracks, bars, renderer="canvas"))
 
 
@@ -150,6 +153,8 @@ def _dearest(report: Report, folds: Sequence[Fold], half: bool) -> Chart:
     )
     height = 250 if half else 22 * len(folds)
     caption = "The dearest ops over all layers, by what their cycles wait for."
+    if any(row["cause"] == "overhead" for row in rows):
+        caption += " Overhead is launches, latency and software."
     return Chart("Where the time goes", caption, vega.chart(height, bars), half)
 
 

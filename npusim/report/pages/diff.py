@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from npusim.explore import Diff
+from npusim.report.about import About, about, merged, options
 from npusim.report.diffs import (
     DiffRow,
     changed_rows,
@@ -13,7 +14,8 @@ from npusim.report.diffs import (
     measured,
 )
 from npusim.report.pages import vega
-from npusim.report.pages.layout import Chart, Notes, PageSection, render_page
+from npusim.report.pages.layout import Chart, PageSection, notes_of, render_page
+from npusim.timing import Report
 
 MAX_BARS = 14
 MAX_POINTS = 1000
@@ -32,10 +34,15 @@ def diff_page(diffs: Mapping[str, Diff], before: str, after: str) -> str:
                 diff_warnings(diff),
                 [_changes(moved), _progress(diff)] if moved else [],
                 [diff_table(rows)],
-                [Notes(*note) for note in diff_notes(diff).items()],
+                notes_of(diff_notes(diff)),
+                notes_of(merged({"before": _side(diff.before, before), "after": _side(diff.after, after)})),
             )
         )
     return render_page(after, f"against {before}", sections)
+
+
+def _side(report: Report, file: str) -> About:
+    return {"File": [file], **about(report), "Options": options(report.options) or ["none"]}
 
 
 def _changes(rows: list[DiffRow]) -> Chart:

@@ -1,6 +1,6 @@
 """The parts that every page is made of, and their HTML."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -47,6 +47,10 @@ class PageSection:
     """Text that is laid out for a terminal."""
     tone: str = ""
     """`good` or `bad`, if the first fact is a verdict."""
+
+
+def notes_of(lines: Mapping[str, Sequence[str]]) -> list[Notes]:
+    return [Notes(*note) for note in lines.items() if note[1]]
 
 
 def render_page(title: str, subtitle: str, sections: Sequence[PageSection]) -> str:

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from math import isfinite
 
+from npusim.report.about import About
 from npusim.report.folding import pattern
 from npusim.report.pages import vega
-from npusim.report.pages.layout import Chart, Notes, PageSection, Spec, render_page
+from npusim.report.pages.layout import Chart, PageSection, Spec, notes_of, render_page
 from npusim.report.summary import Fact
 from npusim.report.tables import Cell, Table
 from npusim.report.units import plural
@@ -18,22 +19,24 @@ MAX_LOSSES = 10
 _KINDS = {"so far": vega.BLUE, "inf or NaN": vega.AMBER, "the fault": vega.RED}
 
 
-def verify_page(verdict: Verdict, title: str) -> str:
+def verify_page(verdict: Verdict, title: str, about: About | None = None) -> str:
+    """`about` says what was checked, which a verdict does not know."""
     top = PageSection(
         facts=_facts(verdict),
+        about=notes_of({"Target": [verdict.target], **(about or {})}),
         tone="good" if verdict.ok else "bad",
         warnings=[headline(verdict)] if verdict.ok and (verdict.overflow or is_ruined(verdict)) else [],
     )
     faults = [
         PageSection(
             warnings=[fault_line(fault)],
-            notes=[Notes(*note) for note in fault_notes(fault).items()],
+            notes=notes_of(fault_notes(fault)),
             tone="bad",
         )
         for fault in verdict.faults
     ]
     charts = [chart for chart in (_accumulated(verdict), _declared(verdict)) if chart]
-    notes = [Notes(*note) for note in verdict_notes(verdict).items()]
+    notes = notes_of(verdict_notes(verdict))
     details = PageSection(charts=charts, tables=[_table(verdict)], notes=notes)
     return render_page(title, f"checked on {verdict.target}", [top, *faults, details])
 
