@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-models test-browser lint docs bench accuracy refit test-accuracy
+.PHONY: run test test-models test-browser test-tosa lint docs bench accuracy refit test-accuracy
 
 run: .venv/.package
 	$(BIN)/python examples/decoder_block.py
@@ -16,6 +16,10 @@ test-models: .venv/.test .venv/.models
 # Needs chromium on PATH.
 test-browser: .venv/.test .venv/.browser
 	$(BIN)/python -m pytest -m browser
+
+# A seeded sample of Arm's generated tests, judged by Arm's reference model and checker.
+test-tosa: .venv/.package .tosa/installed
+	$(BIN)/python -m benchmarks.tosa --variants 1 --each 3
 
 lint: .venv/.test .venv/.lint
 	$(BIN)/ruff check .
@@ -38,6 +42,12 @@ test-accuracy: .venv/.package
 # Rewrites the parts of docs/ that are generated from the code.
 docs: .venv/.package
 	$(BIN)/python docs/generate.py
+
+# Arm's tools pin NumPy and ml_dtypes, so they get an environment of their own.
+.tosa/installed: Makefile
+	$(PYTHON) -m venv .tosa
+	.tosa/bin/python -m pip install --quiet tosa-tools==2026.11.0
+	touch $@
 
 .venv/.package: pyproject.toml
 	$(PYTHON) -m venv .venv
