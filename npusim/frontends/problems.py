@@ -49,6 +49,8 @@ class Problems:
         ]
         if lines:
             message = lines[0] if len(lines) == 1 else "\n  ".join([f"{len(lines)} problems", *lines])
+            if self._needed and len(advice) > 1:
+                advice = [*advice, "to take the part between those two, fix its inputs with --constant"]
             message = "\n  ".join([message, *advice])
             raise NeedsConstants(message, self._needed) if self._needed else NpusimError(message)
 

@@ -46,7 +46,7 @@ class Flat:
         values: dict[Value, Value] = {}
 
         def add(op: Op, operands: list[Value], owner: Op | None = None) -> Sequence[Value]:
-            if op.kind in ("fused", "loop", *opening):
+            if op.kind in ("fused", "loop") or op.kind in opening:
                 results = inline(decomposition(op), operands, partial(add, owner=owner or op))
             else:
                 # A body may serve many ops, so what is in it is copied even if nothing changes.

@@ -108,9 +108,12 @@ class _Importer:
                 refused.update(names if index >= early else ())
         problems.extend(self._reader.problems)
         if problems:
-            varying = {name for name, value in values.items() if self._reader.varies(value)}
+            reader = self._reader
+            varying = {name for name, x in values.items() if x and reader.varies(x) and reader.is_plain(x)}
             typed = not needed & lost & {*own, *cuts}  # or else the first thing to do is to give shapes
-            problems.raise_any(flow.proposal(list(results), refused, lost, varying, cuts) if typed else ())
+            problems.raise_any(
+                flow.proposal(list(results), refused, lost, varying, cuts) if typed and refused else ()
+            )
         whole = self._b.build(results)
         if not is_cut:
             return whole
