@@ -59,10 +59,13 @@ def stale(name: str, rows: list[tuple[Measurement, float]]) -> list[str]:
     ]
 
 
+def _stated(name: str) -> dict:
+    """What a target's own file says, without what it inherits."""
+    return tomllib.loads(target_file(name).read_text("utf-8"))
+
+
 def update(name: str, refit: bool) -> None:
-    path = target_file(name)
-    # Only those that the file itself marks, since it may inherit others.
-    marks = tomllib.loads(path.read_text("utf-8")).get("sources", {})
+    path, marks = target_file(name), _stated(name).get("sources", {})
     keys = [key for key, source in marks.items() if refit and source.startswith("fitted")]
     result = calibrate(CHIPS[name], path, keys, path)
     known = json.loads(PREDICTED.read_text()) | {name: [round(cycles, 1) for cycles in result.cycles]}
@@ -149,7 +152,8 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.targets) - set(CHIPS):
         parser.error(f"there are no measurements of {min(unknown)}; choose from {', '.join(CHIPS)}")
-    names = options.targets or CHIPS
+    # A target that extends another inherits fitted values, so it comes later.
+    names = sorted(options.targets or CHIPS, key=lambda name: "extends" in _stated(name))
     if options.check:
         sys.exit("\n".join(line for name in names for line in stale(name, stored(name))) or None)
     for name in names:

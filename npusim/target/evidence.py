@@ -26,13 +26,18 @@ def fingerprint(target: Target) -> str:
     """A hash of the keys that are not at their defaults, so that a new key of npusim leaves it alone."""
     keys = target_keys()
     stated = {
-        name: value
+        name: _whole(value) if name.startswith("stacks.") else value
         for name, value in flatten(target).items()
         if name not in _IGNORED
         and name.partition(".")[0] not in _IGNORED
         and (name not in keys or value != keys[name].default)
     }
     return "h" + blake2b(msgspec.json.encode(stated, order="sorted"), digest_size=6).hexdigest()
+
+
+def _whole(value: object) -> object:
+    """A stack's keys have no declared type, and a file may hold 5e9 as an integer."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def summary(target: Target) -> str:

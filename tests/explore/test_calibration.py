@@ -12,6 +12,7 @@ import npusim
 from npusim import NpusimError
 from npusim.explore.calibration import Measurement, Work, calibrate, hold_out, predict, read_measurements
 from npusim.target import load_target
+from npusim.target.evidence import is_as_measured
 from tests.guides import follow
 
 SAMPLE = Path(__file__).parent / "samples" / "measurements.csv"
@@ -230,3 +231,21 @@ def test_a_file_that_pandas_saved_reads_as_the_clean_one(tmp_path):
         (tmp_path / "runs.csv").write_text(text)
         read.append(read_measurements(tmp_path / "runs.csv"))
     assert read[0] == read[1]
+
+
+def test_a_key_of_one_stack_is_fitted_and_written_in_place(tmp_path):
+    text = (
+        'extends = "generic"\n[stacks.fast]\nserves = "decoders"\n[stacks.slow]\ncpu_bytes_per_second = 1e9\n'
+    )
+    (chip := tmp_path / "chip.toml").write_text(text)
+    key, rows = (
+        "stacks.slow.cpu_bytes_per_second",
+        [Measurement(Work("relu", str(2**n)), 1) for n in range(12, 18)],
+    )
+    rows = [
+        row._replace(time=t, in_cycles=True)
+        for row, t in zip(rows, predict(rows, load_target(chip, {key: 3e9})))
+    ]
+    fitted = calibrate(rows, chip, [key], chip).target
+    assert fitted.stacks["slow.cpu_bytes_per_second"] == pytest.approx(3e9, rel=0.02)
+    assert is_as_measured(fitted)
