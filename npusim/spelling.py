@@ -1,6 +1,7 @@
 """Python's arguments as the command line spells them."""
 
 from collections.abc import Mapping
+from numbers import Real
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -38,4 +39,4 @@ def _word(value: Any, shape: bool = False) -> str:
         return "x".join(map(str, value)) if shape else str(list(value))
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
-    return spelled(value) if isinstance(value, str | int | float) else "..."
+    return spelled(value) if isinstance(value, str | Real) else "..."

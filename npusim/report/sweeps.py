@@ -173,7 +173,7 @@ def design_table(sweep: Sweep, limit: int) -> Table:
     columns = _columns(sweep)
     headings, cells = (
         [*columns, "status"],
-        [[*_cells(sweep, row, columns), _status(sweep, row)] for row in rows],
+        [[*_cells(sweep, row, columns), _status(row)] for row in rows],
     )
     if not sweep.goals:
         return Table("All designs", caption, headings, cells)
@@ -184,15 +184,11 @@ def design_table(sweep: Sweep, limit: int) -> Table:
 def _outcome(sweep: Sweep, row: Row) -> Cell:
     if sweep.meets_goals(row):
         return Cell("met, best" if row in sweep.best else "met", tone="good")
-    missed = dict.fromkeys(goal.column for goal in sweep.goals if not goal.met_by(row))
-    why = (
-        "does not run"
-        if not row.runs
-        else f"misses {', '.join(missed)}"
-        if missed
-        else "another model misses"
-    )
-    return Cell(why, tone="bad")
+    if not row.runs:
+        return Cell("does not run", tone="bad")
+    if not (missed := [goal.column for goal in sweep.goals if not goal.met_by(row)]):
+        return Cell("another model misses", tone="bad")
+    return Cell(f"misses {units.plural(len(missed), 'goal') if missed[1:] else missed[0]}", tone="bad")
 
 
 def goal_text(goal: Goal) -> str:
@@ -225,8 +221,8 @@ def _cells(sweep: Sweep, row: Row, columns: Sequence[str]) -> list[Cell]:
     return cells
 
 
-def _status(sweep: Sweep, row: Row) -> Cell:
+def _status(row: Row) -> Cell:
     status = row.outcome.status + (", on the front" if row.pareto else "")
     if row.outcome.reason:
         return Cell(status, details=[row.outcome.reason])
-    return Cell(status, tone="good" if row.pareto and not sweep.goals else "")
+    return Cell(status, tone="front" if row.pareto else "")

@@ -10,7 +10,7 @@ class Cell:
     order: float | None = None
     """What a column of numbers sorts by."""
     tone: str = ""
-    """A colour: that of a limit such as `dma`, or `good` or `bad`."""
+    """A colour: that of a limit such as `dma`, or `good`, `bad` or `front`."""
     bar: float | None = None
     """The length, from 0 to 1, of a bar behind the text."""
     details: Sequence[str] = ()

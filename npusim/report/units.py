@@ -34,7 +34,7 @@ def power(watts: float, digits: int = 3) -> str:
 
 
 def area(mm2: float, digits: int = 3) -> str:
-    return f"{mm2:,.{max(digits - 1 - floor(log10(mm2 or 1)), 0)}f} mm2"
+    return f"{mm2:,.{max(digits - 1 - floor(log10(abs(mm2) or 1)), 0)}f} mm2"
 
 
 def frequency(hertz: float, digits: int = 3) -> str:
