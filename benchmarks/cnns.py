@@ -1,6 +1,9 @@
 """Convolutional networks: ONNX files beside OpenVINO and ONNX Runtime, and TFLite files beside LiteRT."""
 
+import sys
+import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -28,18 +31,27 @@ def draw_inputs(graph: Graph, rng: np.random.Generator) -> dict[str, Array]:
 def times(
     peers: Peers, path: Path, contestants: dict[str, float | None], threads: int, rng: np.random.Generator
 ) -> list[list[float]]:
-    """Ours, then each contestant's. Its outputs must be within the given error of ours, if one is given."""
+    """Ours, then each contestant's, or NaN if it fails. Its outputs must be within the given error of ours."""
     program = npusim.compile(npusim.load(path))
     inputs = draw_inputs(program.graph, rng)
     ours = np.concatenate([x.ravel() for x in program.run(inputs, threads).outputs.values()])
-    with peers.start() as first, peers.start() as second:
-        for peer, (name, allowed) in zip((first, second), contestants.items(), strict=True):
-            theirs = np.concatenate([x.ravel() for x in peer(name, str(path), inputs, threads)])
+    # On one thread, CPU time leaves out whatever else the machine is doing.
+    clock = time.process_time if threads == 1 else time.perf_counter
+    turns = [partial(median_seconds, partial(program.run, inputs, threads), clock=clock)]
+    with ExitStack() as stack:
+        for name, allowed in contestants.items():
+            peer = stack.enter_context(peers.start())
+            try:
+                theirs = np.concatenate([x.ravel() for x in peer(name, str(path), inputs, threads)])
+            except SystemExit as failure:
+                print(f"{path.name}: {failure}", file=sys.stderr)
+                turns.append(partial(float, "nan"))
+                continue
             if allowed is not None:
                 error = relative_error if allowed == QUANTISATION_NOISE else largest_error
                 require_agreement(f"{path.name} on {name}", error(ours, theirs), allowed)
-        turn = partial(median_seconds, partial(program.run, inputs, threads))
-        return take_turns([turn, partial(first, "turn"), partial(second, "turn")], ROUNDS, threads)
+            turns.append(partial(peer, "turn", clock))
+        return take_turns(turns, ROUNDS, threads)
 
 
 def milliseconds(*contestants: list[float]) -> str:
@@ -58,7 +70,7 @@ def onnx_rows(
                 ours, *theirs = times(
                     peers, path, {"OpenVino": allowed, "OnnxRuntime": allowed}, threads, rng
                 )
-                ratios[source.stem] = Ratio.of(ours, min(theirs, key=np.median))
+                ratios[source.stem] = Ratio.of(ours, theirs[np.nanargmin(np.median(theirs, axis=1))])
                 yield Row(
                     work,
                     threads,

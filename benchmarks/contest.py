@@ -44,13 +44,15 @@ class Row(NamedTuple):
     note: str = ""
 
 
-def median_seconds(call: Callable[[], object], budget: float = 0.04) -> float:
+def median_seconds(
+    call: Callable[[], object], budget: float = 0.04, clock: Callable[[], float] = time.perf_counter
+) -> float:
     times: list[float] = []
-    end = time.perf_counter() + budget
-    while len(times) < 3 or time.perf_counter() < end:
-        start = time.perf_counter()
+    end = clock() + budget
+    while len(times) < 3 or clock() < end:
+        start = clock()
         call()
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return statistics.median(times)
 
 

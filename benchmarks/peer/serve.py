@@ -18,8 +18,8 @@ class Network:
     def outputs(self) -> Any:
         raise NotImplementedError
 
-    def turn(self) -> float:
-        return median_seconds(self.outputs)
+    def turn(self, clock: Callable[[], float] = time.perf_counter) -> float:
+        return median_seconds(self.outputs, clock=clock)
 
 
 class OnnxRuntime(Network):
@@ -147,7 +147,7 @@ def main() -> None:
         method, arguments = pickle.load(sys.stdin.buffer)
         if method != "turn":
             contestant = globals()[method](*arguments)
-        pickle.dump(contestant.turn() if method == "turn" else contestant.outputs(), answers)
+        pickle.dump(contestant.turn(*arguments) if method == "turn" else contestant.outputs(), answers)
         answers.flush()
 
 

@@ -21,6 +21,7 @@ def rebiased(source: str, to: str) -> Term:
 
 
 def _floats() -> Iterator[Term]:
+    yield from ((a + B) / (exp(neg(a + B)) + 1), maximum(a * b + c, 0))
     yield a * 0.5 * (apply("erf", a * math.sqrt(0.5)) + 1)
     yield a * 0.5 * (apply("tanh", (a + a * a * a * 0.044715) * math.sqrt(2 / math.pi)) + 1)
     yield from (a / (exp(neg(a)) + 1) * b, a / (exp(neg(a)) + 1), apply("div", 1, exp(neg(a)) + 1))

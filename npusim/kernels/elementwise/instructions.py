@@ -30,8 +30,10 @@ def _open(e: Emitter, places: Val, count: int) -> tuple[Val, Val, list[Strided]]
 
 
 def _along_rows(e: Emitter, term: Term, rows: Val, columns: Val, result: Strided, *operands: Strided) -> None:
-    """Loads every operand for every vector."""
+    """Loads every operand for every vector. Rows without gaps between them are taken as one."""
     width, kinds = term.unroll * e.lanes, [STORAGE[x.dtype] for x in term.operands]
+    flat = reduce(operator.and_, (x.stride.eq(x.step * columns) for x in (result, *operands)))
+    rows, columns = flat.select(1, rows), flat.select(rows * columns, columns)
     for row in e.range(rows):
         sources = []
         for block, kind in zip(operands, kinds):
