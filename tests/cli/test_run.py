@@ -98,7 +98,7 @@ def test_explanations_traces_and_pages(cli):
         ([SAMPLE, "--input", "x=cut.npy"], "not a whole .npy"),
         ([SAMPLE, "--input", "x=objects.npy"], "not a whole .npy"),
         ([SAMPLE, "--input", "xx=x.npy"], "did you mean 'x'"),
-        ([SAMPLE, "--weights", "int5"], "not a weight format"),
+        ([SAMPLE, "--weights", "int7"], "not a weight format"),
         ([SAMPLE, "--target", "generc"], "did you mean 'generic'"),
         ([SAMPLE, "--extent", "tokens=1"], "no extent 'tokens'"),
         ([SAMPLE, "--trace", "absent/t.json"], "cannot write absent/t.json"),

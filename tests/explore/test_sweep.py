@@ -159,7 +159,7 @@ def test_a_key_that_stops_helping_says_from_where(model):
     ("vary", "options", "cause"),
     [
         ({"cores": "1,2"}, {"shapes": None}, "rows"),
-        ({"cores": "1,2"}, {"weights": "int5"}, "not a weight format"),
+        ({"cores": "1,2"}, {"weights": "int7"}, "not a weight format"),
         ({"cores": "1,2"}, {"pins": {"first": {"buffers": 1}}}, "schedules each design"),
         ({"batch": "1,2"}, {}, "is for checkpoints"),
         ({"cores": "1,2"}, {"goals": ["cycle<5"]}, "did you mean 'cycles'"),

@@ -59,7 +59,8 @@ class _Callback(Kernel):
         for view in self._views:
             memory = (ctypes.c_char * (prod(view.shape) * view.itemsize)).from_address(next(words))
             whole = np.frombuffer(memoryview(memory), view.dtype.numpy).reshape(view.shape)
-            yield whole[(*(slice(next(words)) for _ in view.shape), ...)]
+            valid = tuple(slice(next(words)) for _ in view.shape)
+            yield whole[valid] if valid else whole
 
 
 @lowers(callback)
