@@ -98,7 +98,7 @@ def requantize(
     return b.cast(b.add(inside, point), to=zero.dtype)
 
 
-def _table_type(x: TensorType, *, entries: Shape, to: DType) -> TensorType:
+def _table_type(x: TensorType, *, entries: Shape, to: DType, straight: bool = False) -> TensorType:
     require(x.dtype is I16 or (x.dtype.is_integer and x.dtype.bits == 8), "expected i8, u8 or i16 codes")
     count, held = (len(KNOTS), I16) if x.dtype is I16 else (256, to)
     require(len(entries) == count, f"expected {count} entries, not {len(entries)}")
@@ -122,7 +122,8 @@ def _table_bound(op: Op, x: Bound) -> Bound:
 @elementwise("table", _table_type, EXACT, _table_bound, SIMPLE)
 def _table(op: Op, x: Array) -> Any:
     """Looks codes up in `entries`, which start at the least code. 8-bit codes have 256 entries. i16 codes have
-    513 of i16, one for every 128th code, and are interpolated into an i32 with 7 more bits."""
+    513 of i16, one for every 128th code, and are interpolated into an i32 with 7 more bits.
+    `straight` marks a function of straight pieces, such as a leaky ReLU, and changes only the cost."""
     entries, dtype = np.array(op.attrs["entries"]), op.operands[0].dtype
     if dtype is not I16:
         return entries[x - dtype.range[0]]

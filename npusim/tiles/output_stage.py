@@ -62,7 +62,8 @@ def needs(ops: Sequence[Op], streamed: Value, constants: Collection[Value] = ())
             yield "residual" if cost.like == "simple" else None
         else:
             # A value times a function of itself, as in SiLU, is as curved as exp is.
-            curved = cost.like != "simple" or "entries" in op.attrs or (op.kind == "mul" and len(flowing) > 1)
+            looks_up = "entries" in op.attrs and not op.attrs["straight"]
+            curved = cost.like != "simple" or looks_up or (op.kind == "mul" and len(flowing) > 1)
             yield "table" if curved and flowing else "arithmetic"
 
 

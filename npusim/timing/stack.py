@@ -30,8 +30,8 @@ def with_stack_time(
     for extents, runs in samples:
         valid = resolve_extents(graph, extents)
         seconds[first] += runs * stack.call_seconds
-        for op, each in _handovers(graph, target, valid, conversions):
-            seconds[op or first] += runs * each
+        for converter, each in _handovers(graph, target, valid, conversions):
+            seconds[converter or first] += runs * each
         if decoder:
             ids = next(iter(graph.inputs.values()))
             seconds[first] += runs * _size(ids, valid) * stack.token_seconds

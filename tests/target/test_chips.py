@@ -4,6 +4,7 @@ import pytest
 
 import npusim
 from npusim import NpusimError
+from npusim.frontends.networks.layers import Layers
 from npusim.target import load_target, shipped_targets
 from tests.timing.toy import linear
 
@@ -55,3 +56,14 @@ def test_an_integer_network_runs_whole_on_every_chip_that_has_integers(name):
             npusim.compile(graph, name, **options)
     else:
         assert npusim.compile(graph, name, no_host=True, **options).lowered.graph.ops
+
+
+def test_a_leaky_relu_costs_a_rockchip_no_more_than_a_relu_and_a_curve_does():
+    def cycles(activation):
+        layers = Layers()
+        y = layers.conv(layers.conv(layers.b.input("x", (1, 64, 64, 64)), 64, 1, 1, activation), 64)
+        options = {"weights": "int8", "activations": "int8:static"}
+        return npusim.compile(layers.b.build({"y": y}), "rk3588", **options).estimate().cycles
+
+    assert cycles("leaky_relu") == pytest.approx(cycles("relu"), rel=0.02)
+    assert min(cycles("silu"), cycles("hard_swish")) > 1.3 * cycles("relu")

@@ -153,7 +153,8 @@ def _fit(
 
     def simulate(values: Array, reschedule: bool) -> Array:
         variant = load_target(cases.target, dict(zip(names, values)))
-        return np.array(cases.cycles(rows, variant, reschedule, quick=True)) / measured
+        ratios: Array = cases.cycles(rows, variant, reschedule, quick=True) / measured
+        return ratios
 
     result = fitting.fit(simulate, weights, first, (least, most), lambda done: progress(done, fitting.ROUNDS))
     found = []

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npusim.ir import BOOL, I16, I32, Array, Builder, DType, Op, Value
-from npusim.ir.traits import is_elementwise
+from npusim.ir import BOOL, I16, I32, Array, Builder, DType, Op, Value, definition
+from npusim.ir.traits import is_elementwise, primitives
 from npusim.ops import evaluate
 from npusim.ops.fixed_point import KNOTS
 from npusim.ops.integer import as_signed
@@ -25,6 +25,14 @@ class Function(NamedTuple):
     ops: list[Op]
     result: Value
 
+    @property
+    def straight(self) -> bool:
+        """Whether it only scales, shifts and chooses, which a chip does without a table."""
+        return all(
+            (cost := definition(op.kind).cost) and cost.like == "simple" and not _squares(op)
+            for op in primitives(self.ops)
+        )
+
     def at(self, codes: Array) -> Array | None:
         """The function's values at these codes, unless its scale or a constant is not known."""
         points = ((Lazy.of(codes) + Lazy.of(self.codes.zero or 0) * -1) * self.codes.scale).known()
@@ -38,6 +46,10 @@ class Function(NamedTuple):
             values[op.result] = b.emit(op.kind, [values[x] for x in op.operands], op.attrs).result
         graph = b.build({"y": values[self.result]})
         return np.asarray(evaluate(graph, {"x": points.reshape(codes.shape)})["y"])
+
+
+def _squares(op: Op) -> bool:
+    return op.kind == "mul" and all(x.type.size > 1 for x in op.operands)
 
 
 def works_by_element(op: Op) -> bool:
@@ -85,7 +97,8 @@ def looked_up(b: Builder, function: Function, scale: Lazy, zero: Lazy, to: DType
 
     if x.dtype.bits == 8:
         low, high = x.dtype.range
-        return b.table(x, entries=np.rint(steps(np.arange(low, high + 1))).astype(int), to=to)
+        entries = np.rint(steps(np.arange(low, high + 1))).astype(int)
+        return b.table(x, entries=entries, to=to, straight=function.straight)
 
     # The entries are i16 whatever the result is, so they are centred, and finer than 8-bit codes.
     middle, finer = (least + greatest + 1) // 2, 16 - to.bits
