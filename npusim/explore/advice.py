@@ -231,6 +231,7 @@ def _for_format(shares: dict[str, float], reports: Sequence[Report], options: _O
 
 def _for_lowering(shares: dict[str, float], target: Target, reports: Sequence[Report]) -> Iterator[_Idea]:
     policy, moving, waiting = target.policy, shares["dma"], shares["launch"] + shares["latency"]
+    hidden = min(moving / 3, 1 - moving)  # a transfer can only hide behind other work
     ideas = [
         (any(report.padding for report in reports), 1, "No padding of run-time sizes", "extent_block", 1),
         (
@@ -240,7 +241,7 @@ def _for_lowering(shares: dict[str, float], target: Target, reports: Sequence[Re
             "stripes",
             True,
         ),
-        (policy.prefetch_ops < 8, moving / 3, "Weights fetched several ops ahead", "prefetch_ops", 8),
+        (policy.prefetch_ops < 8, hidden, "Weights fetched several ops ahead", "prefetch_ops", 8),
         (not policy.overlap_ops, waiting, "Ops that overlap", "overlap_ops", True),
     ]
     for applies, hope, change, key, value in ideas:
