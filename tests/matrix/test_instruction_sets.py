@@ -22,7 +22,7 @@ def output(module, *arguments, **environment):
     return subprocess.check_output(command, env=inherited | environment, cwd=root, text=True)
 
 
-@pytest.mark.parametrize("isa", ["vnni", "avx2"])
+@pytest.mark.parametrize("isa", ["vnni", "avx2", pytest.param("neon", marks=pytest.mark.models)])
 def test_each_isa_gives_the_bits_of_the_portable_one(isa):
     name, *digests = output("digests", NPUSIM_ISA=isa).splitlines()
     portable, *expected = output("digests", NUMBA_CPU_NAME="generic").splitlines()

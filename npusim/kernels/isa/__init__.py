@@ -8,9 +8,10 @@ from npusim.errors import NpusimError
 from npusim.kernels.isa import host
 from npusim.kernels.isa.avx2 import AVX2
 from npusim.kernels.isa.avx512 import VNNI
+from npusim.kernels.isa.neon import NEON
 from npusim.kernels.isa.portable import PORTABLE, Isa
 
-_BEST_FIRST = (VNNI, AVX2, PORTABLE)
+_BEST_FIRST = (VNNI, AVX2, NEON, PORTABLE)
 
 
 @cache
