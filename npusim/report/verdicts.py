@@ -47,7 +47,7 @@ def headline(verdict: Verdict) -> str:
 
 def fault_line(fault: Fault) -> str:
     who = _STAGES.get(fault.stage, f"the pass '{fault.stage}'")
-    return f"FAILED: {who} {'has a bad range in' if fault.cause == 'range' else 'breaks'} {fault.kind} '{fault.op}'"
+    return f"FAILED: {who} {fault.verb} {fault.kind} '{fault.op}'"
 
 
 def verdict_notes(verdict: Verdict) -> dict[str, list[str]]:

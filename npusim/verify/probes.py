@@ -12,6 +12,7 @@ from npusim.ir.walk import cone
 from npusim.ops.reference import round_to
 from npusim.ops.samples import index_limit, is_mask
 from npusim.verify.graphs import Flat, Held, run
+from npusim.verify.params import is_code
 
 REAL = "model inputs"
 Pattern = Callable[[np.random.Generator, Shape], Array]
@@ -81,10 +82,10 @@ class Prober:
 
     def prefix(self, cuts: Sequence[Value], tied: bool) -> Graph:
         """The ops from where patterns go in to `cuts`. If those may be `tied` to each other, from before all."""
-        roots = {x for x in self._free if x.type.is_float}
+        roots = {x for x in self._free if _takes_patterns(x)}
         if tied:
             places = self._flat.positions
-            horizon = min((places.get(x, -1) for x in cuts if x.type.is_float), default=-1)
+            horizon = min((places.get(x, -1) for x in cuts if _takes_patterns(x)), default=-1)
             roots = {x for x in roots if places.get(x, -1) < horizon}
         return cone(cuts, roots)
 
@@ -101,6 +102,8 @@ class Prober:
 
     def _root(self, probe: str, value: Value, rng: np.random.Generator) -> Data:
         usual = self._inputs.get(value, np.zeros(() if value.type.size else value.shape))
+        if value.producer and is_code(value):
+            usual = rng.integers(*value.dtype.range, value.shape, endpoint=True)
         if value in self._masks:
             assert isinstance(usual, np.ndarray)
             return padded(np.ones_like(usual))
@@ -119,6 +122,10 @@ class Prober:
         return free and not value.type.quantised and value.dtype.is_integer
 
 
+def _takes_patterns(x: Value) -> bool:
+    return x.type.is_float or is_code(x)
+
+
 def _free_values(graph: Graph, masks: set[Value]) -> set[Value]:
     """The values that could be anything, for all that a rewrite can know."""
     free = set(graph.inputs.values()) - masks
@@ -131,6 +138,8 @@ def _free_values(graph: Graph, masks: set[Value]) -> set[Value]:
 def _frees(op: Op, free: set[Value], graph: Graph) -> bool:
     if is_product(op) and len(op.results) == 1 < len(op.operands):
         return not op.attrs.get("raw") and op.operands[0] is not op.operands[1]
+    if op.kind in ("requantize", "rescale"):  # which scale integer sums
+        return op.operands[0].recipe is None
     if op.kind == "gather":
         table, indices = op.operands
         return table.recipe is not None and table.rank > 1 and indices.recipe is None

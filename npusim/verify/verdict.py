@@ -33,9 +33,13 @@ class Fault(Struct, kw_only=True):
     allowance: str | None = None
     """What `--allow` would have to say for it to pass as an approximation."""
 
+    @property
+    def verb(self) -> str:
+        return "has a bad range in" if self.cause == "range" else "breaks"
+
     def __str__(self) -> str:
         return (
-            f"{self.stage} breaks {self.kind} '{self.op}' (from {', '.join(self.sources)}), "
+            f"{self.stage} {self.verb} {self.kind} '{self.op}' (from {', '.join(self.sources)}), "
             f"seen on {self.probe}: {self.reason}"
         ) + (f"; it passes if {self.allowance} is allowed" if self.allowance else "")
 

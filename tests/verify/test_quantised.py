@@ -88,6 +88,14 @@ def test_a_bad_range_is_named_with_one_that_would_do(name, change, source, harm,
     assert harm in fault.reason and "would do" in fault.reason
 
 
+def test_a_destroyed_input_is_a_fault_although_the_output_hides_it():
+    net = Network(rng := np.random.default_rng(0), (1, 3, 16, 16))
+    model = net.model(net.node("Add", net.conv(net.conv("x", 8), 8), net.constant(np.full(16, 500))))
+    right = quantised.quantised(model, samples_for(model, rng, 8), "qdq")
+    verdict = checked(changed(right, "x_scale", lambda x: x * 100), npusim.load(model))
+    assert verdict.fault.op == "x_QuantizeLinear" and max(verdict.outputs.values()) < 0.02
+
+
 def test_the_range_that_is_proposed_does_do():
     fault = checked(changed(theirs(), "gemm12_out_scale", lambda x: x / 16), inputs=UNSEEN).fault
     scale = float(fault.reason.split("for which the scale ")[1].split()[0])

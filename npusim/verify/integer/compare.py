@@ -99,7 +99,7 @@ def suited_inputs(source: Graph, lowered: Graph, inputs: Held, free: Collection[
 
     others = (drawn(amplitude, smooth) for amplitude in _AMPLITUDES for smooth in (True, False))
     least, best = min(((misfit(trial), trial) for trial in others), key=lambda each: each[0])
-    return best if least < 0.7 * misfit(inputs) - 0.5 else inputs
+    return best if least < misfit(inputs) - 1 else inputs
 
 
 def _input_span(lowered: Graph, name: str) -> tuple[float, float] | None:

@@ -81,6 +81,8 @@ class Use:
         if self.is_natural or self.error < 3 * self.sound_error:
             return False
         clipped = self.clipped * self.size
+        if typical and clipped and self._is_misplaced:
+            return True
         # The extremes of a few values say little about those of other inputs.
         if self.size < 32:
             most = self.clipped > 0.4 and clipped >= 8
@@ -88,18 +90,20 @@ class Use:
             return self.fill > 6 or (typical and most) or coarse
         if not typical:
             return (self.fill > 4 and self.clipped > 0.05) or self.fill < 1 / 48
-        if clipped and (self._is_misplaced or (self.clipped > 0.005 and clipped >= 16) or self.clipped > 0.3):
-            return True
-        return not 1 / 5 < self.fill < 2.5
+        least = 1 / 5 if self.size >= 256 else 1 / 10
+        return (self.clipped > 0.005 and clipped >= 16) or self.clipped > 0.3 or not least < self.fill < 2.5
 
     @property
     def _is_misplaced(self) -> bool:
-        """Whether a good part of the range lies on a side of 0 that the values keep away from. A symmetric
-        quantiser has no choice."""
+        """Whether the range clips on one side of 0 and is idle on the other, as a wrong zero point leaves it.
+        A symmetric quantiser has no choice."""
         least, greatest = self.params.span
-        unused, reach = (-least, -self.low) if self.high > greatest else (greatest, self.high)
-        lopsided = unused > (greatest - least) / 5 and reach < unused / 4
-        return self.size >= 64 and lopsided and abs(least + greatest) > (greatest - least) / 64
+        other, reach = (-least, -self.low) if self.high > greatest else (greatest, self.high)
+        if other < (greatest - least) / 5 or abs(least + greatest) < (greatest - least) / 64:
+            return False
+        return (self.size >= 16 and reach < other / 4) or (
+            self.size >= 32 and reach < 0.7 * other and self.error > 0.07
+        )
 
     def applied(self, data: Array, sound: bool) -> Array:
         link, params = self.region.link, self.params
@@ -155,8 +159,17 @@ class Ranges:
         """A poor range is a fault only if the outputs suffer: what follows it may ignore what it loses."""
         fitting = sum(0.35 < x.fill < 1.5 or x.is_natural for x in self._uses)
         typical = given or fitting >= max(1, 0.8 * (len(self._uses) - 1))
+        # Outputs may hardly depend on drawn inputs, and so cannot tell that one is destroyed.
+        lost = [
+            x
+            for x in self._uses
+            if not x.region.link.source.producer and x.error > _GROSS and x.is_suspect(True)
+        ]
+        yield from (self._mismatch(x, f"The input loses {x.error:.0%} of itself") for x in lost)
         suspects: list[Use | Value] = [*self._erased]
-        suspects += sorted((x for x in self._uses if x.is_suspect(typical)), key=lambda x: -x.error)
+        suspects += sorted(
+            (x for x in self._uses if x.is_suspect(typical) and x not in lost), key=lambda x: -x.error
+        )
         if not suspects:
             return
         together = self._output_error(suspects)
