@@ -10,6 +10,7 @@ from npusim.explore import evaluate, sweep
 from npusim.ir.text import save
 from npusim.passes import Options, lower
 from npusim.target import load_target
+from npusim.target.stacks import for_decoders
 
 SHAPES = {"rows": 64}
 DECODER = "smollm2-135m:num_hidden_layers=1,vocab_size=512"
@@ -99,7 +100,7 @@ class Watched:
 @pytest.mark.parametrize("name", ["generic", "intel-npu3720", "kunlun-r200"])
 def test_passes_read_no_timing_key(name):
     read = set()
-    lower(npusim.load(DECODER), Watched(load_target(name), read), Options(weights="int8", amp="fp16"))
+    lower(npusim.load(DECODER), Watched(for_decoders(load_target(name)), read), Options(weights="int8", amp="fp16"))
     assert "types.scale" in read
     # Legalising only asks whether a rate is stated, which timing asks again.
     assert [key for key in read if not key.startswith((*evaluate.LOWERING_KEYS, "matrix.rate"))] == []
@@ -175,7 +176,7 @@ def test_a_fault_of_the_whole_sweep_is_refused_before_any_file_is_made(model, tm
 
 def test_the_command_prints_the_front_and_writes_the_file(model, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    varied = ["--vary", "launch_cycles=0", "--vary", "launch_cycles=900", "--vary", "matrix.rate.i8=1,2"]
+    varied = ["--vary", "launch_cycles=0", "--vary", "launch_cycles=900", "--vary", "matrix.rate.i8=2,4"]
     arguments = ["sweep", model, "--shape", "rows=64", *varied]
     out = cli(*arguments).out
     assert "Pareto front" in out and "matrix.rate.i8 changed nothing" in out
