@@ -12,7 +12,7 @@ from npusim.schedule.plans import Pin
 from npusim.target import Target
 from npusim.target.memories import constant_memory, memories, resident_limits
 
-_MAX_RESIDENT = 32  # tensors at a time, which keeps placing them linear in the size of the graph
+_MAX_RESIDENT = 64  # tensors at a time, which keeps placing them linear in the size of the graph
 _MAX_WAYS = 8  # of keeping the live tensors
 _MAX_PATHS = 4  # to each of those
 

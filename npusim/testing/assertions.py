@@ -77,13 +77,18 @@ def _check_bounds(graph: Graph, inputs: NamedData, outputs: NamedData, extents: 
     fixed, blunt = bind_extents(graph, resolve_extents(graph, extents)), []
     given, sampler = [widen(valid(inputs[name], x)) for name, x in fixed.inputs.items()], Sampler()
     spreads = cache(lambda: interpret(fixed, map(Spread.exactly, given), sampler, Spread.of_constant))
+    half_sums = any(op.attrs.get("acc") == "f16" for op in fixed.ops)
     for index, ((name, x), bound) in enumerate(zip(fixed.outputs.items(), enclose(fixed, given))):
         got = valid(outputs[name], x)
         if got.shape != x.shape:
             raise AssertionError(f"the output '{name}' has the shape {got.shape}, not {x.shape}")
         if reason := outside(bound, got):
             raise AssertionError(f"the output '{name}': {reason}")
-        if not (wide := bound.radius > _WIDE * scale_of(real(got))).any():
+        wide = bound.radius > _WIDE * scale_of(real(got))
+        if half_sums:
+            # A partial sum may overflow where the total does not, and only the derived bound knows that.
+            wide = wide & np.isfinite(real(got))
+        if not wide.any():
             continue
         spread, unit = spreads()[index], roundoff(sampler.held_in(x))[0]
         want = real(spread.centre)

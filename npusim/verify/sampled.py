@@ -141,10 +141,12 @@ class Sampler:
         if not (lost and result.type.is_float):
             return evaluate_op(op, operands)
         dtype, summed = self.held_in(result), 0.0
-        unit, spacing = roundoff(dtype)
+        (unit, spacing), largest = roundoff(dtype), dtype.range[1]
         if isinf(lost):
+            acc = DType(op.attrs.get("acc", F32))
+            largest = min(largest, acc.range[1])
             # Errors in the terms show even where the terms cancel.
-            summed, lost = roundoff(DType(op.attrs.get("acc", F32)))[0] * sqrt(_terms(op)), 0.5
+            summed, lost = roundoff(acc)[0] * sqrt(_terms(op)), 0.5
             if isinstance(x := operands[0], np.ndarray) and x.dtype.kind == "f":
                 operands = [
                     x * (1 + self._noise(summed + roundoff(self.precision)[0], x.shape)),
@@ -158,7 +160,7 @@ class Sampler:
             error = np.where(values == round_to(values, dtype), 0, error)  # which has nothing to round
         with np.errstate(invalid="ignore", over="ignore"):
             noisy = values + self._noise(error, values.shape)
-            return np.where(np.abs(noisy) > dtype.range[1], noisy * np.inf, noisy), *others
+            return np.where(np.abs(noisy) > largest, noisy * np.inf, noisy), *others
 
 
 def _terms(op: Op) -> float:

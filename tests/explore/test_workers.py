@@ -11,6 +11,7 @@ import pytest
 from npusim import NpusimError
 from npusim.explore import sweep, workers
 from npusim.explore.evaluate import evaluate
+from npusim.explore.suite import Suite
 from tests.guides import ROOT
 
 VARY = {"cores": "0..7", "dram.bytes_per_second": "1GB..10GB:+1GB"}
@@ -56,10 +57,11 @@ def test_a_cluster_gives_the_same_rows_when_a_worker_is_killed_midway(model, alo
 
 def test_a_worker_with_another_model_stops_the_sweep(model, tmp_path):
     (copy := tmp_path / "model.onnx").write_bytes(model.read_bytes())
-    setup = sweep(copy, {"cores": 1}, **FIXED).setup
+    setups = sweep(copy, {"cores": 1}, **FIXED).suite.setups
+    elsewhere = {name: replace(setup, nonce="on another machine") for name, setup in setups.items()}
     copy.write_bytes(model.read_bytes().replace(b"second", b"latter"))
     with pytest.raises(NpusimError, match="the same files"):
-        evaluate(replace(setup, nonce="on another machine"), {0: {"cores": 1}})
+        evaluate(Suite(elsewhere), {0: {"cores": 1}})
 
 
 def test_a_scheduler_that_does_not_answer_is_named(model, monkeypatch):

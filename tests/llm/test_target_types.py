@@ -24,7 +24,8 @@ def estimated(cli):
 
 def test_a_tpu_computes_in_bf16_unless_it_is_told_otherwise():
     usual, bf16, fp32 = (npusim.llm.estimate(SHAPE, "tpu-v4", amp=amp) for amp in (None, "bf16", "fp32"))
-    assert usual == bf16 and usual.tokens_per_second > fp32.tokens_per_second
+    assert (usual.prefill.ops, usual.decode.ops) == (bf16.prefill.ops, bf16.decode.ops)
+    assert usual.tokens_per_second == bf16.tokens_per_second > fp32.tokens_per_second
     assert {op.mac_type for op in usual.decode.ops if op.macs} == {"bf16"}
     assert {op.mac_type for op in fp32.decode.ops if op.macs} == {"f32"}
 
