@@ -1,7 +1,6 @@
 import re
 
 import pytest
-from huggingface_hub import hf_hub_download
 
 from docs.generate import current
 from tests.guides import ROOT, follow
@@ -35,7 +34,5 @@ def test_the_example_of_the_ir_page_is_the_stored_sample():
     ).read_text("utf-8")
 
 
-@pytest.mark.models
-def test_the_readme_shows_what_its_command_prints(tmp_path):
-    hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", local_dir=tmp_path)
-    assert follow("README.md", tmp_path) == [0]
+def test_the_readme_shows_what_its_commands_print(tmp_path):
+    assert follow("README.md", tmp_path) == [0, 0]

@@ -100,7 +100,11 @@ class Watched:
 @pytest.mark.parametrize("name", ["generic", "intel-npu3720", "kunlun-r200"])
 def test_passes_read_no_timing_key(name):
     read = set()
-    lower(npusim.load(DECODER), Watched(for_decoders(load_target(name)), read), Options(weights="int8", amp="fp16"))
+    lower(
+        npusim.load(DECODER),
+        Watched(for_decoders(load_target(name)), read),
+        Options(weights="int8", amp="fp16"),
+    )
     assert "types.scale" in read
     # Legalising only asks whether a rate is stated, which timing asks again.
     assert [key for key in read if not key.startswith((*evaluate.LOWERING_KEYS, "matrix.rate"))] == []
