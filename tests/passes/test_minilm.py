@@ -37,7 +37,8 @@ def embeddings(file):
 def test_minilm_lowers_to_nine_ops_a_layer_and_keeps_its_embedding():
     program, ours, theirs = embeddings("model")
     print(f"{len(labels(program))} compute ops, cosine {ours @ theirs:.6f}")
-    assert len(labels(program)) == 6 * 9 + 7  # with two casts, three lookups, their norm and the mask
+    # With two casts, three lookups, their norm, the mask, and the output's cast, which OpenVINO's runtime does.
+    assert len(labels(program)) == 6 * 9 + 8
     assert ours @ theirs >= 0.999
 
 
