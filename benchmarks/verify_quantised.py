@@ -15,6 +15,7 @@ from itertools import count, cycle
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 import npusim
 from benchmarks import quantised
@@ -29,7 +30,22 @@ OWN = [
     {"weights": "int4", "activations": "int8:static"},
     {"weights": "int8", "activations": "int16:static"},
 ]
-BROKEN = 0.2  # ONNX Runtime has faults of its own, such as a ReLU lost before a Concat
+BROKEN = 0.2  # a model that is this far off before any mutation tells nothing
+
+
+def lost_activations(model: onnx.ModelProto, theirs: onnx.ModelProto) -> Iterator[str]:
+    """The `Relu` and `Clip` nodes that ONNX Runtime's operator form leaves out although the codes that take their
+    place hold negative numbers. It does so where their input has another reader, or comes from a view."""
+    kept, made = {x.name for x in theirs.graph.node}, {name for x in theirs.graph.node for name in x.output}
+    constants = {x.name: onnx.numpy_helper.to_array(x) for x in theirs.graph.initializer}
+    before = {x.output[0]: x.input[0] for x in model.graph.node}
+    for node in model.graph.node:
+        name = node.input[0]
+        if node.op_type in ("Relu", "Clip") and node.name not in kept and f"{name}_quantized" in made:
+            while (zero := constants.get(f"{name}_zero_point")) is None:
+                name = before[name]
+            if zero > np.iinfo(zero.dtype).min:
+                yield node.name
 
 
 def drawn_verdicts(seed: int) -> Iterator[tuple[str, Verdict]]:
@@ -44,8 +60,8 @@ def drawn_verdicts(seed: int) -> Iterator[tuple[str, Verdict]]:
     source, theirs = npusim.load(model), quantised.quantised(model, samples, scheme)
     options = {"inputs": unseen if seed // 10 % 2 else None, "with_cycles": False}
     verdict = verify(source, npusim.load(theirs), **options)
-    broken = not verdict.ok and error(outputs(theirs, unseen), outputs(model, unseen)) > BROKEN
-    yield "ONNX Runtime, really broken" if broken else "ONNX Runtime", verdict
+    broken = verdict.fault and set(lost_activations(model, theirs)) & set(verdict.fault.sources)
+    yield "ONNX Runtime, with an activation lost" if broken else "ONNX Runtime", verdict
     if seed % 3:
         return
     yield (

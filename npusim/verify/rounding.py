@@ -9,7 +9,7 @@ from npusim.ir import Array, Shape
 from npusim.quant import Quantised
 from npusim.verify.measure import rms
 
-_LEAST_SHARED = 3  # weights that must share a scale before they can tell what it is
+_LEAST_SHARED = 2  # weights that must share a scale before they can tell what it is
 _MAX_SPARSITY = 64  # steps that the nearest two codes of a small group may lie apart
 
 

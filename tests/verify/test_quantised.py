@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 import npusim
 from benchmarks import quantised
 from benchmarks.quantised import SCHEMES, Network, changed, error, outputs, samples_for, small_cnn
-from benchmarks.verify_quantised import OWN, with_wrong_integer
+from benchmarks.verify_quantised import OWN, drawn_verdicts, with_wrong_integer
 from npusim.testing import assert_same_values, assert_verified
 from npusim.verify import verify
 
@@ -68,6 +68,34 @@ def test_what_a_quantiser_absorbs_is_no_fault(layers, scheme):
     net = Network(rng := np.random.default_rng(0), (4, 32))
     model = net.model(layers(net))
     assert checked(quantised.quantised(model, samples_for(model, rng, 8), scheme), npusim.load(model)).ok
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(636, id="a scale that is fitted through inner roundings"),
+        pytest.param(1035, id="a scale that is fitted through uncertain weights"),
+        pytest.param(837, id="a table that is nearly a line, with too few codes to fit"),
+        pytest.param(1416, id="int4 weights with two to a channel"),
+        pytest.param(1999, id="a ReLU in the range of a concatenated input"),
+    ],
+)
+def test_a_drawn_model_with_a_rare_trait_raises_no_alarm(seed):
+    assert [verdict.fault for _, verdict in drawn_verdicts(seed) if not verdict.ok] == []
+
+
+def test_a_clip_that_onnx_runtime_leaves_out_is_a_fault_although_the_output_is_near():
+    net = Network(rng := np.random.default_rng(0), (4, 32))
+    shifted = net.node("Add", "x", net.constant(2))
+    model = net.model(net.node("Add", net.relu6(shifted), shifted))
+    samples = samples_for(model, rng, 8)
+    lowered = quantised.quantised(model, samples, "operators")
+    (last,) = [node for node in lowered.graph.node if node.name == "add2_quant"]
+    if last.input[0] != last.input[3]:
+        pytest.skip("this ONNX Runtime keeps the clip")
+    lowest = min(samples, key=lambda feeds: feeds["x"].min())
+    assert error(outputs(lowered, lowest), outputs(model, lowest)) < 0.05
+    assert "clip1" in checked(lowered, npusim.load(model), inputs=lowest).fault.sources
 
 
 @pytest.mark.parametrize("inputs", [None, UNSEEN], ids=["drawn", "given"])

@@ -1,5 +1,6 @@
 """Judges each quantiser's range against what its format must cost on the same values."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from npusim.ir import I8, Array, Data, Graph, Op, Value
+from npusim.ir.traits import only_moves
 from npusim.ir.walk import cone
 from npusim.ops.bounds import real
 from npusim.ops.reference import evaluate_op
@@ -136,11 +138,21 @@ class Use:
         )
 
 
+def _rescaled_parts(regions: Sequence[RegionPair]) -> set[Value]:
+    """Codes that are rescaled only to be moved into a larger tensor. The range is that tensor's and is judged
+    there, since a ReLU after it may live in the range, and other readers of the part never see it."""
+    readers = Counter(part for x in regions for part in x.inputs)
+    rescaled = {x.value for x in regions if not x.theirs.ops and readers[x.value] == 1}
+    joins = (x for x in regions if x.link.params and len(x.inputs) > 1 and all(map(only_moves, x.ours.ops)))
+    return rescaled.intersection(part for x in joins for part in x.inputs)
+
+
 def uses(source: Graph, inputs: Held, regions: Sequence[RegionPair]) -> list[Use]:
     """Of each distinct quantiser, from the source alone, so that one bad range does not spoil the next."""
     by_value: dict[Value, list[RegionPair]] = {}
-    for region in regions:
-        params, before = region.link.params, [x.params for x in region.inputs.values()]
+    parts = _rescaled_parts(regions)
+    for region in (each for each in regions if each.value not in parts):
+        params, before = region.link.params, [link.params for x, link in region.inputs.items() if x not in parts]
         if params and not any(x is params for x in before):
             others = by_value.setdefault(region.link.source, [])
             others += [] if any(x.link.params and x.link.params.equals(params) for x in others) else [region]

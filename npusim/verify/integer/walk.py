@@ -142,7 +142,7 @@ class IntegerWalk:
             state.mismatches.append(match.mismatch())
         # Codes that are only dequantised are as doubtful as they were.
         trusted = (trusted or bool(match.piece.ops)) if match.agrees else match.is_certain
-        anchor = Anchor(trial.value, match.link, trial.tensor.data, trusted)
+        anchor = Anchor(trial.value, match.onward_link, trial.tensor.data, trusted)
         return _Tensor(anchor.data, (anchor,))
 
     def anchors(self, cuts: Sequence[Anchor]) -> Anchors:
@@ -168,6 +168,8 @@ class _Trial:
     def __init__(self, walk: IntegerWalk, value: Value, tensor: _Tensor) -> None:
         self.walk, self.value, self.tensor = walk, value, tensor
         self.anchors, self.data = walk.anchors(tensor.cuts), real(tensor.data)
+        self.has_untried = False
+        """Whether a value of the source could not be compared, since too few codes tell no scale for it."""
 
     @cached_property
     def piece(self) -> Graph:
@@ -234,6 +236,8 @@ class _Trial:
                     inherited = [x.uncertainty for cut in self.tensor.cuts if (x := cut.link.params)]
                     uncertainty = float(np.hypot(fitted.uncertainty, max(inherited, default=0)))
                     yield replace(link, params=replace(fitted, uncertainty=uncertainty))
+                elif fits:
+                    self.has_untried = True
 
     def jittered(self, rng: np.random.Generator | None) -> Array:
         """The value with each tensor of codes inside its region moved by one."""
@@ -329,9 +333,15 @@ class _Match:
     def agrees(self) -> bool:
         if self.agreement.holds:
             return True
-        trial, agreement, moves = self.trial, self.agreement, []
-        if trial.has_inner_codes and rms(agreement.excess) > _MAX_NOISE * rms(agreement.want - self._zero):
+        agreement = self.agreement
+        if self.trial.has_inner_codes and rms(agreement.excess) > _MAX_NOISE * self._size:
             return False
+        return agreement.holds_within([move + self._own_error for move in self._moves])
+
+    @cached_property
+    def _moves(self) -> list[Array]:
+        """Samples of what the roundings inside the region, and all that was fitted before it, do to the result."""
+        trial, agreement, moves = self.trial, self.agreement, []
         for seed in range(2 if trial.data.size > 256 else 8):
             rng = np.random.default_rng(seed)
             shaken = trial.walk.shadow.shaken(self.piece, trial.anchors, trial.stored, rng)
@@ -341,8 +351,18 @@ class _Match:
                     move = move + np.abs(
                         np.subtract(trial.jittered(rng if seed else None), trial.data, dtype=float)
                     )
-            moves.append(move + self._own_error)
-        return agreement.holds_within(moves)
+            moves.append(move)
+        return moves
+
+    @property
+    def onward_link(self) -> Link:
+        """The link for the ops that follow. A scale was fitted as if each code had one rounding of its own.
+        Larger errors e move many codes together, and so move a fit to the values v by up to |e| / |v|."""
+        params = self.link.params
+        if not (params and params.uncertainty and self.agrees and self._size) or self.agreement.holds:
+            return self.link
+        noise = rms(np.nan_to_num(np.stack(self._moves), posinf=0))
+        return replace(self.link, params=replace(params, uncertainty=params.uncertainty + noise / self._size))
 
     def is_harmed_by(self, suspect: _Suspect) -> bool:
         """A region is right as a whole only if it needs a suspect's codes to differ from the source's."""
@@ -357,6 +377,10 @@ class _Match:
         return self.link.params.zero if self.link.params else 0.0
 
     @cached_property
+    def _size(self) -> float:
+        return rms(self.agreement.want - self._zero)
+
+    @cached_property
     def _own_error(self) -> Array | float:
         """What a fitted scale, and a table that interpolates 512 pieces, may add."""
         params, want = self.link.params, self.agreement.want
@@ -369,7 +393,8 @@ class _Match:
         """Codes that mostly agree after a product or a table are no step on the way to something else."""
         decisive = self.trial.tensor.products or any(op.kind == "table" for op in self.trial.ops)
         finished = not any(map(_keeps_codes, self.trial.walk.lowered.users.get(self.trial.value, ())))
-        return bool(decisive) and finished and not self.trial.tensor.suspects and self.agreement.is_sparse
+        in_doubt = self.trial.tensor.suspects or self.trial.has_untried
+        return bool(decisive) and finished and not in_doubt and self.agreement.is_sparse
 
     @property
     def is_certain(self) -> bool:
