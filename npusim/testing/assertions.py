@@ -21,7 +21,7 @@ from npusim.verify.interfaces import adapted
 from npusim.verify.kernels import narrowed, outside
 from npusim.verify.measure import scale_of, worst_place
 from npusim.verify.rewrites import compare
-from npusim.verify.sampled import Sampler, Spread
+from npusim.verify.sampled import Overflows, Sampler, Spread
 from npusim.verify.trace import bound_to
 
 NamedData = Mapping[str, Data]
@@ -75,9 +75,9 @@ def _check_bounds(graph: Graph, inputs: NamedData, outputs: NamedData, extents: 
     """Gives the outputs for which the check says nothing."""
     __tracebackhide__ = True
     fixed, blunt = bind_extents(graph, resolve_extents(graph, extents)), []
-    given, sampler = [widen(valid(inputs[name], x)) for name, x in fixed.inputs.items()], Sampler()
-    spreads = cache(lambda: interpret(fixed, map(Spread.exactly, given), sampler, Spread.of_constant))
-    half_sums = any(op.attrs.get("acc") == "f16" for op in fixed.ops)
+    given = [widen(valid(inputs[name], x)) for name, x in fixed.inputs.items()]
+    sampler, overflows = Sampler(), Overflows()
+    spreads = cache(lambda step: interpret(fixed, map(Spread.exactly, given), step, Spread.of_constant))
     for index, ((name, x), bound) in enumerate(zip(fixed.outputs.items(), enclose(fixed, given))):
         got = valid(outputs[name], x)
         if got.shape != x.shape:
@@ -85,12 +85,11 @@ def _check_bounds(graph: Graph, inputs: NamedData, outputs: NamedData, extents: 
         if reason := outside(bound, got):
             raise AssertionError(f"the output '{name}': {reason}")
         wide = bound.radius > _WIDE * scale_of(real(got))
-        if half_sums:
-            # A partial sum may overflow where the total does not, and only the derived bound knows that.
-            wide = wide & np.isfinite(real(got))
+        if (lost := wide & ~np.isfinite(real(got))).any():
+            wide = wide & ~(lost & np.isinf(spreads(overflows)[index].deviation()))
         if not wide.any():
             continue
-        spread, unit = spreads()[index], roundoff(sampler.held_in(x))[0]
+        spread, unit = spreads(sampler)[index], roundoff(sampler.held_in(x))[0]
         want = real(spread.centre)
         if (excess := np.where(wide, spread.excess(real(got), unit), 0)).any():
             at = worst_place(excess)

@@ -10,9 +10,9 @@ from math import isinf, sqrt
 
 import numpy as np
 
-from npusim.ir import F32, Array, Data, DType, Op, Value, decomposition, definition, interpret
+from npusim.ir import F16, F32, Array, Data, DType, Op, Value, decomposition, definition, interpret
 from npusim.ir.traits import is_composite, ulps
-from npusim.ops.bounds import real, roundoff
+from npusim.ops.bounds import enclose_op, real, roundoff
 from npusim.ops.reference import constant_data, evaluate_op, round_to
 from npusim.verify.measure import HUGE, sketch
 
@@ -161,6 +161,21 @@ class Sampler:
         with np.errstate(invalid="ignore", over="ignore"):
             noisy = values + self._noise(error, values.shape)
             return np.where(np.abs(noisy) > largest, noisy * np.inf, noisy), *others
+
+
+class Overflows(Sampler):
+    """Its runs hold NaN wherever a partial sum of some order could overflow, and in all that follows from one.
+    The total does not show that, so each sum's own derived bound is asked."""
+
+    def __call__(self, op: Op, operands: Sequence[Spread]) -> Sequence[Spread]:
+        spreads = super().__call__(op, operands)
+        if op.attrs.get("acc") != F16 or not definition(op.kind).bound:
+            return spreads
+        (spread,), draws = spreads, []
+        for index, draw in enumerate(spread.draws):
+            (bound,) = enclose_op(op, [x.draws[index] for x in operands])
+            draws.append(np.where(np.isinf(bound.radius), np.nan, real(draw)))
+        return [Spread(spread.centre, draws, spread.jumps)]
 
 
 def _terms(op: Op) -> float:

@@ -3,6 +3,7 @@ import pytest
 from hypothesis import find, given
 
 from npusim.ir import F16, F32, Builder, definitions, verify_graph
+from npusim.ops.reference import evaluate
 from npusim.testing import assert_agrees, assert_same_values, assert_verified, assert_within_bound
 from npusim.testing.strategies import KINDS, graphs
 
@@ -63,6 +64,23 @@ def test_a_deep_graph_still_has_a_sharp_bound(layers):
     for wrong in (right * 0, -right, right * np.float32(1.001)):
         with pytest.raises(AssertionError, match="outside their"):
             assert_within_bound(graph, {"x": x}, {"y": wrong})
+
+
+@pytest.mark.parametrize("lost", [np.inf, np.nan])
+def test_only_a_half_sum_that_can_overflow_excuses_what_is_not_finite(lost):
+    """The first row adds up to 0, but passes 65504 on the way. After the layers, no derived bound is finite."""
+    rng, b = np.random.default_rng(0), Builder()
+    x = np.float32([[4e4, 4e4, -4e4, -4e4], [1, 2, 3, 4]])
+    y = b.matmul(b.input("x", x.shape), b.constant(np.ones((4, 16), np.float32)), acc=F16)
+    for w in rng.standard_normal((6, 16, 16), np.float32):
+        y = b.layer_norm(b.matmul(y, b.constant(w)), epsilon=1e-5)
+    graph = b.build({"y": y})
+    got = evaluate(graph, {"x": x})["y"].astype(np.float32)
+    got[0] = lost
+    assert_within_bound(graph, {"x": x}, {"y": got})
+    got[1, 3] = lost
+    with pytest.raises(AssertionError, match=r"1 of 32 values lie outside their sampled bound: \[1, 3\]"):
+        assert_within_bound(graph, {"x": x}, {"y": got})
 
 
 def test_a_bound_that_cannot_fail_says_so():
