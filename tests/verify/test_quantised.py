@@ -124,6 +124,36 @@ def test_a_destroyed_input_is_a_fault_although_the_output_hides_it():
     assert verdict.fault.op == "x_QuantizeLinear" and max(verdict.outputs.values()) < 0.02
 
 
+def residual_network():
+    """Two blocks whose tensors all have one shape. The first adds little to the output."""
+    net = Network(np.random.default_rng(0), (1, 8, 8, 8))
+    x = net.node("Relu", net.conv("x", 8))
+    for gain in (0.003, 0.5):
+        branch = net.conv(net.node("Relu", net.conv(x, 8)), 8)
+        x = net.node("Relu", net.node("Add", net.node("Mul", branch, net.constant(gain)), x))
+    return net.model(net.conv(x, 8))
+
+
+@pytest.mark.parametrize("node", ["relu3", "mul5", "relu9", "mul11"])
+def test_an_erased_tensor_is_the_only_fault_although_what_follows_equals_its_operands(node):
+    model = residual_network()
+    unseen, *samples = samples_for(model, np.random.default_rng(0), 9)
+    wrong = changed(quantised.quantised(model, samples, "qdq"), f"{node}_out_scale", lambda x: x * 1024)
+    (fault,) = checked(wrong, npusim.load(model), inputs=unseen).faults
+    assert fault.cause == "range" and node in fault.sources
+
+
+def test_a_zero_point_that_clips_only_the_winning_logit_is_a_fault():
+    net = Network(rng := np.random.default_rng(0), (1, 16))
+    bias = np.where(np.arange(4000) == 7, 3, -8)
+    model = net.model(net.node("Add", net.dense("x", 4000), net.constant(bias)))
+    unseen, *samples = samples_for(model, rng, 9)
+    right, source = quantised.quantised(model, samples, "qdq"), npusim.load(model)
+    wrong = changed(right, "add1_out_zero_point", lambda x: 127)
+    assert checked(right, source, inputs=unseen).ok
+    assert "add1" in checked(wrong, source, inputs=unseen).fault.sources
+
+
 def test_the_range_that_is_proposed_does_do():
     fault = checked(changed(theirs(), "gemm12_out_scale", lambda x: x / 16), inputs=UNSEEN).fault
     scale = float(fault.reason.split("for which the scale ")[1].split()[0])

@@ -15,7 +15,7 @@ from npusim.ops.reference import evaluate_op
 from npusim.verify.findings import Finding, Mismatch
 from npusim.verify.graphs import Held, run, stream
 from npusim.verify.integer.constants import Rounded, constant_array
-from npusim.verify.measure import HUGE, rms, rms_error
+from npusim.verify.measure import HUGE, relative_error, rms, rms_error
 from npusim.verify.params import QuantParams
 from npusim.verify.probes import REAL
 from npusim.verify.regions import RegionPair
@@ -23,6 +23,7 @@ from npusim.verify.regions import RegionPair
 # The ranges of sigmoid, softmax, tanh and ReLU6, which converters fix whatever the samples show.
 _NATURAL = ((0, 1), (-1, 1), (0, 6))
 _GROSS = 0.3  # a tensor that loses this much of itself is destroyed
+_FAR_OUTSIDE, _FAR_INSIDE = 4, 1 / 48  # fills that no difference between inputs explains
 _LEAST_HARM = 0.01  # no quantiser is at fault for an output that is this near
 _MAX_TRIED = 6  # suspects whose harm is worked out one by one
 
@@ -78,9 +79,13 @@ class Use:
     def is_natural(self) -> bool:
         return not self.clipped and any(np.allclose(self.params.span, x, atol=0.02 * x[1]) for x in _NATURAL)
 
+    @property
+    def is_erased(self) -> bool:
+        return self.size >= 32 and self.fill < _FAR_INSIDE and self.error > _GROSS and self.is_suspect(False)
+
     def is_suspect(self, typical: bool) -> bool:
         """`typical` says that the inputs are like those that the ranges were chosen for."""
-        if self.is_natural or self.error < 3 * self.sound_error:
+        if self.is_natural or (self.error < 3 * self.sound_error and self.fill <= _FAR_OUTSIDE):
             return False
         clipped = self.clipped * self.size
         if typical and clipped and self._is_misplaced:
@@ -91,7 +96,7 @@ class Use:
             coarse = self.size >= 4 and self.fill < (1 / 16 if typical and self.size >= 16 else 1 / 64)
             return self.fill > 6 or (typical and most) or coarse
         if not typical:
-            return (self.fill > 4 and self.clipped > 0.05) or self.fill < 1 / 48
+            return (self.fill > _FAR_OUTSIDE and self.clipped > 0.05) or self.fill < _FAR_INSIDE
         least = 1 / 5 if self.size >= 256 else 1 / 10
         return (self.clipped > 0.005 and clipped >= 16) or self.clipped > 0.3 or not least < self.fill < 2.5
 
@@ -168,7 +173,8 @@ class Ranges:
         self._uses = uses(source, inputs, regions)
 
     def mismatches(self, given: bool) -> Iterator[Mismatch]:
-        """A poor range is a fault only if the outputs suffer: what follows it may ignore what it loses."""
+        """A poor range is a fault only if the outputs suffer: what follows it may ignore what it loses. One that
+        erases its tensor always is, since one input may hardly depend on a branch that others need."""
         fitting = sum(0.35 < x.fill < 1.5 or x.is_natural for x in self._uses)
         typical = given or fitting >= max(1, 0.8 * (len(self._uses) - 1))
         # Outputs may hardly depend on drawn inputs, and so cannot tell that one is destroyed.
@@ -177,23 +183,32 @@ class Ranges:
             for x in self._uses
             if not x.region.link.source.producer and x.error > _GROSS and x.is_suspect(True)
         ]
-        yield from (self._mismatch(x, f"The input loses {x.error:.0%} of itself") for x in lost)
+        lost += [x for x in self._uses if typical and x not in lost and x.is_erased and not self._is_tied(x)]
+        yield from (self._mismatch(x, f"It loses {x.error:.0%} of itself") for x in lost)
         suspects: list[Use | Value] = [*self._erased]
         suspects += sorted(
             (x for x in self._uses if x.is_suspect(typical) and x not in lost), key=lambda x: -x.error
         )
         if not suspects:
             return
-        together = self._output_error(suspects)
-        if together < _LEAST_HARM or together < 1.5 * (sound := self._output_error([])):
+        together = self._output_errors(suspects)
+        if together.max() < _LEAST_HARM or all(together < 1.5 * (sound := self._output_errors([]))):
             return
         for suspect in suspects[:_MAX_TRIED]:
-            error = self._output_error([suspect]) if suspects[1:] else together
+            errors = self._output_errors([suspect]) if suspects[1:] else together
             gross = not isinstance(suspect, Use) or suspect.error > _GROSS
-            if error > max(_LEAST_HARM, (1.5 if gross else 2.5) * sound):
+            harmed = errors > np.maximum(_LEAST_HARM, (1.5 if gross else 2.5) * sound)
+            # The mean hides a few values that lie far outside, such as the logit of the right class.
+            harmed[1] &= isinstance(suspect, Use) and not gross and suspect.fill > _FAR_OUTSIDE
+            if harmed.any():
+                error, unavoidable = errors[harmed][0], sound[harmed][0]
                 yield self._mismatch(
-                    suspect, f"The outputs are off by {error:.1%}, where {sound:.1%} is unavoidable"
+                    suspect, f"The outputs are off by {error:.1%}, where {unavoidable:.1%} is unavoidable"
                 )
+
+    def _is_tied(self, use: Use) -> bool:
+        """Whether another tensor has the same range, as converters require of those that are joined."""
+        return any(x is not use and x.params.equals(use.params) and not x.is_erased for x in self._uses)
 
     @cached_property
     def _erased(self) -> dict[Value, Array]:
@@ -227,8 +242,9 @@ class Ranges:
     def _exact(self) -> list[Data]:
         return run(self._source, self._inputs)
 
-    def _output_error(self, kept: Sequence[Use | Value]) -> float:
-        """Of the source with a sound quantiser in the place of each of the lowering's, except those `kept`."""
+    def _output_errors(self, kept: Sequence[Use | Value]) -> Array:
+        """The rms and the largest, of the source with a sound quantiser in the place of each of the lowering's,
+        except those `kept`."""
         changes: dict[Value, list[Callable[[Array], Array]]] = {}
         for use in self._uses:
             changes.setdefault(use.region.link.source, []).append(
@@ -247,4 +263,4 @@ class Ranges:
             return list(map(changed, op.results, evaluate_op(op, operands)))
 
         outputs = run(self._source, {x: changed(x, data) for x, data in self._inputs.items()}, step)
-        return max(map(rms_error, outputs, self._exact))
+        return np.array([max(map(measure, outputs, self._exact)) for measure in (rms_error, relative_error)])

@@ -207,15 +207,17 @@ class _Trial:
                 continue
             options = [_Match(self, link, piece, want) for link in self._links(x, real(want), fits)]
             found += options
-            if exact := [each for each in options if each.is_exact]:
-                return exact[0]
+            if match := next((each for each in options if each.is_exact and each.is_aligned), None):
+                return match
+        match = next((each for each in found if each.is_exact), None)
         # Codes match a value before a ReLU too, since they saturate. The one after it is nearer.
         found.sort(key=lambda each: (round(each.distance[0]), round(each.distance[1], 1)))
         near = [each for each in found[:3] if is_code(ours) or each.distance[0] < 1]
-        if match := next((x for x in near if x.agreement.holds), None) or next(
-            (x for x in near[:2] if x.agrees), None
-        ):
-            return match
+        match = match or next((x for x in near if x.agreement.holds), None)
+        if match := match or next((x for x in near[:2] if x.agrees), None):
+            # An erased tensor matches many values, and a product or a sum of it equals one of its operands.
+            aligned = (x for x in found if x.distance[0] < 1 and x.is_aligned and x.agreement.holds)
+            return match if match.is_aligned else next(aligned, match)
         return max(found, key=lambda each: each.same_structure, default=None) if is_code(ours) else None
 
     def _links(self, theirs: Value, want: Array, fits: bool) -> Iterator[Link]:
@@ -288,6 +290,12 @@ class _Match:
             op.sources == x.producer.sources for op in self.trial.walk.source.users.get(x, ())
         )
         return products == len(self.trial.tensor.products), not self.region.one_sided, not inside
+
+    @property
+    def is_aligned(self) -> bool:
+        """Whether both sides have as many products and as many inputs."""
+        read = {link.source for link in self.region.inputs.values()}
+        return self.same_structure[0] and len(self.piece.inputs) == len(read)
 
     @cached_property
     def _samples(self) -> tuple[Array, Array, Array]:
