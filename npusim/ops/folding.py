@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,7 @@ from npusim.ops.views import slice_box
 
 # A lazy recipe is evaluated as a tree, so a chain of them must not grow without bound.
 _MAX_STEPS = 64
+_BLOCK = 1 << 16  # elements
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,19 @@ class Computed(Recipe):
 
     def make(self, box: Box) -> Data:
         if self._by_element:
-            return self._apply([np.asarray(x.make(_within(box, x.type))) for x in self.operands])
+            return self._in_blocks([np.asarray(x.make(_within(box, x.type))) for x in self.operands])
         return np.asarray(self._apply([x.array() for x in self.operands])[as_slices(box)])
+
+    def _in_blocks(self, arrays: list[Array]) -> Array:
+        """Each step makes a float64 copy, so a large table is worked on in rows that stay in the cache."""
+        shape = np.broadcast_shapes(*(x.shape for x in arrays))
+        if prod(shape) <= _BLOCK:
+            return self._apply(arrays)
+        result, step = np.empty(shape, self.result.dtype.numpy), max(_BLOCK // prod(shape[1:]), 1)
+        cut = [x.ndim == len(shape) and len(x) > 1 for x in arrays]
+        for rows in (slice(start, start + step) for start in range(0, shape[0], step)):
+            result[rows] = self._apply([x[rows] if is_cut else x for x, is_cut in zip(arrays, cut)])
+        return result
 
     def _apply(self, arrays: list[Array]) -> Array:
         b = Builder()

@@ -26,6 +26,13 @@ def test_large_constants_fold_unread_and_are_made_in_parts():
     assert boxes == [(range(60), range(3, 5))]
 
 
+@pytest.mark.parametrize("shape", [(700,), (301, 1), (1, 700), (301, 700), ()])
+def test_a_table_of_many_blocks_folds_with_any_broadcast(shape):
+    rng, b = np.random.default_rng(0), FoldingBuilder()
+    table, other = (np.asarray(rng.normal(size=size), np.float32) for size in ((301, 700), shape))
+    np.testing.assert_array_equal(b.div(b.constant(other), b.constant(table)).recipe.array(), other / table)
+
+
 def test_folding_rounds_as_the_op_does():
     b = FoldingBuilder()
     assert b.add(b.constant(np.float16(2048)), 1).small() == 2048

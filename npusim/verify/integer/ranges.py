@@ -157,7 +157,10 @@ def uses(source: Graph, inputs: Held, regions: Sequence[RegionPair]) -> list[Use
     by_value: dict[Value, list[RegionPair]] = {}
     parts = _rescaled_parts(regions)
     for region in (each for each in regions if each.value not in parts):
-        params, before = region.link.params, [link.params for x, link in region.inputs.items() if x not in parts]
+        params, before = (
+            region.link.params,
+            [link.params for x, link in region.inputs.items() if x not in parts],
+        )
         if params and not any(x is params for x in before):
             others = by_value.setdefault(region.link.source, [])
             others += [] if any(x.link.params and x.link.params.equals(params) for x in others) else [region]
