@@ -114,9 +114,9 @@ def _matmul(op: Op, shape_of: ShapeOf, target: Target) -> tuple[Count, Count]:
         cycles["matrix"] += steps * target.matrix.transposed_cycles
     if held.quantised:
         rules, sums = target.weights, up(k / group) if group else k / held.shape[-1]
-        cycles[rules.scale_engine] += m * n * sums / rules.scales_per_cycle
+        cycles[rules.scale_engine] += count * m * n * sums / rules.scales_per_cycle
         if held.format.bits < 8:
-            cycles[rules.unpack_engine] += n * k / rules.unpack_per_cycle
+            cycles[rules.unpack_engine] += count * n * k / rules.unpack_per_cycle
     return cycles["matrix"], cycles["vector"]
 
 

@@ -68,6 +68,19 @@ def test_smaller_groups_cost_compute():
         assert op.vector_cycles == 8 * 32 * (128 // group) // 4
 
 
+@pytest.mark.parametrize(
+    ("rate", "cycles"),
+    [({"weights__unpack_per_cycle": 4}, 32 * 128 // 4), ({"weights__scales_per_cycle": 4}, 32 * 8 // 4)],
+    ids=["unpacking", "scaling"],
+)
+def test_each_chosen_expert_pays_for_its_codes(rate, cycles):
+    target = toy(**rate, weights__unpack_engine="vector", weights__scale_engine="vector", scratchpad__bytes=2**20)
+    b = Builder()
+    x, chosen = b.input("x", (1, 1, 128), F16), b.input("chosen", (1, 3), I32)
+    graph = b.build({"y": b.indexed_matmul(x, b.input("w", (8, 32, 128), Format(INT4, group=16)), chosen)})
+    assert estimate(graph, target).ops[0].vector_cycles == 3 * cycles
+
+
 @given(st.integers(1, 40), st.integers(1, 40), st.booleans(), st.integers(0, 9), st.integers(-5, 5))
 def test_attention_counts_only_visible_keys(queries, keys, causal, window, shift):
     b = Builder()
