@@ -74,7 +74,9 @@ def test_smaller_groups_cost_compute():
     ids=["unpacking", "scaling"],
 )
 def test_each_chosen_expert_pays_for_its_codes(rate, cycles):
-    target = toy(**rate, weights__unpack_engine="vector", weights__scale_engine="vector", scratchpad__bytes=2**20)
+    target = toy(
+        **rate, weights__unpack_engine="vector", weights__scale_engine="vector", scratchpad__bytes=2**20
+    )
     b = Builder()
     x, chosen = b.input("x", (1, 1, 128), F16), b.input("chosen", (1, 3), I32)
     graph = b.build({"y": b.indexed_matmul(x, b.input("w", (8, 32, 128), Format(INT4, group=16)), chosen)})
