@@ -3,6 +3,7 @@
 Those modules import the rest of npusim inside their functions, so that `--help` stays quick.
 """
 
+import atexit
 import gc
 import sys
 from importlib import import_module
@@ -61,6 +62,7 @@ def main(arguments: list[str] | None = None) -> None:
         # JSON and IR text are UTF-8 whatever the locale, and whatever bytes a file's name has.
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     gc.set_threshold(200_000)  # a command builds many small objects and frees few, so looking is wasted
+    atexit.register(gc.freeze)  # and so is the last look, when the process ends
     try:
         with command():
             app(arguments, prog_name="npusim")

@@ -100,9 +100,17 @@ class OpDef:
     def arity(self) -> int:
         return len(self.operands)
 
-    def places(self, count: int, *names: str) -> list[int]:
+    def places(self, count: int, *names: str) -> tuple[int, ...]:
         """Where the operands of these names stand among `count`."""
-        return [index for index in range(count) if self.operands[min(index, self.arity - 1)].name in names]
+        if (found := self._places.get(key := (count, names))) is None:
+            declared = (self.operands[min(index, self.arity - 1)].name for index in range(count))
+            found = self._places[key] = tuple(index for index, name in enumerate(declared) if name in names)
+        return found
+
+    @cached_property
+    def _places(self) -> dict[tuple[int, tuple[str, ...]], tuple[int, ...]]:
+        """Passes ask the same of every op in a graph, several times."""
+        return {}
 
     @cached_property
     def _parameters(self) -> list[inspect.Parameter]:

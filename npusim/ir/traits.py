@@ -73,6 +73,6 @@ def only_chooses(op: Op) -> bool:
     return op_def.chooses if op_def.family == "elementwise" else stated_ulps(op) == 0
 
 
-def index_operands(op: Op) -> list[int]:
+def index_operands(op: Op) -> tuple[int, ...]:
     """The places of the operands that index the one before them."""
     return definition(op.kind).places(len(op.operands), "indices")

@@ -73,7 +73,7 @@ def index_limit(graph: Graph, start: Value, extents: Mapping[str, int]) -> int |
         if len(places := index_operands(op)) == 1 and places[0] in reached:
             size = op.operands[places[0] - 1].shape[op.attrs.get("axis", 0)]
             limits.append(extents.get(getattr(size, "name", ""), int(size)) - offset)
-            if reached == places:
+            if tuple(reached) == places:
                 continue
         if definition(op.kind).composite:
             body = decomposition(op)

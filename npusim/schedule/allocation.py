@@ -15,10 +15,12 @@ Holes = tuple[Span, ...]
 
 
 def without(holes: Holes, taken: Iterable[Span]) -> Holes:
-    for start, stop in taken:
-        parts = (part for low, high in holes for part in ((low, min(high, start)), (max(low, stop), high)))
-        holes = tuple((low, high) for low, high in parts if low < high) if start < stop else holes
-    return holes
+    gaps, end = [], 0
+    for start, stop in sorted(taken):
+        if start < stop:
+            gaps.append((end, start))
+            end = max(end, stop)
+    return common(holes, (*gaps, (end, holes[-1][1]))) if holes else ()
 
 
 def common(these: Holes, those: Holes) -> Holes:

@@ -72,10 +72,10 @@ class Timeline:
         for step in self.program.steps:
             try:
                 key = step.task, step.routine
-                if key not in known:
+                if (found := known.get(key)) is None:
                     count = int(sum(macs(op, valid) for op in step.task.products))
-                    known[key] = self._timer(step, padded), count
-                timer, count = known[key]
+                    found = known[key] = self._timer(step, padded), count
+                timer, count = found
                 if step.op in useful:
                     count = int(count * useful[step.op])
                 timed = Timed(timer, progress.lead(step.prefetch, step.overlap), count)

@@ -112,7 +112,7 @@ def code_step(x: Value) -> Array | None:
 
 def _stated_zero(codes: Value) -> int | None:
     op = codes.producer
-    places = definition(op.kind).places(len(op.operands), "zero") if op else []
+    places = definition(op.kind).places(len(op.operands), "zero") if op else ()
     zero = op.operands[places[0]].small() if op and places else None
     return int(zero.item()) if zero is not None and zero.size == 1 else None
 

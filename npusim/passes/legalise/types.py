@@ -41,6 +41,8 @@ class _Plan:
             return {}
         if op.name in self.accumulating or op.name in self.wide:
             return {}
+        if self.substitutes.keys().isdisjoint([op.attrs.get("to"), *[x.type.element for x in op.operands]]):
+            return {}
         if op.kind == "cast":
             # Casts are how inputs and outputs keep their types, so only one in the middle of a chain goes.
             dtypes = [op.operands[0].dtype] if cast_from(op.operands[0]) else []

@@ -35,11 +35,11 @@ class _Policy:
 
     def mapping(self, op: Op) -> dict[DType, DType]:
         """The float types of an op that must change, and what they become."""
+        if op.host or op.kind in ("cast", "iota"):
+            return {}
         fixed = _fixed(op)
         floats = {dtype for dtype in chosen_dtypes(op, fixed) if dtype.is_float}
-        wanted = (
-            self._wanted(op, fixed) if floats and not op.host and op.kind not in ("cast", "iota") else None
-        )
+        wanted = self._wanted(op, fixed) if floats else None
         return dict.fromkeys(floats - {wanted}, wanted) if wanted else {}
 
     def _wanted(self, op: Op, fixed: Collection[int]) -> DType | None:

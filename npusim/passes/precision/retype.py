@@ -9,9 +9,9 @@ from npusim.ir.traits import is_elementwise, is_exact
 def fixed_operands(op: Op) -> Collection[int]:
     """The operands that keep their dtype: accumulators, the scales of integer codes, and caches."""
     count, op_def = len(op.operands), definition(op.kind)
-    fixed = op_def.places(count, *op_def.fixed) + [count - 1] * op.attrs.get("resume", False)
+    fixed = op_def.places(count, *op_def.fixed) + ((count - 1,) if op.attrs.get("resume") else ())
     if op.kind == "attention":
-        fixed += [i for i in (1, 2) if (made := op.operands[i].producer) and made.kind == "update"]
+        fixed += tuple(i for i in (1, 2) if (made := op.operands[i].producer) and made.kind == "update")
     return fixed
 
 
