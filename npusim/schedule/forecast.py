@@ -195,7 +195,7 @@ class Forecast:
 
     def _run(self, stage: Stage) -> _Node:
         cost, steps = self.model.run(stage, self._shape_of), self.table.steps
-        ragged = [dim for dim in stage.dims if np.any(self._last_share[dim] < 1)]
+        ragged = [dim for dim in sorted(stage.dims) if np.any(self._last_share[dim] < 1)]
         if stage.engine != "matrix" or not ragged:
             return self._node(cost, stage.dims, self._last_share)
         # The array pads a short last tile, so it is costed for itself: all dimensions in one table.
@@ -212,7 +212,7 @@ class Forecast:
     def _moved(self, queue: str, name: str, storage: Storage) -> _Node:
         value = self.pipeline.values[name]
         dims = self.pipeline.tiling.dims_of(value)
-        distinct = prod(self._mean_cores[dim] for dim in dims)
+        distinct = prod(self._mean_cores[dim] for dim in sorted(dims))
         cores = prod((count for dim, count in self.table.cores.items() if dim not in dims), start=distinct)
         boxes = [Boxes(self._shape_of(value), distinct, cores)]
         multicast = self.model.target.dma.multicast and queue != "store"
@@ -222,8 +222,9 @@ class Forecast:
 
     def _node(self, cost: CommandCost, dims: frozenset[str], shares: Mapping[str, Count]) -> _Node:
         """A ragged last tile counts as the share of a whole one that it costs."""
-        times = prod((self._trips[dim] - 1 + shares[dim] for dim in dims), start=self._again(dims))
-        last = prod((shares[dim] for dim in dims), start=cost.work)
+        names = sorted(dims)  # a set's order differs between processes, and would round the products apart
+        times = prod((self._trips[dim] - 1 + shares[dim] for dim in names), start=self._again(dims))
+        last = prod((shares[dim] for dim in names), start=cost.work)
         totals = {resource: times * cycles for resource, cycles in cost.demands()}
         totals[cost.queue] = totals[cost.queue] - cost.gap  # the first transfer's is part of its latency
         return _Node(cost, times, cost.work, last, (times - 1) * cost.work, totals)

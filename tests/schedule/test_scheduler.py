@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 from hypothesis import given
 
@@ -160,3 +164,15 @@ def test_explain_shows_the_sums_and_a_key_that_helps():
     assert text.split("What would help")[1].split()[1].startswith("dram.bytes_per_second=")
     with pytest.raises(NpusimError, match="did you mean 'fc'"):
         explain(schedule(linear(), toy()), "fc1")
+
+
+def test_a_schedule_is_the_same_in_every_process():
+    """Two tilings of one of its convolutions tie, so the last bit of a forecast decides."""
+    script = (
+        "from npusim import *; print(compile(load('efficientnet_b4'), 'snapdragon-8elite', amp='fp16').tiles)"
+    )
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": seed})
+        for seed in "12"
+    )
+    assert b"routine" in first and first == second
