@@ -35,16 +35,17 @@ BROKEN = 0.2  # a model that is this far off before any mutation tells nothing
 
 def lost_activations(model: onnx.ModelProto, theirs: onnx.ModelProto) -> Iterator[str]:
     """The `Relu` and `Clip` nodes that ONNX Runtime's operator form leaves out although the codes that take their
-    place hold negative numbers. It does so where their input has another reader, or comes from a view."""
+    place reach past their limits. It does so where their input has another reader, or comes from a view."""
     kept, made = {x.name for x in theirs.graph.node}, {name for x in theirs.graph.node for name in x.output}
-    constants = {x.name: onnx.numpy_helper.to_array(x) for x in theirs.graph.initializer}
+    constants = {x.name: onnx.numpy_helper.to_array(x) for each in (model, theirs) for x in each.graph.initializer}
     before = {x.output[0]: x.input[0] for x in model.graph.node}
     for node in model.graph.node:
         name = node.input[0]
         if node.op_type in ("Relu", "Clip") and node.name not in kept and f"{name}_quantized" in made:
             while (zero := constants.get(f"{name}_zero_point")) is None:
                 name = before[name]
-            if zero > np.iinfo(zero.dtype).min:
+            codes, limit = np.iinfo(zero.dtype), constants[node.input[2]] if node.input[2:] else np.inf
+            if zero > codes.min or (codes.max - 1 - int(zero)) * constants[f"{name}_scale"] > limit:
                 yield node.name
 
 
