@@ -37,7 +37,9 @@ def lost_activations(model: onnx.ModelProto, theirs: onnx.ModelProto) -> Iterato
     """The `Relu` and `Clip` nodes that ONNX Runtime's operator form leaves out although the codes that take their
     place reach past their limits. It does so where their input has another reader, or comes from a view."""
     kept, made = {x.name for x in theirs.graph.node}, {name for x in theirs.graph.node for name in x.output}
-    constants = {x.name: onnx.numpy_helper.to_array(x) for each in (model, theirs) for x in each.graph.initializer}
+    constants = {
+        x.name: onnx.numpy_helper.to_array(x) for each in (model, theirs) for x in each.graph.initializer
+    }
     before = {x.output[0]: x.input[0] for x in model.graph.node}
     for node in model.graph.node:
         name = node.input[0]

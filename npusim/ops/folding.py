@@ -75,8 +75,9 @@ class Computed(Recipe):
         return result
 
     def _apply(self, arrays: list[Array]) -> Array:
-        b = Builder()
-        return _evaluated(b.emit(self.kind, [b.constant(x) for x in arrays], dict(self.attrs)), arrays)
+        # An op and its results refer to each other, so constants would outlive this call with their arrays.
+        operands = [Value(x.type.with_shape(data.shape), "operand") for x, data in zip(self.operands, arrays)]
+        return _evaluated(Builder().emit(self.kind, operands, dict(self.attrs)), arrays)
 
 
 def _within(box: Box, operand: TensorType) -> Box:

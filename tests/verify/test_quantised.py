@@ -1,5 +1,6 @@
 """Static quantisation by ONNX Runtime and by our own passes: right ones pass, and planted faults are named."""
 
+import gc
 from functools import cache
 
 import numpy as np
@@ -13,6 +14,7 @@ from benchmarks.quantised import SCHEMES, Network, changed, error, outputs, samp
 from benchmarks.verify_quantised import OWN, drawn_verdicts, with_wrong_integer
 from npusim.testing import assert_same_values, assert_verified
 from npusim.verify import verify
+from npusim.verify.integer.shadow import Anchor
 
 MODEL = small_cnn()
 UNSEEN, *SAMPLES = samples_for(MODEL, np.random.default_rng(0), 9)
@@ -43,6 +45,18 @@ def test_onnx_runtimes_quantiser_raises_no_alarm(scheme):
 @pytest.mark.parametrize("index", range(len(OWN)))
 def test_our_own_integer_network_passes_as_a_second_model(index):
     assert_verified(SOURCE, ours(index))
+
+
+def test_no_tensor_waits_for_the_garbage_collector():
+    """The command seldom collects, so a cycle would keep every layer's tensors."""
+    lowered = npusim.load(theirs())
+    gc.collect()
+    gc.disable()
+    try:
+        assert verify(SOURCE, lowered, inputs=UNSEEN, with_cycles=False).ok
+        assert not any(type(x) is Anchor for x in gc.get_objects())
+    finally:
+        gc.enable()
 
 
 def test_our_own_passes_are_checked_on_the_first_sample():

@@ -38,6 +38,7 @@ class Anchor:
 
 
 Anchors = Mapping[Value, Anchor]  # by source value
+_Needs = dict[Value, frozenset[Op] | None]
 
 
 def jittered(op: Op, results: Sequence[Data], rng: np.random.Generator | None) -> Sequence[Data]:
@@ -64,33 +65,33 @@ class Shadow:
         self, cuts: Sequence[Anchor], anchors: Anchors, most: int
     ) -> Iterator[tuple[Value, Graph]]:
         """The values that follow from some anchors by at most so many products, in order, with their ops."""
-        needs: dict[Value, frozenset[Op] | None] = {}
-
-        def needed(x: Value, depth: int = 0) -> frozenset[Op] | None:
-            """The products that a value takes, or None if they are too many."""
-            op = x.producer
-            if op is None or x not in self._varying or (depth and x in anchors):
-                return frozenset()
-            if x not in needs:
-                own = frozenset([op]) & self._products
-                found = own if len(own) <= most and depth < _MAX_AHEAD else None
-                for operand in op.operands:
-                    more = needed(operand, depth + 1) if found is not None else None
-                    found = (
-                        None if found is None or more is None or len(found | more) > most else found | more
-                    )
-                needs[x] = found
-            return needs[x]
-
+        needs: _Needs = {}
         starts = [cut.link.source for cut in cuts]
         reached, pending = dict.fromkeys(starts), list(starts)
         while pending and len(reached) < _MAX_AHEAD:
             for x in (x for op in self.graph.users.get(pending.pop(0), ()) for x in op.results):
-                if x not in reached and needed(x) is not None:
+                if x not in reached and self._needed(x, anchors, most, needs) is not None:
                     reached[x] = None
                     pending.append(x)
         for x in sorted(reached, key=lambda x: self._places[x.producer] if x.producer else -1):
             yield x, cone([x], anchors, None if x in starts else x)
+
+    def _needed(
+        self, x: Value, anchors: Anchors, most: int, needs: _Needs, depth: int = 0
+    ) -> frozenset[Op] | None:
+        """The products that a value takes, or None if they are too many. As a closure it would refer to itself,
+        and keep the anchors' tensors until the next search for garbage."""
+        op = x.producer
+        if op is None or x not in self._varying or (depth and x in anchors):
+            return frozenset()
+        if x not in needs:
+            own = frozenset([op]) & self._products
+            found = own if len(own) <= most and depth < _MAX_AHEAD else None
+            for operand in op.operands:
+                more = self._needed(operand, anchors, most, needs, depth + 1) if found is not None else None
+                found = None if found is None or more is None or len(found | more) > most else found | more
+            needs[x] = found
+        return needs[x]
 
     def value(self, piece: Graph, anchors: Anchors, stored: Sequence[Stored]) -> Data:
         """A piece's result. Its constants are rounded as those among `stored` are."""
