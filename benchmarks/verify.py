@@ -8,7 +8,7 @@ import sys
 import time
 from collections import Counter
 
-from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import HealthCheck, Phase, given, reject, seed, settings
 from hypothesis import strategies as st
 
 import npusim
@@ -69,6 +69,10 @@ def alarms(count: str = "1000") -> None:
     )
     @given(graphs(), st.sampled_from(LOWERINGS))
     def draw(graph: Graph, options: dict) -> None:
+        try:
+            npusim.compile(graph, **options)
+        except npusim.NpusimError:  # a target lacks the format that was drawn
+            reject()
         tally["graphs"] += 1
         for mode, fault in false_alarms(graph, options).items():
             tally[f"alarms, {mode}"] += fault is not None

@@ -97,6 +97,18 @@ def stated_params(codes: Value, graph: Graph, past_views: bool = False) -> Quant
     return None
 
 
+def is_read_two_ways(codes: Value, graph: Graph) -> bool:
+    """Whether only dequantisers state what codes stand for, and they differ. So it is when `x` and `2 * x`
+    have the same codes, and are made once."""
+    if codes.producer and codes.producer.kind == "quantize_linear":
+        return False
+    readers = (op for op in graph.users.get(codes, ()) if op.kind == "dequantize_linear")
+    stated = [
+        params for op in readers if op.operands[0] is codes and (params := operand_params(*op.operands))
+    ]
+    return not all(params.equals(stated[0]) for params in stated)
+
+
 def code_step(x: Value) -> Array | None:
     """What one code is worth in a tensor of codes, or in one that was dequantised and then only moved."""
     op = x.producer

@@ -91,6 +91,7 @@ def test_what_a_quantiser_absorbs_is_no_fault(layers, scheme):
         pytest.param(1035, id="a scale that is fitted through uncertain weights"),
         pytest.param(837, id="a table that is nearly a line, with too few codes to fit"),
         pytest.param(1416, id="int4 weights with two to a channel"),
+        pytest.param(4347, id="one tensor of codes for a value and for its double"),
         pytest.param(1999, id="a ReLU in the range of a concatenated input"),
     ],
 )

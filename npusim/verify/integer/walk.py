@@ -23,7 +23,14 @@ from npusim.verify.integer.constants import Stored
 from npusim.verify.integer.shadow import Anchor, Anchors, Shadow, jittered
 from npusim.verify.links import Link, compatible, layouts
 from npusim.verify.measure import relative_error, rms, scale_of, sketch
-from npusim.verify.params import QuantParams, fitted_params, is_code, operand_params, stated_params
+from npusim.verify.params import (
+    QuantParams,
+    fitted_params,
+    is_code,
+    is_read_two_ways,
+    operand_params,
+    stated_params,
+)
 from npusim.verify.probes import REAL
 from npusim.verify.regions import RegionPair
 
@@ -192,6 +199,8 @@ class _Trial:
     def best(self) -> "_Match | None":
         """The nearest value of the source that follows from the same anchors."""
         ours, shadow, found = self.value, self.walk.shadow, list[_Match]()
+        if is_read_two_ways(ours, self.walk.lowered):
+            return None
         candidates = [
             (x, piece)
             for x, piece in shadow.candidates(self.tensor.cuts, self.anchors, len(self.tensor.products))
