@@ -12,7 +12,7 @@ from npusim.runtime.ports import Port
 
 def make_plan(plan: Plan, inputs: Sequence[Port], outputs: Sequence[Port]) -> Plan:
     """`outputs` leaves out those that update a state."""
-    graph, groups = plan.graph, list(fuse(plan.graph.ops))
+    graph, groups = plan.graph, list(fuse(plan.graph))
     for port in inputs:
         plan.bind(graph.inputs[port.name], *_views(plan, port, graph.inputs[port.name]))
     for port in outputs:

@@ -4,10 +4,12 @@ import hashlib
 
 import numpy as np
 
+from npusim.ir import F32, U8, Builder
 from npusim.kernels.isa import current_isa
 from npusim.ops.matmul import activation_format
 from npusim.quant import INT4, INT8, Format
 from npusim.quant.encodings import ENCODINGS
+from npusim.runtime import Executable
 from tests.matrix.cases import draw, run
 
 PRODUCTS = [
@@ -23,6 +25,17 @@ PRODUCTS = [
     ("f32", Format(ENCODINGS["nf4"], group=64)),
     ("f32", Format(ENCODINGS["mxfp8"])),
 ]
+
+
+def requantised(rng, groups, window):
+    """A layer whose tiles make the codes, and then an elementwise quantiser."""
+    b, x = Builder(), draw(rng, (1, 53, 40, 40), "u8")
+    w = b.constant(draw(rng, (53, 53 // groups, 3, 3), "i8") >> 2)
+    sums = b.conv(b.input("x", x.shape, U8), w, groups=groups, **window)
+    scales = b.constant(rng.uniform(1e-4, 1e-3, (53, 1, 1)).astype(np.float32))
+    codes = b.quantize_linear(b.rescale(sums, scales), b.scalar(0.37, F32), b.scalar(99, U8))
+    y = b.quantize_linear(b.dequantize_linear(codes, scales), b.scalar(7e-4, F32), b.scalar(3, U8))
+    return Executable(b.build({"y": y})).run({"x": x})["y"]
 
 
 def results():
@@ -52,6 +65,8 @@ def results():
                 f"depthwise {size} {dtype}",
                 run("conv", x, draw(rng, (21, 1, size, size), dtype), groups=21, **place),
             )
+    for groups in (1, 53):
+        yield f"requantised {groups}", requantised(rng, groups, window)
     for cache in ("f32", activation_format(16)):
         q, (k, v) = draw(rng, (1, 3, 31, 40)), (draw(rng, (1, 1, 83, 40), cache) for _ in "kv")
         yield f"attention {cache}", run("attention", q, k, v, scale=0.2, causal=True, key_block=50)

@@ -17,7 +17,9 @@ def convolutions(pick):
         return tuple(pick(st.integers(low, high)) for _ in range(length))
 
     groups, channels, filters = pick(
-        st.sampled_from([(1, 3, 20), (1, 37, 70), (1, 16, 8), (2, 5, 3), (3, 20, 17), (40, 1, 1), (5, 1, 3)])
+        st.sampled_from(
+            [(1, 3, 20), (1, 37, 70), (1, 16, 8), (2, 5, 3), (3, 20, 17), (40, 1, 1), (5, 1, 3), (8, 4, 4)]
+        )
     )
     window, dilations = sizes(1, 3), sizes(1, 2)
     space = [(size - 1) * gap + extra for size, gap, extra in zip(window, dilations, sizes(1, 7))]
@@ -45,6 +47,21 @@ def test_integers_are_exact_with_any_fill(rng, case, pixels, filters, constant):
     operands = draw(rng, case[0], pixels), w, draw(rng, (), pixels)
     got = run("conv", *operands, constant=constant, **case[2])
     np.testing.assert_array_equal(got, reference("conv", *operands, **case[2]))
+
+
+@settings(max_examples=40)
+@given(seeds, convolutions(), st.sampled_from(["i8", "u8"]))
+def test_padding_with_the_least_code_is_exact_although_it_is_skipped(rng, case, pixels):
+    x = draw(rng, case[0], pixels)
+    operands = x, draw(rng, case[1], "i8"), np.array(np.iinfo(x.dtype).min, x.dtype)
+    got = run("conv", *operands, constant=(1, 2), **case[2])
+    np.testing.assert_array_equal(got, reference("conv", *operands, **case[2]))
+
+
+def test_a_row_of_padding_is_as_long_as_the_channels_of_a_single_pixel():
+    rng, place = np.random.default_rng(0), {"strides": (1, 1), "pads": (1, 0, 1, 0), "dilations": (1, 1)}
+    operands = draw(rng, (1, 70, 1, 1), "u8"), draw(rng, (70, 1, 1, 1), "i8"), np.array(9, np.uint8)
+    np.testing.assert_array_equal(*(f("conv", *operands, groups=70, **place) for f in (run, reference)))
 
 
 @pytest.mark.parametrize("dtype", ["f32", "i8"])

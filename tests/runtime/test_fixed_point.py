@@ -86,22 +86,20 @@ def test_a_chain_of_layers_with_clamps(agrees, rounding, channels, limits):
     agrees(b.build({"y": layer(b, rng, x, 20, 1, rounding, limits)}))
 
 
-def test_a_layer_ends_in_one_instruction(monkeypatch):
+def test_a_layer_is_requantised_in_its_tiles(monkeypatch):
     b, rng, terms, compute = Builder(), np.random.default_rng(0), [], Region.compute
     monkeypatch.setattr(
         Region, "compute", lambda self, term, xs: terms.append(term) or compute(self, term, xs)
     )
     x = b.input("x", (1, 16, 9, 30), I8)
     x = layer(b, rng, x, 32, 1, "double", (-7, 100))
-    Executable(b.build({"y": layer(b, rng, x, 32, 1, "double", (-7, 100))})).prepare()
-    scaling = [term.text for term in terms if "upper_half" in term.text or term.kind in ("max", "min", "sub")]
-    assert len(scaling) == 2
-    assert all(text.startswith("cast(min(max(shift_right(host.upper_half(") for text in scaling)
+    Executable(b.build({"y": layer(b, rng, x, 32, 32, "double", (-7, 100))})).prepare()
+    assert not [term.text for term in terms if "apply_scale" in term.text or term.kind in ("max", "min")]
 
 
 @pytest.mark.parametrize("bias", [0, 2**31 - 1000])
 @pytest.mark.parametrize(("rounding", "zero"), [("single", 5), ("double", -128), ("double", -127)])
-def test_a_bias_joins_the_rounding_only_where_no_bit_changes(agrees, rounding, zero, bias):
+def test_ties_and_a_bias_that_wraps(agrees, rounding, zero, bias):
     b, rng = Builder(), np.random.default_rng(0)
     sums = b.matmul(b.input("x", (999, 3), I8), b.constant(rng.integers(-9, 9, (3, 32), np.int8)))
     multiplier = b.constant(np.int32([2**30, 2**30 + 2**28, -(2**30), 2**31 - 1] * 8))

@@ -109,13 +109,13 @@ class Emitter(Code):
         return node
 
     @contextmanager
-    def when(self, condition: Val) -> Iterator[None]:
-        with self.builder.if_then(condition.ir):
+    def when(self, condition: Val, likely: bool | None = None) -> Iterator[None]:
+        with self.builder.if_then(condition.ir, likely):
             yield
 
-    def either(self, condition: Val) -> Iterator[bool]:
+    def either(self, condition: Val, likely: bool | None = None) -> Iterator[bool]:
         """Both sides of a branch: the Python body runs with True, then with False."""
-        with self.builder.if_else(condition.ir) as sides:
+        with self.builder.if_else(condition.ir, likely) as sides:
             for holds, side in zip((True, False), sides):
                 with side:
                     yield holds
@@ -232,7 +232,7 @@ class Ptr:
         if count is None:
             e.builder.store(value.ir, self._as_vector(value.lanes), align=1)
             return
-        for whole in e.either(count >= value.lanes):
+        for whole in e.either(count >= value.lanes, likely=True):
             if whole:
                 self.store(value)
             elif e.isa.has_masks(self.kind):

@@ -211,6 +211,9 @@ class Val:
     def ceil_div(self, divisor: Val | int) -> Val:
         return (self + divisor - 1) // divisor
 
+    def trailing_zeros(self) -> Val:
+        return self.instruction(f"llvm.cttz.{self.suffix}", self, self.code.const(0, MASK))
+
     def splat(self, lanes: int) -> Val:
         if lanes == self.lanes:
             return self

@@ -10,8 +10,9 @@ from functools import partial
 from npusim.kernels.elementwise import fixed_point, operations  # noqa: F401
 from npusim.kernels.elementwise.terms import Term, apply, operand
 
-a, b, c, d, e, A, B, C, D, E, Z = (operand(name, "f32") for name in "abcdeABCDEZ")
-i, j, J, L, H, P = (operand(name, "i32") for name in "ijJLHP")
+a, b, c, d, e, B, C, D, L, H = (operand(name, "f32") for name in "abcdeBCDLH")
+i, j = (operand(name, "i32") for name in "ij")
+SUMS, _BIAS = i + operand("J", "i32", 0), operand("B", "f32", -0.0)
 exp, neg, maximum, minimum = (partial(apply, kind) for kind in ("exp", "neg", "max", "min"))
 
 
@@ -22,6 +23,7 @@ def rebiased(source: str, to: str) -> Term:
 
 def _floats() -> Iterator[Term]:
     yield from ((a + B) / (exp(neg(a + B)) + 1), maximum(a * b + c, 0))
+    yield (a + _BIAS) * minimum(maximum((a + _BIAS) * C + D, L), H)
     yield a * 0.5 * (apply("erf", a * math.sqrt(0.5)) + 1)
     yield a * 0.5 * (apply("tanh", (a + a * a * a * 0.044715) * math.sqrt(2 / math.pi)) + 1)
     yield from (a / (exp(neg(a)) + 1) * b, a / (exp(neg(a)) + 1), apply("div", 1, exp(neg(a)) + 1))
@@ -31,39 +33,56 @@ def _floats() -> Iterator[Term]:
     yield from (a * b + c * d, a * b - c * d, (a - b) * c + d, a * b + c, a + b + c)
 
 
-def _linear_codes(dtype: str) -> Iterator[Term]:
-    """To and from codes that have a float scale."""
-    x, y = (
-        (operand(name, dtype).to("f32") - zero) * scale for name, zero, scale in (("x", A, B), ("y", C, D))
-    )
-    for steps in (
-        ((i + J).to("f32") * A + B) / C,
-        (i + J).to("f32") * A,
-        (x + y) / E,
-        (x + c) / D,
-        a / B,
-        a,
-    ):
-        yield (apply("round", steps) + Z).to(dtype)
+def _clamped(x: Term) -> Term:
+    return minimum(maximum(x, operand("L", "f32", -math.inf)), operand("H", "f32", math.inf))
+
+
+def _linear_codes(dtype: str, steps: Term) -> Iterator[Term]:
+    """To codes that have a float scale. Signed ones are often made unsigned, for a product."""
+    codes = (apply("round", _clamped(steps) / operand("Q", "f32", 1)) + operand("Z", "f32")).to(dtype)
+    if dtype == "i8":
+        yield codes.to("u8") + operand("Y", "u8")
+    yield codes
+
+
+def _decoded(name: str, dtype: str) -> Term:
+    zero, scale = operand(f"Z{name}", "f32", 0), operand(f"S{name}", "f32")
+    return (operand(name, dtype).to("f32") - zero) * scale
+
+
+def _quantisers(dtype: str) -> Iterator[Term]:
+    x, y, gain = _decoded("x", dtype), _decoded("y", dtype), operand("A", "f32", 1)
+    for steps in (x + y, x * gain + _BIAS, x + c, a * gain + _BIAS):
+        yield from _linear_codes(dtype, steps)
     yield from (x + c, x)
 
 
+def _scaled(x: Term, rounding: str, name: str = "") -> Term:
+    return apply("apply_scale", x, operand(f"M{name}", "i32"), operand(f"S{name}", "i8"), rounding=rounding)
+
+
+def _fixed_codes(x: Term, rounding: str) -> Iterator[Term]:
+    inside = minimum(maximum(_scaled(x, rounding), operand("L", "i32")), operand("H", "i32"))
+    return ((inside + operand("Z", "i32", 0)).to(dtype) for dtype in ("i8", "u8"))
+
+
 def _fixed_point(rounding: str) -> Iterator[Term]:
-    def scaled(x: Term) -> Term:
-        return apply("apply_scale", x, operand("M", "i32"), operand("S", "i8"), rounding=rounding)
+    """Sums of tensors whose scales differ."""
+    x, y = (
+        (operand(name, "i8").to("i32") - operand(f"Z{name}", "i32", 0)) * operand(f"G{name}", "i32", 1)
+        for name in "xy"
+    )
+    for first in (x, SUMS):
+        both = _scaled(first, rounding, "x") + _scaled(y, rounding, "y")
+        yield from _fixed_codes(both + operand("B", "i32", 0), rounding)
+    yield from (_scaled(x, rounding), _scaled(SUMS, rounding))
 
-    for dtype in ("i8", "u8"):
-        yield from ((minimum(maximum(scaled(x), L), H) + P).to(dtype) for x in (i + J, i + j, i))
-    centred = operand("x", "i8").to("i32") - J
-    yield from map(scaled, (i + J, centred * L, centred, i))
 
-
-def _upper_halves() -> Iterator[Term]:
-    """What a layer's bias and scale become where they are known to allow it."""
-    upper = apply("host.upper_half", i, operand("M", "i32"), operand("R", "i64"))
-    steps = apply("shift_right", upper, operand("S", "i32"))
-    inside = minimum(maximum(steps, L), H)
-    yield from (inside.to("u8"), inside.to("i8"), steps)
+def _of_sums() -> Iterator[Term]:
+    for dtype in ("u8", "i8"):
+        yield from _linear_codes(dtype, SUMS.to("f32") * operand("A", "f32") + _BIAS)
+    for rounding in fixed_point.ROUNDINGS:
+        yield from _fixed_codes(SUMS, rounding)
 
 
 def _sums() -> Iterator[Term]:
@@ -73,12 +92,17 @@ def _sums() -> Iterator[Term]:
         yield from (scaled + b + c, scaled + b, scaled)
 
 
+REQUANTISERS = tuple(_of_sums())
+"""From `SUMS` to codes, with nothing but parameters."""
+
+FINISHER = _clamped(a + _BIAS + operand("c", "f32", -0.0))
+"""What a tile of floats does itself."""
+
 CHAINS = (
-    (apply("round", a / B) + C).to("i8").to("u8") + operand("Y", "u8"),
-    *_linear_codes("u8"),
-    *_linear_codes("i8"),
     *(chain for rounding in fixed_point.ROUNDINGS for chain in _fixed_point(rounding)),
-    *_upper_halves(),
+    *REQUANTISERS,
+    *_quantisers("u8"),
+    *_quantisers("i8"),
     *_sums(),
     *_floats(),
     operand("x", "i8").to("u8") + operand("y", "u8"),

@@ -31,10 +31,17 @@ def _leading_zeros(x: Val, bits: int) -> Val:
     return (count - (x.kind.bits - bits)).max(0)
 
 
+def scale_parts(multiplier: Val, shift: Val) -> tuple[Val, Val]:
+    """As floats: the scale, and what double rounding adds to a positive number times that scale."""
+    step = (127 - shift.max(0).min(MAX_SHIFT) << 23).bitcast(F32)
+    scale = multiplier.to(F32) * step
+    return scale, (shift > 31).select(step * 2**30, 0).intrinsic("copysign", scale)
+
+
 def _apply_scale(x: Val, multiplier: Val, shift: Val, rounding: str) -> Val:
-    e, shift = emitter_of(x), shift.max(0).min(MAX_SHIFT)
     if rounding == "float":
-        return (x.to(F32) * (multiplier.to(F32) * (127 - shift << 23).bitcast(F32))).intrinsic("rint")
+        return (x.to(F32) * scale_parts(multiplier, shift)[0]).intrinsic("rint")
+    e, shift = emitter_of(x), shift.max(0).min(MAX_SHIFT)
     result = e.var(shift)
     for small in e.either(lane_bits(shift < 32).eq(0)) if x.kind == I32 else [False]:
         result.set((_scale_down if small else _scale)(x, multiplier, shift, rounding))
@@ -99,5 +106,4 @@ for _rounding in ROUNDINGS:
 for _dtype, _least in (("i8", -128), ("u8", 0)):
     for _to in ("i8", "u8", "i16", "u16", "i32"):
         define("table", partial(_look_up, least=_least, to=_to), [(_dtype, "i64")], _to, to=_to)
-define("host.upper_half", lambda x, y, z: _multiply_add(x, y, z)[1], [("i32", "i32", "i64")], "i32", 1)
 define("table", _interpolate, [("i16", "i64")], "i32", 1, to="i32")

@@ -27,6 +27,7 @@ class RegionArguments(NamedTuple):
     instructions: Val  # For each: its kernel's address, and that of its places.
     block_size: Val  # In elements.
     block_columns: Val  # The most that a block may have.
+    step: Val  # The size of an element of the caller's block.
     frame_offset: Val  # How far below the scratch the frame starts.
 
 
@@ -45,7 +46,7 @@ def finish(
     column: Index,
     columns: Index,
 ) -> None:
-    """Runs a region on these rows and columns, whose raw 32-bit results lie in `block`, `stride` bytes a row.
+    """Runs a region on these rows and columns, whose results lie in `block`, `stride` bytes a row.
 
     The region is called through its table, so that it is not compiled into each of its callers.
     """
@@ -70,7 +71,13 @@ def run_region(e: Emitter, region: RegionArguments) -> None:
         for band, begin, end in bands(e, sizes[0], first, first + rows):
             for row in e.range(begin, end, height):
                 frame[0] = (end - row).min(height)
-                set_place(frame, 0, block + (band * sizes[0] + row - first) * block_stride, block_stride, 4)
+                set_place(
+                    frame,
+                    0,
+                    block + (band * sizes[0] + row - first) * block_stride,
+                    block_stride,
+                    region.step,
+                )
                 _place_tensors(e, region, frame, band, row, column)
                 for done in e.range(0, columns, width):
                     frame[1] = (columns - done).min(width)

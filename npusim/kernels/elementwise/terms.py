@@ -60,6 +60,7 @@ class Term:
     compute: Callable[..., Val] | None = field(default=None, compare=False)
     number: float | None = field(default=None, compare=False)
     unroll: int = field(default=4, compare=False)
+    neutral: float | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         return self.text
@@ -106,8 +107,9 @@ PRIMITIVES: dict[tuple[str, ...], Term] = {}
 """By the op's kind, then its operands' dtypes, then its attributes."""
 
 
-def operand(name: str, dtype: str) -> Term:
-    return Term(f"{name}:{dtype}", dtype)
+def operand(name: str, dtype: str, neutral: float | None = None) -> Term:
+    """A graph may lack the op that takes one with a `neutral` value, at which that op changes nothing."""
+    return Term(f"{name}:{dtype}", dtype, neutral=neutral)
 
 
 def apply(kind: str, *operands: Term | float, **attrs: str) -> Term:

@@ -1,6 +1,6 @@
 """x86 with AVX2, FMA and F16C. Its product of bytes adds pairs into int16, where full bytes saturate."""
 
-from npusim.kernels.codegen.vector import I16, I32, Kind, Val
+from npusim.kernels.codegen.vector import I16, I32, U8, Kind, Val
 from npusim.kernels.isa.portable import Isa
 
 
@@ -19,6 +19,15 @@ class Avx2(Isa):
         if total.kind == I32:
             return total + total.instruction("llvm.x86.avx2.pmadd.wd", x, y)
         return total + total.instruction("llvm.x86.avx2.pmadd.ub.sw", *((y, x) if x.kind.signed else (x, y)))
+
+    def truncate(self, x: Val) -> Val:
+        return x.bitcast(I32).instruction("llvm.x86.avx.cvtt.ps2dq.256", x)
+
+    def saturated_upper_halves(self, words: list[Val]) -> Val:
+        a, b, c, d = (x >> 16 for x in words)
+        halves = (a.bitcast(I16).instruction("llvm.x86.avx2.packssdw", *pair) for pair in ((a, b), (c, d)))
+        packed = a.bitcast(U8).instruction("llvm.x86.avx2.packuswb", *halves)
+        return packed.bitcast(I32).shuffle((0, 4, 1, 5, 2, 6, 3, 7)).bitcast(U8)  # It packs within 128 bits.
 
     def lookup(self, table: Val, indices: Val) -> Val:
         return table.instruction("llvm.x86.avx2.permps", table, indices)

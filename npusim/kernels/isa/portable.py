@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from npusim.kernels.codegen.emitter import Ptr
+from npusim.kernels.codegen.transpose import joined
 from npusim.kernels.codegen.vector import I8, I32, U8, Kind, Val
 
 
@@ -36,6 +37,15 @@ class Isa:
         for left, right in zip(_fields(x), _fields(y)):
             total += left * right
         return total
+
+    def truncate(self, x: Val) -> Val:
+        """Floats as int32. A NaN gives no low bits, and a number out of range either that or the nearest int32."""
+        whole = x.code.const(0, I32, x.lanes)
+        return whole.instruction(f"llvm.fptosi.sat.{whole.suffix}.{x.suffix}", x)
+
+    def saturated_upper_halves(self, words: list[Val]) -> Val:
+        """The upper 16 bits of each lane of four vectors, as one vector of u8."""
+        return (joined(words) >> 16).max(0).min(255).to(U8)
 
     def gather(self, table: Ptr, indices: Val) -> Val:
         """The entries of a table of 256 that `indices` name."""

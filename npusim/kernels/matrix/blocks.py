@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 from npusim.kernels.codegen.emitter import Emitter, Index, Ptr, Var
 from npusim.kernels.codegen.nest import Nest
-from npusim.kernels.codegen.vector import I32, I64, U8, Kind, Val
+from npusim.kernels.codegen.vector import I32, I64, MASK, U8, Kind, Val
 from npusim.kernels.elementwise.regions import finish
 from npusim.kernels.isa.portable import Isa
+from npusim.kernels.matrix.output_stage import OutputStage
 from npusim.kernels.matrix.panels import STRIP, Groups, Record, panel_vectors, panel_width
 
 LINE = 64  # bytes in a cache line
@@ -59,6 +60,8 @@ class RegisterTile(NamedTuple):
     stride: Index
     height: int
     width: int
+    row: Index = 0  # within the block
+    column: Index = 0
 
     def cell(self, r: int, v: int) -> Ptr:
         return self.corner + self.stride * r + v * self.e.lanes
@@ -178,7 +181,7 @@ class Block:
             for matrix in (self.product.stored, self.product.added):
                 self._prefetch(matrix, row, stack)
             yield (
-                RegisterTile(self.e, corner, stride, stack.height, stack.width),
+                RegisterTile(self.e, corner, stride, stack.height, stack.width, row, stack.column),
                 self._rows(row, stack.height),
             )
 
@@ -199,6 +202,22 @@ class Block:
             vectors = spread(e, self.panel(stack.column), self.product.apart, stack.width)
             for tile, rows in self.tiles(stack):
                 yield Site(tile, rows, stack.column, vectors, ahead)
+
+    def biases(self, stage: OutputStage, tile: RegisterTile) -> list[Val]:
+        """What the output stage wants each vector of a tile's sums to start from."""
+        first = self.corner[1] + tile.column
+        return [stage.bias(first + v * self.e.lanes) for v in range(tile.width)]
+
+    def deliver(self, stage: OutputStage, tile: RegisterTile, sums: list[list[Var]]) -> None:
+        """Hands finished integer sums to the output stage, or else leaves them for the epilogue."""
+        for staged in self.e.either(stage.present):
+            if staged:
+                target, stride = stage.corner(*self.corner, self.spare, self.columns)
+                target += stride * tile.row + tile.column
+                first = self.corner[1] + tile.column
+                stage.store(sums, target, stride, first, tile.height, self.columns - tile.column)
+            else:
+                tile.store(sums)
 
     def records(self, column: Val, width: int, groups: Groups, bits: int) -> list[Record]:
         """The first group of `width` vectors of quantised columns."""
@@ -255,8 +274,8 @@ def row_ranges(e: Emitter, rows: Val, heights: Sequence[int]) -> Iterator[tuple[
 
 
 @contextmanager
-def open_block(e: Emitter, product: Product, kind: Kind) -> Iterator[Block]:
-    """Sets up the accumulators of a chunk, and afterwards hands them to the epilogue."""
+def open_block(e: Emitter, product: Product, kind: Kind, stage: OutputStage | None = None) -> Iterator[Block]:
+    """Sets up the accumulators of a chunk, and afterwards hands them, or the codes of a stage, to any epilogue."""
     across, down = product.columns.ceil_div(product.block_columns), product.rows.ceil_div(product.block_rows)
     row, column = e.chunk // across % down * product.block_rows, e.chunk % across * product.block_columns
     rows, columns = (
@@ -279,9 +298,12 @@ def open_block(e: Emitter, product: Product, kind: Kind) -> Iterator[Block]:
         matrices = e.pointer(left, U8), e.pointer(right + offset, U8)
         spare = (sums + product.block_rows * stride).cast(U8)
         yield Block(e, product, *matrices, row, rows, column, columns, sums.cast(kind), spare, corner)
-        for r in e.range(routed.select(rows, 1)):  # Routed rows go back to their own places, one by one.
+        staged = stage.present if stage else e.const(0, MASK)
+        done, pitch = staged.select(spare.address, sums.address), staged.select(columns, stride * 4)
+        # Routed rows go back to their own places, one by one.
+        for r in e.range(routed.select(rows, product.epilogue.ne(0).to(I64))):
             place = e.var(corner[0])
             with e.when(routed):
                 place.set(e.pointer(product.result_table, I64)[row + r])
-            done, height = sums + r * stride, routed.select(1, rows)
-            finish(e, product.epilogue, done, stride * 4, place.get(), height, corner[1], columns)
+            block, height = e.pointer(done + r * pitch, U8), routed.select(1, rows)
+            finish(e, product.epilogue, block, pitch, place.get(), height, corner[1], columns)

@@ -6,6 +6,7 @@ from npusim.kernels.codegen.emitter import Emitter, Index, Ptr, Var
 from npusim.kernels.codegen.jit import Kernel, emitted, variants
 from npusim.kernels.codegen.vector import F32, I32, KINDS, Kind, Val
 from npusim.kernels.matrix.blocks import Product, Site, open_block
+from npusim.kernels.matrix.float_stage import FloatStage
 from npusim.kernels.matrix.panels import panel_width
 
 HEIGHTS = (6, 4, 2, 1)
@@ -46,7 +47,7 @@ def float_matmul(weights: str, acc: str) -> Kernel:
     kind, wide = KINDS[weights], I32 if acc == "i32" else F32
 
     @emitted
-    def multiply(e: Emitter, product: Product, depth: Val, places: Val) -> None:
+    def multiply(e: Emitter, product: Product, depth: Val, places: Val, stage: FloatStage) -> None:
         """`places` holds, as int32, where each k lies in a row. That is how a convolution finds its taps."""
         line_bytes = panel_width(e.isa) * kind.bits // 8
         with open_block(e, product, wide) as block:
@@ -61,7 +62,12 @@ def float_matmul(weights: str, acc: str) -> Kernel:
                             middle += (site.ahead.passes >= _UNROLL).select(length & -_UNROLL, 0)
                             add_run(site, sums, e.pointer(places, I32), first, middle, _UNROLL)
                         add_run(site, sums, e.pointer(places, I32), middle, stop, 1)
-                        site.tile.store(sums)
+                        for last in e.either(stage.present & (stop >= depth)) if wide == F32 else [False]:
+                            if last:
+                                row, column = block.corner[0] + site.tile.row, block.corner[1] + site.column
+                                stage.store(sums, row, column, len(sums), block.columns - site.column)
+                            else:
+                                site.tile.store(sums)
 
     def add_run(site: Site, sums: list[list[Var]], places: Ptr, first: Val, stop: Val, unroll: int) -> None:
         e = places.emitter

@@ -3,8 +3,9 @@
 from npusim.kernels.codegen.emitter import Emitter, Ptr
 from npusim.kernels.codegen.jit import Kernel, emitted, variants
 from npusim.kernels.codegen.vector import F32, I32, I64, U64, Val
-from npusim.kernels.matrix.blocks import Product, RegisterTile, open_block
+from npusim.kernels.matrix.blocks import LINE, Product, RegisterTile, open_block
 from npusim.kernels.matrix.dots import Dot
+from npusim.kernels.matrix.output_stage import OutputStage
 from npusim.kernels.matrix.panels import ROW_HEADER, RUNS, Groups, Record, each_group, panel_width
 from npusim.quant.format import ZEROS
 
@@ -17,23 +18,37 @@ def heights(dot: Dot) -> tuple[int, ...]:
 @variants(signed=(True, False))
 def integer_matmul(signed: bool) -> Kernel:
     @emitted
-    def multiply(e: Emitter, product: Product, lines: Val, places: Val, bias: Val) -> None:
+    def multiply(
+        e: Emitter, product: Product, lines: Val, places: Val, spans: Val, bias: Val, stage: OutputStage
+    ) -> None:
         """`places` holds, as int32, where each four values of k lie in a row.
 
+        `spans` is 0, or holds for a tile from each row on the first line that is not all zeros, and the end.
         `bias` was added to the activations, to give them the signedness that the dot product wants.
         """
         dot, width = Dot(e.isa, 8, signed), panel_width(e.isa)
-        with open_block(e, product, I32) as block:
+        with open_block(e, product, I32, stage) as block:
             for strip in block.strips():
                 for tile, rows, _, vectors, ahead in block.sites(strip, heights(dot), narrow=True):
                     right = [panel.cast(I32) + at for panel, at in vectors]
-                    sums = tile.load(block.resumed, [x.load(e.lanes) * -bias.to(I32) for x in right])
-                    for line in e.range(lines):
-                        place = e.pointer(places, I32)[line]
-                        left = [row.cast(dot.partner) + place for row in rows]
-                        dot.accumulate(sums, left, [[vector + (line + 1) * width for vector in right]])
-                        ahead.advance(4 * tile.width * e.lanes)
-                    tile.store(sums)
+                    starts = (
+                        x - y.load(e.lanes) * bias.to(I32) for x, y in zip(block.biases(stage, tile), right)
+                    )
+                    sums = tile.load(block.resumed, list(starts))
+                    first, end = e.var(0), e.var(lines)
+                    with e.when(spans.ne(0)):
+                        span = e.pointer(spans, I32) + (block.first_row + tile.row) * 2
+                        first.set(span[0].to(I64))
+                        end.set(span[1].to(I64))
+                    size, many = 4 * tile.width * e.lanes, ahead.passes >= tile.width
+                    # Over enough passes, one prefetch for each line of weights keeps up.
+                    for sparing in e.either(many) if tile.height > 4 and size > LINE else [False]:
+                        for line in e.range(first.get(), end.get()):
+                            place = e.pointer(places, I32)[line]
+                            left = [row.cast(dot.partner) + place for row in rows]
+                            dot.accumulate(sums, left, [[vector + (line + 1) * width for vector in right]])
+                            ahead.advance(*((LINE, size // LINE) if sparing else (size, 1)))
+                    block.deliver(stage, tile, sums)
 
     return multiply
 

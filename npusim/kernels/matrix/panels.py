@@ -30,7 +30,7 @@ STRIP = 4
 ROW_HEADER = 12
 """The bytes of a group's scale, its sum of codes times minus the zero point, and its sum of values."""
 
-_LEAD = 768  # bytes by which prefetching runs ahead
+_LEAD = 1536  # bytes by which prefetching runs ahead
 
 RUNS = (8, 32)
 

@@ -18,6 +18,7 @@ from npusim.kernels.codegen.jit import Kernel, emitted, variants
 from npusim.kernels.codegen.vector import I8, I16, I32, I64, U8, Val
 from npusim.kernels.isa import current_isa
 from npusim.kernels.matrix.blocks import LINE, Lookahead, Product, RegisterTile, open_block
+from npusim.kernels.matrix.output_stage import OutputStage
 from npusim.kernels.matrix.panels import panel_vectors, panel_width
 
 HEIGHTS = (6, 4, 2, 1)
@@ -28,10 +29,10 @@ _FEW_ROWS = 48
 @variants(lambda: not current_isa().multiplies_bytes)
 def segmented_matmul() -> Kernel:
     @emitted
-    def multiply(e: Emitter, product: Product, bias: Val) -> None:
+    def multiply(e: Emitter, product: Product, bias: Val, stage: OutputStage) -> None:
         """`bias` was added to the activations, to make them unsigned."""
         width = panel_width(e.isa)
-        with open_block(e, product, I32) as block:
+        with open_block(e, product, I32, stage) as block:
             for strip in block.strips():
                 for stack in block.stacks(strip, HEIGHTS, narrow=True, width=panel_vectors(e.isa)):
                     entry = block.panel(stack.column)
@@ -41,9 +42,15 @@ def segmented_matmul() -> Kernel:
                     for tile, rows in block.tiles(stack):
                         vectors = (lines + v * e.lanes for v in range(tile.width))
                         excess = [x.load(e.lanes) * bias.to(I32) + (x + width).load(e.lanes) for x in vectors]
-                        tile.store(tile.load(block.resumed, [-x for x in excess]))
+                        tile.store(
+                            tile.load(
+                                block.resumed, [x - y for x, y in zip(block.biases(stage, tile), excess)]
+                            )
+                        )
                         for eager in e.either(few):
                             _add_segments(tile, rows, lines + 2 * width, script, end, ahead, eager)
+                        with e.when(stage.present):
+                            block.deliver(stage, tile, tile.load())
 
     return multiply
 

@@ -1,19 +1,23 @@
 """Convolution in which each output channel reads one input channel, so channels lie in the lanes.
 
-A tile is one vector of channels at `TILE` neighbouring positions of a row. It loads each column of the input
+A tile is one or two vectors of channels at `TILE` neighbouring positions of a row. It loads each column of the input
 once for all the windows that see it, and reads padding from a row of fill, so the input is never copied.
 Bytes of several rows are interleaved in each lane, so that one dot product takes them all.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from npusim.kernels.codegen.emitter import Emitter, Ptr, Var
 from npusim.kernels.codegen.jit import Kernel, emitted, variants
-from npusim.kernels.codegen.nest import Share, bands, covering
+from npusim.kernels.codegen.nest import Share, bands
 from npusim.kernels.codegen.transpose import joined
 from npusim.kernels.codegen.vector import F32, I16, I32, I64, KINDS, U8, U64, Val
 from npusim.kernels.elementwise.regions import finish
 from npusim.kernels.isa.portable import Isa
+from npusim.kernels.matrix.blocks import RegisterTile
+from npusim.kernels.matrix.float_stage import FloatStage
+from npusim.kernels.matrix.output_stage import OutputStage
 from npusim.kernels.windows.pooling import Slide
 
 TILE = 7
@@ -56,11 +60,15 @@ def _below(index: Val, size: Val) -> Val:
     return index.bitcast(U64) < size.bitcast(U64)
 
 
-def _interleaved(rows: list[Val]) -> Val:
-    """A lane for each channel, which holds that channel of each row. A spare byte meets a weight of 0."""
-    count = 1 << (len(rows) - 1).bit_length()
-    lanes = joined(rows).shuffle(i // count + i % count * rows[0].lanes for i in range(count * rows[0].lanes))
-    return lanes.to(I16) if count == 2 else lanes
+def _interleaved(rows: list[Val], vector: int) -> Val:
+    """A lane for each channel of a vector, which holds that channel of each row. A spare byte meets a weight of 0."""
+    count, lanes = 1 << (len(rows) - 1).bit_length(), rows[0].code.isa.lanes
+    picks = (
+        vector * lanes + i // count + min(i % count, len(rows) - 1) * rows[0].lanes
+        for i in range(count * lanes)
+    )
+    woven = joined(rows).shuffle(picks)
+    return woven.to(I16) if count == 2 else woven
 
 
 @variants(
@@ -77,59 +85,94 @@ def depthwise(dtype: str, shape: tuple[int, int]) -> Kernel:
     kind = F32 if is_float else I32
 
     def add_rows(
-        sums: list[Var], rows: list[Ptr], fill: Val, filters: list[Val], first: Val, width: Slide
+        sums: list[list[Var]], rows: list[Ptr], fill: Val, filters: list[list[Val]], first: Val, width: Slide
     ) -> None:
         """`first` is the first column that the tile sees."""
         e, apart = rows[0].emitter, width.stride * (1 if step else width.step)
         for column in range((TILE - 1) * (step or 1) + span):
-            offset, x = first * width.stride + apart * column, e.var(fill)
-            with e.when(_below(offset, width.size * width.stride)):
-                loaded = [(row.cast(U8) + offset).cast(row.kind).load(e.lanes) for row in rows]
-                x.set(loaded[0] if is_float else _interleaved(loaded))
-            for position, total in enumerate(sums):
+            offset, pixels = first * width.stride + apart * column, [e.var(fill) for _ in sums[0]]
+            with e.when(_below(offset, width.size * width.stride), likely=True):
+                loaded = [(row.cast(U8) + offset).cast(row.kind).load(len(pixels) * e.lanes) for row in rows]
+                for v, x in enumerate(pixels):
+                    x.set(_interleaved(loaded, v))
+            for position, totals in enumerate(sums):
                 if 0 <= (tap := column - position * (step or 1)) < span:
-                    w = filters[tap].bitcast(F32 if is_float else I16 if x.kind == I16 else KINDS[dtype])
-                    total.set(
-                        w.fma(x, total).to(KINDS[dtype]).to(F32) if is_float else e.isa.dot(total, x, w)
-                    )
+                    for total, x, line in zip(totals, pixels, filters[tap]):
+                        w = line.bitcast(F32 if is_float else I16 if x.kind == I16 else KINDS[dtype])
+                        added = (
+                            w.fma(x, total).to(KINDS[dtype]).to(F32) if is_float else e.isa.dot(total, x, w)
+                        )
+                        total.set(added.pinned())
 
     @emitted
     def convolve(
-        e: Emitter, x: Images, filters: Val, tiles: Share, channels: Share, start: Val, epilogue: Val
+        e: Emitter,
+        x: Images,
+        filters: Val,
+        tiles: Share,
+        channels: Share,
+        start: Val,
+        epilogue: Val,
+        stage: OutputStage,
+        float_stage: FloatStage,
     ) -> None:
         """`start` holds accumulators to resume from, or is 0. A last tile in a line may run past its end."""
         width, together = x.width, rows_in_a_lane(e.isa, dtype, shape)
         pixel = F32 if is_float else e.isa.partner(KINDS[dtype])
-        fill = e.pointer(x.fill, pixel).load(e.lanes)
-        fill = fill if is_float else _interleaved([fill] * together)
+        fill = _interleaved([e.pointer(x.fill, pixel).load(e.lanes)] * together, 0)
         band, (left, right) = channels.innermost(e.chunk)
         left, across = left.min((right - e.lanes).max(0)), width.positions.ceil_div(TILE)
         top, bottom = (n // across * width.positions + n % across * TILE for n in tiles.of(band))
-        block, pitch = e.pointer(e.scratch, kind), channels.each
+        block, pitch, breadth = e.pointer(e.scratch, kind), channels.each, right - left
         table = (block + (tiles.each + 1) * TILE * pitch).cast(I64)
+        codes, stride = stage.corner(top, left, block, breadth)
+
+        def summed(count: Val, position: Val, tile: Val, channel: Val, vectors: int) -> list[list[Var]]:
+            places = [channel + v * e.lanes for v in range(vectors)]
+            biases = [e.const(0, kind, e.lanes) if is_float else stage.bias(place) for place in places]
+            sums = [list(map(e.var, biases)) for _ in range(TILE)]
+            with e.when(start.ne(0), likely=False):
+                for n, totals in enumerate(sums):
+                    row = e.pointer(start, kind) + (position + n).min(bottom - 1) * channels.total
+                    for total, place in zip(totals, places):
+                        held = (row + place).load(e.lanes, channels.total)
+                        total.set(held if is_float else held + total)
+            weights = e.var(filters)
+            for first in e.range(0, count, together):
+                rows = [e.pointer(table[first + j], pixel) + channel for j in range(together)]
+                for tap in [e.index(0)] if step else e.range(width.window):
+                    taps = (e.pointer(weights, I32) + channels.total * n for n in range(span))
+                    lines = [[(line + place).load(e.lanes) for place in places] for line in taps]
+                    weights.set(weights + channels.total * (4 * span))
+                    column = tile * TILE * width.step - width.pad + tap * width.dilation
+                    add_rows(sums, rows, fill, lines, column, width)
+            return sums
+
         for line, begin, end in bands(e, across, *tiles.of(band)):
             count = x.list_rows(table, line, together)
             for tile in e.range(begin, end):
-                position = line * width.positions + tile * TILE
-                for at in covering(e, right - left, e.lanes):
-                    sums = [e.var(e.const(0, kind, e.lanes)) for _ in range(TILE)]
-                    with e.when(start.ne(0)):
-                        for n, total in enumerate(sums):
-                            row = e.pointer(start, kind) + (position + n).min(bottom - 1) * channels.total
-                            total.set((row + (left + at)).load(e.lanes, channels.total))
-                    weights = e.var(filters + (left + at) * 4)
-                    for first in e.range(0, count, together):
-                        rows = [e.pointer(table[first + j], pixel) + (left + at) for j in range(together)]
-                        for tap in [e.index(0)] if step else e.range(width.window):
-                            lines = [
-                                (e.pointer(weights, I32) + channels.total * n).load(e.lanes)
-                                for n in range(span)
-                            ]
-                            weights.set(weights + channels.total * (4 * span))
-                            column = tile * TILE * width.step - width.pad + tap * width.dilation
-                            add_rows(sums, rows, fill, lines, column, width)
-                    for n, total in enumerate(sums):
-                        (block + ((position - top + n) * pitch + at)).store(total)
-        finish(e, epilogue, block, pitch * 4, top, bottom - top, left, right - left)
+                row = line * width.positions + tile * TILE - top
+                for at, vectors in _pieces(e, breadth, 2 if e.isa.registers > 16 and step else 1):
+                    sums = summed(count, top + row, tile, left + at, vectors)
+                    rows, columns = width.positions - tile * TILE, breadth - at
+                    for staged in e.either(float_stage.present if is_float else stage.present):
+                        if not staged:
+                            RegisterTile(e, block + (row * pitch + at), pitch, TILE, vectors).store(sums)
+                        elif is_float:
+                            float_stage.store(sums, top + row, left + at, rows, columns)
+                        else:
+                            stage.store(sums, codes + (row * stride + at), stride, left + at, rows, columns)
+        with e.when(epilogue.ne(0)):
+            finish(
+                e, epilogue, block, stage.present.select(breadth, pitch * 4), top, bottom - top, left, breadth
+            )
 
     return convolve
+
+
+def _pieces(e: Emitter, channels: Val, widest: int) -> Iterator[tuple[Val, int]]:
+    """Loops that give the first channel and the vectors of each tile. The last may overlap the one before."""
+    wide = channels & -2 * e.lanes if widest > 1 else e.index(0)
+    if widest > 1:
+        yield from ((at, 2) for at in e.range(0, wide, 2 * e.lanes))
+    yield from ((at.min((channels - e.lanes).max(0)), 1) for at in e.range(wide, channels, e.lanes))

@@ -1,9 +1,9 @@
 """Host-only fusion. It changes neither bits nor cycles, only how often the host passes over memory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from npusim.ir import Op, Value, definition
+from npusim.ir import Graph, Op, Value, definition
 from npusim.runtime.lowering.registry import LOWERINGS
 
 _MOST_OPS = 48
@@ -26,10 +26,22 @@ def overwrites(op: Op) -> bool:
     return definition(op.kind).access == "writes part"
 
 
-def fuse(ops: Iterable[Op]) -> Iterator[FusedOps]:
+def _decodes(op: Op, after: Collection[Op], graph: Graph) -> bool:
+    """Whether this widens bytes, or goes on from such ops with constants, for a single elementwise reader."""
+    if op.kind in LOWERINGS or op.result.dtype.bits <= 8 or op.result in graph.outputs.values():
+        return False
+    tensors, readers = [x for x in op.operands if not x.recipe], set(graph.users[op.result])
+    if len(tensors) != 1 or len(readers) != 1 or not (after or tensors[0].dtype.bits == 8):
+        return False
+    (reader,) = readers
+    return reader.kind not in LOWERINGS and reader.result.shape == op.result.shape
+
+
+def fuse(graph: Graph) -> Iterator[FusedOps]:
     """Groups in an order in which they can run.
 
     A group stays open to elementwise ops until something else reads from it, so no cycle can form.
+    Codes are decoded in the group that needs their values, so that it is the bytes that are stored.
     """
     waiting: dict[Value, FusedOps] = {}
 
@@ -40,8 +52,14 @@ def fuse(ops: Iterable[Op]) -> Iterator[FusedOps]:
                 del waiting[member.result]
         return closed
 
-    for op in ops:
-        feeding = list(dict.fromkeys(waiting[x] for x in op.operands if x in waiting))
+    decoding: dict[Value, list[Op]] = {}
+    for op in graph.ops:
+        ops = [earlier for x in op.operands for earlier in decoding.pop(x, ())]
+        if _decodes(op, ops, graph):
+            decoding[op.result] = [*ops, op]
+            continue
+        ops.append(op)
+        feeding = list(dict.fromkeys(waiting[x] for each in ops for x in each.operands if x in waiting))
         if op.kind not in LOWERINGS:
             group = FusedOps(None)
             for other in reversed(close(feeding)):
@@ -50,7 +68,7 @@ def fuse(ops: Iterable[Op]) -> Iterator[FusedOps]:
                     group = FusedOps(group.head or other.head, other.followers + group.followers)
                 else:
                     yield other
-            group.followers.append(op)
+            group.followers += ops
         else:
             # All that waits must read a state before it is overwritten.
             yield from close(waiting.values() if overwrites(op) else feeding)

@@ -10,6 +10,7 @@ from npusim.runtime.lowering.panels import with_dense_rows
 from npusim.runtime.lowering.quantised import as_floats
 from npusim.runtime.lowering.registry import lowers
 from npusim.runtime.planning.arguments import Argument, ceil_div, maximum, minimum
+from npusim.runtime.planning.epilogue import epilogue_of
 from npusim.runtime.planning.plan import Plan
 from npusim.runtime.planning.steps import nest_of
 from npusim.runtime.planning.views import Axis, View, merged
@@ -30,7 +31,7 @@ def attend(plan: Plan, op: Op) -> None:
     )
     masks = _mask(plan, mask, queries, keys) if mask else queries
     starts = plan.rows(start) if start else queries
-    epilogue = plan.epilogue(op.result, split=2, order=(0, 2, 1, 3))
+    epilogue = epilogue_of(plan, op.result, split=2, order=(0, 2, 1, 3))
 
     batch, heads, tokens, _ = queries.shape
     sharing, valid_tokens, valid_keys = heads // keys.shape[1], queries.sizes[2], keys.sizes[2]

@@ -9,7 +9,9 @@ from math import prod
 
 import numpy as np
 
-from npusim.ir import F32, Array, DType, Op, Shape, TensorType, Value
+from npusim.ir import F32, Array, Builder, DType, Op, Shape, TensorType, Value
+from npusim.ir.rewrite import Match, number, op
+from npusim.kernels.isa import current_isa
 from npusim.kernels.matrix.panels import round_up
 from npusim.ops.rules import split_start
 from npusim.runtime.lowering.depthwise import is_depthwise, lower_depthwise
@@ -17,11 +19,30 @@ from npusim.runtime.lowering.integers import IntegerProduct
 from npusim.runtime.lowering.panels import Constant, Matrices, Variable
 from npusim.runtime.lowering.planes import Patch, slide_over_planes
 from npusim.runtime.lowering.products import Multiplier, Rows, float_multiplier, lookup, multiply
-from npusim.runtime.lowering.registry import lowers
+from npusim.runtime.lowering.registry import host_rule, lowers
 from npusim.runtime.planning.plan import Plan
 from npusim.runtime.planning.views import Axis, View, dense_strides, host_bytes, merged, offsets
 
 _SLACK = 256  # Bytes after the padded input, since kernels read channels in whole vectors.
+
+
+def _neighbours(conv: Op) -> int:
+    """How many groups of a convolution of bytes it takes to fill the lanes with their filters."""
+    (x, w, *_), groups = conv.operands, conv.attrs["groups"]
+    if is_depthwise(conv) or not (w.recipe and w.type.size and x.dtype.bits == w.dtype.bits == 8):
+        return 1
+    most = current_isa().lanes * groups // w.shape[0]
+    return max((count for count in range(1, most + 1) if groups % count == 0), default=1)
+
+
+@host_rule(op("conv"), lambda m: _neighbours(m.root) > 1)
+def join_groups(b: Builder, m: Match) -> Value:
+    """Each filter gets weights of 0 for the channels of its neighbours, which adds nothing to an integer."""
+    (x, w, *rest), count, groups = m.root.operands, _neighbours(m.root), m.root.attrs["groups"]
+    apart = b.reshape(w, shape=(groups // count, count, w.shape[0] // groups, 1, prod(w.shape[1:])))
+    own = b.constant(np.eye(count, dtype=w.dtype.numpy).reshape(count, 1, count, 1))
+    joined = b.reshape(b.mul(apart, own), shape=(w.shape[0], count * w.shape[1], *w.shape[2:]))
+    return b.conv(x, joined, *rest, **{**m.root.attrs, "groups": groups // count})
 
 
 @lowers("conv", has_epilogue=True)
@@ -68,7 +89,20 @@ def _integers(plan: Plan, op: Op) -> tuple[View, Multiplier]:
     product = IntegerProduct.of(x.dtype, _filters(plan, w, op.attrs["groups"]))
     pixels = _padded(plan, op, product.dtype, product.bias)
     places = offsets((*w.shape[2:], -(-w.shape[1] // 4)), (*_tap_strides(op, pixels), 4))
-    return pixels, product.multiplier(plan, len(places), places)
+    fill, _ = split_start(op.operands[2:], op.attrs["resume"])
+    is_blank = (number(fill) if fill else 0) == -product.bias and any(op.attrs["pads"][:: w.rank - 2])
+    return pixels, product.multiplier(
+        plan, len(places), places, _spans(op, len(places)) if is_blank else None
+    )
+
+
+def _spans(op: Op, lines: int) -> Array:
+    """For each window, the first line and the end of those that are not above or below the image."""
+    (x, w, *_), (images, _, height, *others) = op.operands, op.result.type.capacity
+    step, pad, gap = (op.attrs[name][0] for name in ("strides", "pads", "dilations"))
+    taps = offsets((height, w.shape[2]), (step, gap)).reshape(height, -1) - pad
+    ends = np.stack([(taps < 0).sum(1), (taps < x.shape[2]).sum(1)], 1) * (lines // w.shape[2])
+    return np.tile(ends.repeat(prod(others), 0), (images, 1))
 
 
 def _tap_strides(op: Op, pixels: View) -> list[int]:

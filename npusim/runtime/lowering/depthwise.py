@@ -15,6 +15,7 @@ from npusim.runtime.lowering.integers import with_other_sign
 from npusim.runtime.lowering.planes import slides
 from npusim.runtime.lowering.registry import host_rule
 from npusim.runtime.planning.arguments import Argument
+from npusim.runtime.planning.epilogue import epilogue_of
 from npusim.runtime.planning.plan import Plan
 from npusim.runtime.planning.steps import Chunking
 from npusim.runtime.planning.views import View, dense_strides, host_bytes
@@ -56,7 +57,7 @@ def lower_depthwise(plan: Plan, op: Op) -> None:
     shape = shape if shape in SHAPES and width.dilation == 1 and dtype in ("f32", "i8") else ANY_SHAPE
     together = rows_in_a_lane(current_isa(), dtype, shape)
 
-    row = TensorType((width.size * x.strides[-1] + lanes,), x.dtype)
+    row = TensorType(((width.size - 1) * x.strides[-1] + max(channels, lanes),), x.dtype)
     padding = plan.at(plan.buffer(row.nbytes), row)
     plan.copy((plan.view(fill) if fill else plan.scalar(0, x.dtype)).broadcast(row.shape, row.shape), padding)
 
@@ -65,6 +66,7 @@ def lower_depthwise(plan: Plan, op: Op) -> None:
     each = max(1, _SUMS // TILE // slab)
     tiles = Chunking(lines * -(-width.positions // TILE), each)
     across = Chunking(channels, slab)
+    epilogue = epilogue_of(plan, op.result, order=order, stage=F32 if is_float else I32)
     plan.call(
         depthwise(dtype, shape),
         tiles.chunks * across.chunks,
@@ -74,7 +76,9 @@ def lower_depthwise(plan: Plan, op: Op) -> None:
         tiles=tiles,
         channels=across,
         start=plan.arranged(plan.view(start).transpose(order)).address if start else 0,
-        epilogue=plan.epilogue(op.result, order=order).address,
+        epilogue=epilogue.address,
+        stage=epilogue.stage,
+        float_stage=epilogue.float_stage,
     )
 
 

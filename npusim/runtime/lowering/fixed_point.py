@@ -3,16 +3,11 @@
 from functools import reduce
 from math import prod
 
-import numpy as np
-
-from npusim.ir import I4, I8, I16, I32, I64, U8, Array, Builder, Op, Value
+from npusim.ir import I4, I8, I16, I32, I64, U8, Builder, Op, Value
 from npusim.ir.rewrite import Match, constant, either, op, scalar
 from npusim.ops.rules import broadcast_shapes, split_start
 from npusim.runtime.lowering.integers import PRODUCTS
-from npusim.runtime.lowering.registry import host_op, host_rule
-
-_MOST_CHANNELS = 1 << 16
-_SHIFTS = range(32, 53)  # A result then lies in the upper half of a product, with room for a zero point.
+from npusim.runtime.lowering.registry import host_rule
 
 
 @host_rule(op(PRODUCTS), lambda m: m.root.operands[1].type.element is I4)
@@ -119,62 +114,3 @@ def clamp_once(b: Builder, m: Match) -> Value:
 def move_zero_point(b: Builder, m: Match) -> Value:
     """Codes that only products read are made unsigned at once."""
     return _clamped(b, m, m.number("low"), m.number("high"), m.number("zero") + 128)
-
-
-@host_op
-def upper_half(b: Builder, x: Value, y: Value, addend: Value) -> Value:
-    """The upper 32 bits of `x * y + addend`."""
-    return b.cast(b.shift_right(b.add(b.mul(b.cast(x, to=I64), b.cast(y, to=I64)), addend), 32), to=I32)
-
-
-_BIASED = op("add", op(PRODUCTS, resume=False, shared=True).named("sums"), constant("bias"))
-_SCALED = op("apply_scale", _BIASED, constant("multiplier"), constant("shift")).named("scaled")
-
-
-def _factors(m: Match) -> list[Array]:
-    recipes = (m[name].recipe for name in ("bias", "multiplier", "shift"))
-    return [recipe.array().astype(np.int64) for recipe in recipes if recipe]
-
-
-def _is_one_product(m: Match) -> bool:
-    """Whether the bias cannot wrap, every scale is below a half, and no sign has to be looked at."""
-    product, rounding = m.op("sums"), m.op("scaled").attrs["rounding"]
-    sizes = {m[name].shape for name in ("bias", "multiplier", "shift") if m[name].type.size != 1}
-    if (
-        product.result.dtype is not I32
-        or len(sizes) > 1
-        or any(prod(shape) > _MOST_CHANNELS for shape in sizes)
-    ):
-        return False
-    bias, _, shift = _factors(m)
-    fits = np.abs(bias).max(initial=0) + _terms(product) * 255**2 < 2**31 and np.isin(shift, _SHIFTS).all()
-    return bool(fits and (rounding == "single" or (rounding == "double" and m.number("low") >= 0)))
-
-
-@host_rule(op("max", _SCALED, scalar("low")), _is_one_product)
-def fold_bias(b: Builder, m: Match) -> Value:
-    """The bias and the rounding become one addend. Double rounding differs only in results that the clamp cuts off."""
-    bias, multiplier, shift = _factors(m)
-    addend = (
-        bias * multiplier + (1 << shift - 1) + (2**30 if m.op("scaled").attrs["rounding"] == "double" else 0)
-    )
-    total = b.op(upper_half, m["sums"], m["multiplier"], b.constant(np.asarray(addend)))
-    return b.max(b.shift_right(total, b.constant(np.asarray(shift - 32, np.int32))), m["low"])
-
-
-_STEPS = op("shift_right", op(upper_half, "sums", "multiplier", "addend"), "shift")
-_INSIDE = op("min", op("max", _STEPS, scalar("low")), scalar("high"))
-
-
-def _has_room(m: Match) -> bool:
-    """Only the zero points of bytes are sure to fit the addend."""
-    ends = [m.number(name) + zero for name in ("low", "high") for zero in (0, m.number("zero"))]
-    return max(map(abs, ends)) <= 256 and m["sums"].shape == m.root.result.shape
-
-
-@host_rule(op("add", _INSIDE, scalar("zero")), _has_room)
-def fold_zero_point(b: Builder, m: Match) -> Value:
-    zero = int(m.number("zero"))
-    addend = b.add(m["addend"], b.shift_left(b.scalar(zero << 32, I64), b.cast(m["shift"], to=I64)))
-    steps = b.shift_right(b.op(upper_half, m["sums"], m["multiplier"], addend), m["shift"])
-    return b.min(b.max(steps, m.number("low") + zero), m.number("high") + zero)

@@ -4,6 +4,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from npusim.ir import I8, I16, I32, U8, Array, Builder, DType, Op, Value
 from npusim.ir.rewrite import Match, op
@@ -43,19 +44,38 @@ class IntegerProduct(NamedTuple):
         dtype = U8 if in_segments else DType(dot.partner.name)
         return IntegerProduct(dot, dtype, dtype.range[0] - activations.range[0], weights, in_segments)
 
-    def multiplier(self, plan: Plan, lines: Argument, places: Array) -> Multiplier:
-        """`places` says where in a row each line's four values of k lie, in elements."""
+    def multiplier(
+        self, plan: Plan, lines: Argument, places: Array, spans: Array | None = None
+    ) -> Multiplier:
+        """`places` says where in a row each line's four values of k lie, in elements.
+
+        `spans` has for each row the first line that is not all zeros, and the end of the last.
+        """
         places, bias = places.astype(np.int32), self.bias
         row_bytes = 4 * len(places) * self.dtype.numpy.itemsize
         if self.in_segments:
             assert isinstance(self.weights, Constant)
             panels = _segment_panels(plan, self.weights, places)
             return Multiplier(
-                segments.segmented_matmul(), panels, {"bias": bias}, segments.HEIGHTS[0], row_bytes
+                segments.segmented_matmul(),
+                panels,
+                {"bias": bias},
+                segments.HEIGHTS[0],
+                row_bytes,
+                stage=I32,
             )
-        arguments = {"lines": lines, "places": lookup(plan, places), "bias": bias}
+        arguments = {"lines": lines, "places": lookup(plan, places), "spans": 0, "bias": bias}
+        if spans is not None:
+            tiles = sliding_window_view(
+                np.pad(spans, ((0, heights(self.dot)[0] - 1), (0, 0)), "edge"), len(spans), 0
+            )
+            arguments["spans"] = lookup(
+                plan, np.stack([tiles[:, 0].min(0), tiles[:, 1].max(0)], 1, dtype=np.int32)
+            )
         kernel = integer_matmul(self.dot.signed)
-        return Multiplier(kernel, pack(plan, self.weights), arguments, heights(self.dot)[0], row_bytes)
+        return Multiplier(
+            kernel, pack(plan, self.weights), arguments, heights(self.dot)[0], row_bytes, stage=I32
+        )
 
 
 def _look_small(weights: Matrices) -> bool:

@@ -13,6 +13,7 @@ from npusim.kernels.rows import norms
 from npusim.ops.idioms import reshaped
 from npusim.runtime.lowering.reductions import by_columns, has_short_rows
 from npusim.runtime.lowering.registry import host_op, host_rule, lowers
+from npusim.runtime.planning.epilogue import epilogue_of
 from npusim.runtime.planning.plan import Plan
 from npusim.runtime.planning.steps import CHUNK_ELEMENTS, walk
 from npusim.runtime.planning.views import dense_strides
@@ -67,7 +68,7 @@ def plain_rows(b: Builder, m: Match) -> Value:
 
 @lowers(*_KERNELS, accepts=_is_plain, has_epilogue=True)
 def over_rows(plan: Plan, op: Op) -> None:
-    x, epilogue = plan.rows(op.operands[0]), plan.epilogue(op.result)
+    x, epilogue = plan.rows(op.operands[0]), epilogue_of(plan, op.result)
     starts = x.without(len(x.shape) - 1)
     # A tensor of bytes at address 0 has each row's number as its address.
     numbers = starts._replace(address=0, dtype=U8, strides=dense_strides(starts.shape))

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npusim.ir import Array, Held, Op, Value
+from npusim.ir import F32, I32, Array, DType, Held, Op, Value
 from npusim.kernels.codegen.jit import Kernel
 from npusim.kernels.isa import current_isa
 from npusim.kernels.matrix import matmul_float
 from npusim.kernels.matrix.panels import STRIP, round_up
 from npusim.runtime.lowering.panels import Matrices, Panels, pack
 from npusim.runtime.planning.arguments import Argument, ceil_div, maximum, minimum
+from npusim.runtime.planning.epilogue import epilogue_of
 from npusim.runtime.planning.plan import Plan
 from npusim.runtime.planning.steps import nest_of
 from npusim.runtime.planning.views import Axis
@@ -33,6 +34,7 @@ class Multiplier(NamedTuple):
     height: int = matmul_float.HEIGHTS[0]  # of its tallest tile
     row_bytes: int = 1024  # how much of each row it goes over at a time
     scratch: int = 0
+    stage: DType | None = None  # the sums that its tiles can finish themselves
 
 
 class Rows(NamedTuple):
@@ -71,13 +73,18 @@ def multiply(
     start = (
         plan.arranged(plan.view(op.operands[-1]).transpose(order)).address if op.attrs.get("resume") else 0
     )
-    epilogue = plan.epilogue(op.result, order=order)
+    epilogue = epilogue_of(
+        plan,
+        op.result,
+        order=order,
+        stage=None if routes else multiplier.stage,
+    )
     panels = multiplier.panels
     loops, matrices = nest_of(batch, [rows.address, panels.matrices.address, 0, 0])
     block_rows, block_columns = (
         routes.block if routes else block_shape(multiplier, matrices, rows, columns, depth, plan.threads)
     )
-    prefetched = [x for x in epilogue.matrices[::-1] if x[2] > 1] if depth <= _SHALLOW and not routes else []
+    prefetched = [x for x in epilogue.matrices[::-1] if x[2] > 0] if depth <= _SHALLOW and not routes else []
     product = (
         *(loops, rows.stride, rows.table, panels.apart, rows.valid, columns),
         *(block_rows, block_columns, start, int(op.result.shape[order[-1]]), epilogue.address),
@@ -85,13 +92,15 @@ def multiply(
         *(routes[:2] if routes else (0, 0)),
     )
     chunks = matrices * ceil_div(rows.valid, block_rows) * ceil_div(columns, block_columns)
-    weights, scratch = op.operands[1], 4 * _SUMS + multiplier.scratch
+    weights, scratch = op.operands[1], (5 if multiplier.stage else 4) * _SUMS + multiplier.scratch
     streams = (
         (panels.matrices.address, panels.apart)
         if weights.type.quantised and weights.recipe and not routes
         else None
     )
-    plan.call(multiplier.kernel, chunks, scratch, streams, product=product, **multiplier.arguments)
+    stage = {"stage": epilogue.stage if multiplier.stage is I32 else epilogue.float_stage}
+    arguments = multiplier.arguments | (stage if multiplier.stage else {})
+    plan.call(multiplier.kernel, chunks, scratch, streams, product=product, **arguments)
 
 
 def block_shape(
@@ -128,4 +137,5 @@ def float_multiplier(plan: Plan, op: Op, right: Matrices, depth: Argument, place
         pack(plan, right),
         {"depth": depth, "places": lookup(plan, places.astype(np.int32))},
         row_bytes=4 * min(len(places), matmul_float.DEPTH_BLOCK),
+        stage=F32,
     )

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from npusim.ir import F32, I16, I32, I64, Array, DType, Extent, Graph, Op, Recipe, Shape, TensorType, Value
+from npusim.ir import I16, I32, I64, Array, DType, Extent, Graph, Op, Recipe, Shape, TensorType, Value
 from npusim.kernels.elementwise.chains import rebiased
 from npusim.quant import Quantised
 from npusim.runtime.planning.arguments import Argument, Placeholder
 from npusim.runtime.planning.region import Node, Region, computed_in
-from npusim.runtime.planning.selection import Evaluate, select
+from npusim.runtime.planning.selection import Choice, Evaluate, select
 from npusim.runtime.planning.steps import Steps
 from npusim.runtime.planning.views import View, dense_strides, host_bytes
 from npusim.runtime.planning.weights import Weight, shared_weight
@@ -21,12 +21,6 @@ _LITERAL_BYTES = 64  # A constant of up to this size is kept among the arguments
 # Parts are made in place only within these limits, which keep planning linear.
 _MOST_NESTED, _MOST_PARTS = 4, 8
 _WORDS = {2: I16, 4: I32, 8: I64}
-
-
-class Epilogue(NamedTuple):
-    address: Argument  # For `regions.finish`.
-    direct: tuple[Argument, int] | None  # If it would only store: where to, and the bytes from row to row.
-    matrices: list[tuple[Argument, int, int]]  # See `Region.matrices`.
 
 
 class Plan(Steps):
@@ -165,47 +159,28 @@ class Plan(Steps):
 
     def elementwise(self, ops: Sequence[Op]) -> None:
         """Runs ops of one shape as one region, and keeps the layout of their operands where it can."""
-        kept, shape = self._needed_later(ops), ops[0].result.type.capacity
+        kept, shape = self.needed_later(ops), ops[0].result.type.capacity
         made = {op.result for op in ops}
         operands = (self.view(x) for op in ops for x in op.operands if x not in made)
         whole = next((view for view in operands if view.shape == shape and all(view.strides)), None)
         fixed = whole is None or any(value in self.destinations for value in kept)
         order = list(range(len(shape))) if whole is None or fixed else memory_order(whole)
         region = Region()
-        nodes = self._trace(region, ops, {}, kept)
+        nodes = self.trace(region, self.choices(ops, kept), {})
         for value in kept:
-            region.store(nodes[value], self._place(value, order))
+            region.store(nodes[value], self.place(value, order))
         region.run(self, order)
 
-    def epilogue(self, value: Value, split: int = -1, order: Sequence[int] | None = None) -> Epilogue:
-        """The region that rounds a kernel's raw results to `value`, runs its followers, and stores.
-
-        The kernel sees the value transposed by `order`. Its rows are the axes before `split`, counted by
-        capacity, and its columns are the rest. A kernel that is offered followers must split at the last axis.
-        """
-        order = range(value.rank) if order is None else order
-        raw = F32 if value.type.is_float else I32
-        followers, self.followers = self.followers, []
-        region = Region()
-        kept = self._needed_later(followers, value)
-        nodes = self._trace(region, followers, {value: region.cast(Node(raw), value.dtype)}, kept)
-        for each in kept:
-            region.store(nodes[each], self._place(each, order))
-        table, matrices = region.epilogue(self, order, split), region.matrices(order, split)
-        if followers or value.dtype is not raw or not self.view(value).transpose(order).is_dense:
-            return Epilogue(table, None, matrices)
-        stored = self.view(value).transpose(order)
-        return Epilogue(table, (stored.address, host_bytes(stored.shape[split:], raw)), matrices)
-
-    def _needed_later(self, ops: Sequence[Op], *others: Value) -> list[Value]:
+    def needed_later(self, ops: Sequence[Op], *others: Value) -> list[Value]:
         inside, users = set(ops), self.graph.users
         values = (*others, *(op.result for op in ops))
         return [value for value in values if value in self._outputs or not inside.issuperset(users[value])]
 
-    def _trace(
-        self, region: Region, ops: Sequence[Op], nodes: dict[Value, Node], kept: list[Value]
-    ) -> dict[Value, Node]:
-        for (*_, op), term, operands, table in select(ops, self.graph, kept, self._evaluate):
+    def choices(self, ops: Sequence[Op], kept: Sequence[Value]) -> list[Choice]:
+        return select(ops, self.graph, kept, self._evaluate)
+
+    def trace(self, region: Region, choices: Sequence[Choice], nodes: dict[Value, Node]) -> dict[Value, Node]:
+        for (*_, op), term, operands, table in choices:
             type = op.result.type
             frame = type.capacity, self.sizes(type.shape)
             for operand in operands:
@@ -227,10 +202,12 @@ class Plan(Steps):
         if value in self._views:
             return self.view(value)
         rows = value in self.destinations or order[-1] == value.rank - 1
-        return self._place(value, range(value.rank) if rows else order, depth + 1)
+        return self.place(value, range(value.rank) if rows else order, depth + 1)
 
-    def _place(self, value: Value, order: Sequence[int], depth: int = 0) -> View:
+    def place(self, value: Value, order: Sequence[int], depth: int = 0) -> View:
         """`output`, or else the value's part of a concatenation that has the same axis innermost."""
+        if value in self._views:
+            return self.view(value)
         concat = next((op for op in self.graph.users[value] if op.kind == "concat"), None)
         if (
             concat

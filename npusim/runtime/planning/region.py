@@ -14,6 +14,8 @@ from npusim.runtime.planning.steps import CHUNK_ELEMENTS, Chunking, Steps
 from npusim.runtime.planning.views import Axis, View, axes_of, merged
 
 _BLOCK = 1024  # Elements. A few registers and operands of this size fit the first-level cache.
+_TALL_BLOCK = 1 << 15  # For a lone instruction, which hardly ever needs a register.
+_NARROW = 64  # The columns of a tall block that is kept in registers.
 _TILE = 32  # The columns of a block that is read transposed.
 _FEW_COLUMNS = 8  # Below this, strided loops along another axis beat partial vectors.
 _FEW_ELEMENTS = 48  # A block of fewer takes longer to set up than to run.
@@ -97,14 +99,17 @@ class Region:
         if rows and columns.capacity < _FEW_COLUMNS <= rows[-1].capacity:
             rows[-1], columns = columns, rows[-1]
         block = width = self._block()
-        transposed = self._transposed_axis(rows, columns)
+        transposed, chunk = self._transposed_axis(rows, columns), CHUNK_ELEMENTS
+        if self._shares_parameters(rows) and transposed is None:
+            chunk = _TALL_BLOCK
+            block, width = self._tall_block() if rows else (block, width)
         if transposed is not None:
             rows.append(rows.pop(transposed))
             width = max(_TILE, block // rows[-1].capacity & -_TILE)
         height = block // width if transposed is None else min(block // width, rows[-1].capacity)
-        breadth = min(columns.capacity, CHUNK_ELEMENTS // height // width * width)
+        breadth = min(columns.capacity, max(1, chunk // height // width) * width)
         across = Chunking(columns.size, breadth)
-        down = Chunking(product(axis.size for axis in rows), CHUNK_ELEMENTS // breadth // height * height)
+        down = Chunking(product(axis.size for axis in rows), max(1, chunk // breadth // height) * height)
         table = self._encode(steps, rows, columns, block, width)
         steps.call(regions.elementwise, down.chunks * across.chunks, region=table, rows=down, columns=across)
 
@@ -113,15 +118,17 @@ class Region:
         axes = [axis._replace(size=axis.capacity) for axis in self._axes(order)]
         *unmerged, columns = merged(axes[split:]) or [self._unit_axis()]
         assert not unmerged or not all(axis.capacity for axis in axes)
-        return self._encode(steps, merged(axes[:split]), columns, self._block(), _BLOCK)
+        rows = merged(axes[:split])
+        block, width = self._tall_block() if self._shares_parameters(rows) else (self._block(), _BLOCK)
+        return self._encode(steps, rows, columns, block, width)
 
     def matrices(self, order: Sequence[int], split: int) -> list[tuple[Argument, int, int]]:
         """The tensors with an element for each row and column of an epilogue, as a kernel's `Footprint`."""
         axes = [axis._replace(size=axis.capacity) for axis in self._axes(order)]
         rows, columns = merged(axes[:split]), merged(axes[split:])
-        if len(rows) != 1 or len(columns) != 1:
+        if len(rows) > 1 or len(columns) != 1:
             return []
-        strides = zip(self._tensors.values(), rows[0].strides, columns[0].strides)
+        strides = zip(self._tensors.values(), (rows or columns)[0].strides, columns[0].strides)
         return [(view.address, down, across) for view, down, across in strides if down and across]
 
     def _block(self) -> int:
@@ -129,6 +136,17 @@ class Region:
         lone = len(self._program) == 1
         widest = max(node.itemsize for node in (*self._tensors, *self._program))
         return CHUNK_ELEMENTS if lone else _BLOCK * max(1, 4 // widest)
+
+    def _shares_parameters(self, rows: list[Axis]) -> bool:
+        """Whether it has parameters, and they stay the same from row to row."""
+        strides = dict(zip(self._tensors, rows[-1].strides if rows else ()))
+        slots = (zip(node.term.operands, node.operands) for node in self._program if node.term)
+        parameters = [operand for pairs in slots for slot, operand in pairs if slot.is_parameter]
+        return bool(parameters) and not any(map(strides.get, parameters))
+
+    def _tall_block(self) -> tuple[int, int]:
+        """Its elements and its columns. Parameters are loaded once for each run down a column."""
+        return (_TALL_BLOCK, 4 * _NARROW) if len(self._program) == 1 else (2 * self._block(), _NARROW)
 
     def _axes(self, order: Sequence[int]) -> list[Axis]:
         axes = axes_of(list(self._tensors.values()))
@@ -169,7 +187,7 @@ class Region:
             *(len(self._tensors), ArgumentList(tensors)),
             *(len(encoder.registers), ArgumentList(registers)),
             *(len(code) // 2, ArgumentList(code)),
-            *(block, width, frame),
+            *(block, width, encoder.block_step, frame),
         )
         return ArgumentList([regions.run_region.address, *regions.run_region.pack({"region": region})])
 
@@ -181,6 +199,7 @@ class _Encoder:
         self._places = {node: place for place, node in enumerate(tensors, 1)}
         self._steps = dict(zip(tensors, steps))
         self._first_register = 1 + len(tensors)
+        self.block_step = 4  # The size of the elements that a kernel hands over.
         self.registers: list[int] = []  # The size of each one's elements.
 
     def encode(self, program: list[Node]) -> list[Argument]:
@@ -196,6 +215,7 @@ class _Encoder:
                 self._places[node] = free[node.itemsize].pop()
             operands = [self._places.get(operand, 0) for operand in node.operands]
             for operand, place in dict(zip(node.operands, operands)).items():
+                self.block_step = self.block_step if place else operand.itemsize
                 if place >= self._first_register and last_reader[operand] is node:
                     free[operand.itemsize].append(place)
             code += [node.kernel.address, ArgumentList([self._places[node], *operands])]

@@ -41,10 +41,9 @@ def select(
             held = I16 if last.operands[0].dtype is I16 else last.result.dtype
             yield _lookup([last], last.operands[0], Held(np.array(entries, held.numpy)))
         for chain, pattern in _patterns(last.kind, last.result.dtype):
-            for m in pattern.matches(last.result, Match(last, None, {}, ())):
-                operands = [m[x.text] for x in chain.operands]
-                if all(is_inner(x, (last, *m.ops)) and x.result not in operands for x in m.ops):
-                    yield Choice([*m.ops, last], chain, operands)
+            for choice in _fitting(chain, pattern, last):
+                if all(is_inner(x, choice.ops) and x.result not in choice.operands for x in choice.ops[:-1]):
+                    yield choice
         yield Choice([last], None, last.operands)
 
     while left:
@@ -52,6 +51,21 @@ def select(
         for taken in chosen[-1].ops:
             left.pop(taken, None)
     return chosen[::-1]
+
+
+def _fitting(chain: Term, pattern: Pattern, last: Op) -> Iterator[Choice]:
+    for m in pattern.matches(last.result, Match(last, None, {}, ())):
+        operands = [m.get(x.text) or _neutral(x.dtype, repr(x.neutral)) for x in chain.operands]
+        yield Choice([*m.ops, last], chain, operands)
+
+
+def as_chain(chain: Term, ops: Sequence[Op], first: Value) -> Choice | None:
+    """All of these ops as one chain, whose first operand is given."""
+    assert first.producer
+    found = _fitting(chain, _pattern(chain), ops[-1] if ops else first.producer)
+    return next(
+        (x for x in found if x.operands[0] is first and set(x.ops) - {first.producer} == set(ops)), None
+    )
 
 
 def _function_of_bytes(
@@ -86,6 +100,12 @@ def _lookup(ops: list[Op], source: Value, entries: Recipe) -> Choice:
 
 
 @cache
+def _neutral(dtype: str, number: str) -> Value:
+    """As text, which tells the two zeros apart."""
+    return Builder().constant(np.array(float(number)).astype(DType(dtype).numpy))
+
+
+@cache
 def _patterns(kind: str, dtype: DType) -> list[tuple[Term, Pattern]]:
     return [(chain, _pattern(chain)) for chain in CHAINS if (chain.kind, chain.dtype) == (kind, dtype)]
 
@@ -99,10 +119,11 @@ def _pattern(term: Term) -> Pattern:
     if not term.terms:
         typed = either(name).given(lambda m: m[name].dtype == term.dtype)
         return typed.given(lambda m: _repeats(m, name)) if term.is_parameter else typed
-    found = op(term.kind, *map(_pattern, term.terms), shared=False, **term.attrs).named(name)
+    inner = list(map(_pattern, term.terms))
+    found = op(term.kind, *inner, shared=False, **term.attrs).named(name)
     if term.kind in ("max", "min") and DType(term.dtype).is_float:  # Of two zeros, these give the second.
-        return found.given(lambda m: m.op(name).operands[0] is m[term.terms[0].text])
-    return found
+        found = found.given(lambda m: m.op(name).operands[0] is m[term.terms[0].text])
+    return found if term.terms[-1].neutral is None else either(found, inner[0].named(name))
 
 
 def _repeats(m: Match, name: str) -> bool:
