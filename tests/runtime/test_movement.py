@@ -36,6 +36,14 @@ def test_scatter_takes_repeated_rows_in_order(agrees, row, dtype, mode):
     agrees(b.build({"y": y}), {"i": indices}, tolerance=1e-3 if dtype is F16 else 1e-6)
 
 
+@pytest.mark.parametrize("mode", ["add", "mul", "max", "min"])
+def test_scatter_of_rows_that_lie_transposed(agrees, mode):
+    b, indices = Builder(), np.r_[3:43, 7, 7, -1, 0:16, 20:52, 5]
+    rows = b.transpose(b.input("r", (19, len(indices))), perm=(1, 0))
+    y = b.scatter(b.input("x", (52, 19)), b.input("i", indices.shape, I64), rows, mode=mode)
+    agrees(b.build({"y": y}), {"i": indices}, tolerance=1e-6)
+
+
 @pytest.mark.parametrize("index", [5, -6, 1 << 40])
 def test_an_index_out_of_range_is_reported_and_the_next_run_works(index):
     b = Builder()

@@ -14,7 +14,6 @@ from npusim.kernels.matrix.blocks import Block, Product, open_block
 from npusim.kernels.matrix.packing import Plain
 
 _RUN = 8  # Rows of the matrix that are added to the sums in one pass.
-_STREAMS = 16  # Columns of floats that are read side by side.
 _TURNED = 4  # Values of k that are transposed at a time.
 _LAG = 80  # Five cache lines of floats.
 _DOTS = 4  # Columns of integers that are read side by side.
@@ -101,13 +100,14 @@ def _columns(block: Block, matrix: Ptr, plain: Plain, first: Val, count: int) ->
 
 def _turn_columns(block: Block, matrix: Ptr, plain: Plain) -> None:
     e, whole = block.e, plain.depth & -_TURNED
+    streams = max(16, 2 * e.lanes)  # Columns that are read side by side: enough for two sums in flight.
     # Columns that share their cache sets would evict each other, so then each vector of them lags the last.
     lag = (plain.column_stride & 511).eq(0).select(_LAG, 0)
-    for column in e.range(0, block.columns, _STREAMS):
-        starts = _columns(block, matrix, plain, column, _STREAMS)
+    for column in e.range(0, block.columns, streams):
+        starts = _columns(block, matrix, plain, column, streams)
         for row in e.range(block.rows):
             left, sums = _row(block, row)
-            totals = {first: e.var(e.const(0, F32, e.lanes)) for first in range(0, _STREAMS, e.lanes)}
+            totals = {first: e.var(e.const(0, F32, e.lanes)) for first in range(0, streams, e.lanes)}
             for lead in e.range(0, whole + lag * (len(totals) - 1), _TURNED):
                 for number, (first, total) in enumerate(totals.items()):
                     k = lead - lag * number
@@ -119,7 +119,7 @@ def _turn_columns(block: Block, matrix: Ptr, plain: Plain) -> None:
             for first, total in totals.items():
                 (sums + (column + first)).store(total)
             for k in e.range(whole, plain.depth):
-                for at in e.range(column, block.columns.min(column + _STREAMS)):
+                for at in e.range(column, block.columns.min(column + streams)):
                     sums[at] = add_product(sums[at], left[k], matrix[at * plain.column_stride + k])
 
 

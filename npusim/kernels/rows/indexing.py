@@ -8,12 +8,14 @@ from llvmlite import ir
 
 from npusim.kernels.codegen.emitter import Emitter, Ptr
 from npusim.kernels.codegen.jit import Kernel, emitted, variants
-from npusim.kernels.codegen.nest import Share, Walk, covering, first_that_holds
+from npusim.kernels.codegen.nest import Share, Walk, covering, first_that_holds, vectors
 from npusim.kernels.codegen.vector import F32, I32, I64, KINDS, MASK, U8, U32, U64, Kind, Val
 from npusim.kernels.driver import DETAIL, FAULT
+from npusim.kernels.elementwise.elementary import lane_bits
 from npusim.kernels.rows.reductions import COMBINE
 
 _MOST_WINDOWS = 3  # With more, loading each lane by itself is as quick.
+_REDUCTIONS = {"add": "sum", "mul": "prod"}
 
 
 class Bounds(NamedTuple):
@@ -165,7 +167,7 @@ def scatter(mode: str, dtype: str) -> Kernel:
 
     Chunks are cut by column, since rows with one index must be taken in order.
     """
-    kind, reduction = KINDS[dtype], {"add": "sum", "mul": "prod"}.get(mode, mode)
+    kind, reduction = KINDS[dtype], _REDUCTIONS.get(mode, mode)
 
     @emitted
     def kernel(e: Emitter, out: Val, indices: Val, rows: Val, count: Val, columns: Share) -> None:
@@ -182,5 +184,29 @@ def scatter(mode: str, dtype: str) -> Kernel:
             for first, end, lanes in ((left, whole, e.lanes), (whole, right, 1)):
                 for column in e.range(first, end, lanes):
                     put(target + column, source + column, lanes)
+
+    return kernel
+
+
+@variants(mode=("add", "mul", "max", "min"))
+def scatter_columns(mode: str) -> Kernel:
+    """`scatter` of f32 where both tensors lie transposed. Indices that count upwards move as vectors."""
+    combine = COMBINE[_REDUCTIONS.get(mode, mode)]
+
+    @emitted
+    def kernel(e: Emitter, out: Val, size: Val, indices: Val, rows: Val, count: Val, columns: Share) -> None:
+        first, end, run, table = e.var(0), e.var(0), e.var(0), e.pointer(indices, I64)
+        for _ in e.while_(lambda: first < count):
+            for _ in e.repeat(lambda: run.eq(e.lanes)):
+                places = (table + end).load(e.lanes, count - end, fill=-1) - e.iota(e.lanes, I64)
+                breaks = lane_bits(places.ne(table[first] + end - first)).to(I64)
+                run.set((breaks | 1 << e.lanes).trailing_zeros())
+                end.set(end + run)
+            for column in e.range(*columns.of(e.chunk)):
+                target = e.pointer(out, F32) + (column * size + table[first])
+                source = e.pointer(rows, F32) + (column * count + first)
+                for at, lanes, _ in vectors(e, end - first, e.lanes, 1):
+                    (target + at).store(combine((target + at).load(lanes), (source + at).load(lanes)))
+            first.set(end)
 
     return kernel

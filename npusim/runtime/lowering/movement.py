@@ -70,6 +70,8 @@ def gather(plan: Plan, op: Op) -> None:
         gather_quantised(plan, Op(op.kind, operands, op.results, op.attrs, op.name, op.sources))
         return
     x = plan.view(table)
+    if indices.rank > 1 and axis < table.rank - 1 and 4 * op.result.type.size >= table.type.size:
+        x = plan.rows(table)  # Whole rows move so much faster that it pays to transpose the table first.
     order = _layout(x) if indices.rank == 1 else list(range(op.result.rank))
     out, rows = plan.output(op.result, order), prod(x.without(axis).shape)
     along_rows = indices.rank == 1 and order[-1] == axis and x.strides[axis] == 1 and x.shape[axis]
@@ -80,7 +82,7 @@ def gather(plan: Plan, op: Op) -> None:
         return
     before, after = x.strides[:axis], x.strides[axis + 1 :]
     in_indices = (*[0] * axis, *plan.view(indices).strides, *[0] * len(after))
-    _gather(plan, op, out, order, (*before, *[0] * indices.rank, *after), in_indices)
+    _gather(plan, op, x, out, order, (*before, *[0] * indices.rank, *after), in_indices)
 
 
 def _layout(x: View) -> list[int]:
@@ -155,12 +157,14 @@ def lower_blend(plan: Plan, op: Op) -> None:
 def gather_elements(plan: Plan, op: Op) -> None:
     x, indices = map(plan.view, op.operands)
     in_table = tuple(0 if axis == op.attrs["axis"] else stride for axis, stride in enumerate(x.strides))
-    _gather(plan, op, plan.output(op.result), range(op.result.rank), in_table, indices.strides)
+    _gather(plan, op, x, plan.output(op.result), range(op.result.rank), in_table, indices.strides)
 
 
-def _gather(plan: Plan, op: Op, out: View, order: Sequence[int], in_table: Shape, in_indices: Shape) -> None:
+def _gather(
+    plan: Plan, op: Op, x: View, out: View, order: Sequence[int], in_table: Shape, in_indices: Shape
+) -> None:
     """Takes the strides that each axis of the result has in the table and in the indices."""
-    (x, indices), axis = map(plan.view, op.operands), op.attrs["axis"]
+    indices, axis = plan.view(op.operands[1]), op.attrs["axis"]
     if 0 in x.shape or 0 in out.shape:  # Nothing is read, but an index may still be wrong.
         checked_indices(plan, op, axis)
         return
@@ -190,9 +194,32 @@ def _writable(plan: Plan, op: Op) -> list[View]:
     return plan.parts(op.result)
 
 
+def _lies_transposed(plan: Plan, scatter: Op) -> bool:
+    """Whether its f32 rows are columns in memory, as those of `col2im` are."""
+    rows = scatter.operands[2]
+    if (
+        rows.rank != 2
+        or rows.dtype is not F32
+        or scatter in plan.in_place
+        or any(map(has_extent, scatter.operands))
+    ):
+        return False
+    return min(rows.shape) > 1 and plan.view(rows).transpose((1, 0)).is_dense
+
+
 @lowers("scatter")
 def scatter(plan: Plan, op: Op) -> None:
     indices, mode = plan.view(checked_indices(plan, op, 0)), op.attrs["mode"]
+    if mode != "set" and _lies_transposed(plan, op):
+        out, rows = plan.output(op.result, (1, 0)), plan.view(op.operands[2])
+        plan.copy(plan.view(op.operands[0]), out)
+        columns = Chunking(out.shape[1], _MANY_ROWS)
+        plan.call(
+            indexing.scatter_columns(mode), columns.chunks,
+            out=out.address, size=out.shape[0], indices=indices.address, rows=rows.address, count=rows.shape[0],
+            columns=columns,
+        )  # fmt: skip
+        return
     (result,) = _writable(plan, op)
     out = result if mode == "set" else plan.arranged(result, computed_in(result.dtype))
     columns = Chunking(prod(out.shape[1:]), _SCATTER_COLUMNS)
