@@ -84,6 +84,8 @@ def cases(rng: np.random.Generator, large: bool) -> Iterator[Case]:
     for mode in ("nearest", "linear"):
         yield f"Resize, {mode}", "Resize", [image], [None, np.array([1, 1, 2, 2], np.float32)], {"mode": mode}
     yield from corners(rng, x, image)
+    yield from signals(rng, x, image)
+    yield from integers(rng, x, image)
 
 
 def corners(rng: np.random.Generator, x: Array, image: Array) -> Iterator[Case]:
@@ -129,6 +131,58 @@ def corners(rng: np.random.Generator, x: Array, image: Array) -> Iterator[Case]:
         yield f"{op} of a vector", op, [left[:, :1].reshape(1, rows).copy(), right], [], {}
 
 
+def signals(rng: np.random.Generator, x: Array, image: Array) -> Iterator[Case]:
+    """The ops of speech and detection models, and the rarer functions."""
+    (rows, columns), (_, channels, side, _) = x.shape, image.shape
+
+    def normal(*shape: int) -> Array:
+        return rng.standard_normal(shape, np.float32)
+
+    functions = ("Atan", "Sinh", "Asinh", "Softsign", "Mish", "HardSwish", "Selu", "Celu", "LpNormalization")
+    yield from ((op, op, [x], [], {}) for op in functions)
+    yield from ((op, op, [np.tanh(x) * 0.99], [], {}) for op in ("Tan", "Asin", "Atanh"))
+    yield "ReduceLogSumExp", "ReduceLogSumExp", [x], [[1]], {}
+    yield "OneHot", "OneHot", [rng.integers(0, columns, rows)], [columns, np.float32([0, 1])], {}
+    yield "LpPool", "LpPool", [image], [], {"kernel_shape": (3, 3), "strides": (2, 2)}
+    yield "GridSample", "GridSample", [image, np.tanh(normal(1, side, side, 2))], [], {}
+    starts = rng.uniform(0, side / 2, (rows // 8, 2)).astype(np.float32)
+    boxes = [np.hstack([starts, starts + side // 2]), np.zeros(len(starts), np.int64)]
+    yield (
+        "RoiAlign",
+        "RoiAlign",
+        [image, *boxes],
+        [],
+        {"output_height": 7, "output_width": 7, "sampling_ratio": 2},
+    )
+    yield "Col2Im", "Col2Im", [normal(1, channels * 9, (side - 2) ** 2)], [[side, side], [3, 3]], {}
+    frame = 1 << columns.bit_length() - 2
+    yield "DFT", "DFT", [normal(rows, frame, 1)], [None, 1], {"onesided": 1}
+    yield (
+        "STFT",
+        "STFT",
+        [normal(1, rows * frame // 4, 1)],
+        [frame // 4, np.hanning(frame).astype(np.float32)],
+        {},
+    )
+    for op, gates in (("LSTM", 4), ("GRU", 3), ("RNN", 1)):
+        size = columns // 4
+        weights = list(normal(2, 1, gates * size, size) * size**-0.5)
+        yield op, op, [normal(rows // 8, 1, size)], weights, {"hidden_size": size}
+
+
+def integers(rng: np.random.Generator, x: Array, image: Array) -> Iterator[Case]:
+    codes, words = rng.integers(0, 256, x.shape, np.uint8), rng.integers(0, 2**30, x.shape, np.int32)
+    yield "BitShift", "BitShift", [codes], [np.uint8(3)], {"direction": "RIGHT"}
+    yield "BitwiseAnd", "BitwiseAnd", [words, words[::-1].copy()], [], {}
+    pixels, scale, zero = rng.integers(0, 256, image.shape, np.uint8), np.float32(0.02), np.uint8(128)
+    for op, left, shape in (
+        ("QLinearMatMul", codes, (x.shape[1], 96)),
+        ("QLinearConv", pixels, (48, image.shape[1], 3, 3)),
+    ):
+        weights = [rng.integers(-64, 64, shape, np.int8), np.float32(0.003), np.int8(0)]
+        yield op, op, [left], [scale, zero, *weights, np.float32(0.11), zero], {}
+
+
 def make_model(
     op: str, inputs: dict[str, Array], constants: Sequence[Any], attributes: dict[str, Any]
 ) -> Any:
@@ -148,7 +202,9 @@ def make_model(
             if name
         ],
     )
-    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 23)])
+    model = helper.make_model(
+        graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21 if op == "RoiAlign" else 23)]
+    )
     return onnx.shape_inference.infer_shapes(model)
 
 
@@ -162,7 +218,7 @@ def measure(peers: Peers, threads: int, rng: np.random.Generator, only: str) -> 
                     model = make_model(op, inputs, constants, attributes)
                     program = npusim.compile(npusim.load(model))
                     # A value that is nearly a tie may get either code.
-                    allowed = 1 / 200 if "QuantizeLinear" in op else 1e-4
+                    allowed = 1 / 200 if "QuantizeLinear" in op or "QLinear" in op else 1e-4
                     row = against_onnx_runtime(
                         peer, work, model.SerializeToString(), program, inputs, threads, 0.7, allowed
                     )

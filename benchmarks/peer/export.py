@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,10 @@ EXPORTED = {
     "vit": "google/vit-base-patch16-224",
     "resnet50": "microsoft/resnet-50",
 }
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHECKPOINTS = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
 LLAMA_1B = {
     "hidden_size": 2048,
     "intermediate_size": 8192,
@@ -24,13 +28,6 @@ LLAMA_1B = {
     "num_key_value_heads": 8,
     "vocab_size": 128256,
     "tie_word_embeddings": True,
-}
-GGUF_NAMES = {
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "ffn_norm",
-    **{f"self_attn.{name}_proj": f"attn_{name}" for name in "qkv"},
-    "self_attn.o_proj": "attn_output",
-    **{f"mlp.{name}_proj": f"ffn_{name}" for name in ("gate", "up", "down")},
 }
 
 
@@ -100,21 +97,41 @@ def export_checkpoint(name: str, path: Path) -> None:
     from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
     torch.manual_seed(0)
-    if name == "smollm2":
-        model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.bfloat16)
+    if name in CHECKPOINTS:
+        model = AutoModelForCausalLM.from_pretrained(CHECKPOINTS[name], dtype=torch.bfloat16)
     else:
         model = AutoModelForCausalLM.from_config(LlamaConfig(**LLAMA_1B), dtype=torch.bfloat16)
     model.save_pretrained(path)
-    AutoTokenizer.from_pretrained(SMOLLM2).save_pretrained(path)  # The genai builder wants one.
+    # The genai builder wants a tokenizer even for drawn weights.
+    AutoTokenizer.from_pretrained(CHECKPOINTS.get(name, CHECKPOINTS["smollm2"])).save_pretrained(path)
 
 
-def export_gguf(checkpoint: Path, path: Path) -> None:
-    """Q4_0 throughout, the tied head included: the same codes and scales as `int4:g32`."""
+def gguf_tensors(checkpoint: Path, config: Any) -> Iterator[tuple[str, Any]]:
+    """The weights under llama.cpp's names."""
     import gguf
-    from transformers import AutoModelForCausalLM
+    from safetensors.torch import load_file
 
-    model = AutoModelForCausalLM.from_pretrained(checkpoint)
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == config.model_type)
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    for name, tensor in load_file(checkpoint / "model.safetensors").items():
+        weight = tensor.float().numpy()
+        if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbours, not halves.
+            size = config.hidden_size // config.num_attention_heads
+            weight = weight.reshape(-1, 2, size // 2, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)
+        if name.endswith("input_linear.weight"):  # Granite joins the two matrices of each expert.
+            for part, half in zip(("gate", "up"), np.split(weight, 2, axis=1)):
+                yield f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight", half
+        else:
+            yield names.get_name(name, try_suffixes=(".weight",)), weight
+
+
+def export_gguf(checkpoint: Path, path: Path, kind: str = "Q4_0") -> None:
+    """One type throughout, a tied head included. Q4_0 has the codes and scales of `int4:g32`."""
+    import gguf
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(checkpoint)
+    writer = gguf.GGUFWriter(path, config.model_type)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
@@ -125,20 +142,31 @@ def export_gguf(checkpoint: Path, path: Path) -> None:
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_vocab_size(config.vocab_size)
     writer.add_tokenizer_model("none")
-    names = {"embed_tokens": "token_embd", "norm": "output_norm"}
-    for layer in range(config.num_hidden_layers):
-        names |= {f"layers.{layer}.{ours}": f"blk.{layer}.{theirs}" for ours, theirs in GGUF_NAMES.items()}
-    for ours, theirs in names.items():
-        weight = model.model.get_parameter(f"{ours}.weight").detach().float().numpy()
-        if theirs.endswith(("attn_q", "attn_k")):  # llama.cpp rotates neighbours, not halves.
-            halves = weight.reshape(-1, 2, config.head_dim // 2, weight.shape[1])
-            weight = halves.swapaxes(1, 2).reshape(weight.shape)
-        kind = gguf.GGMLQuantizationType.Q4_0 if weight.ndim == 2 else gguf.GGMLQuantizationType.F32
-        writer.add_tensor(f"{theirs}.weight", gguf.quantize(weight, kind), raw_dtype=kind)
+    if config.model_type == "granitemoe":
+        writer.add_expert_count(config.num_local_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+        writer.add_attention_scale(config.attention_multiplier)
+        writer.add_embedding_scale(config.embedding_multiplier)
+        writer.add_residual_scale(config.residual_multiplier)
+        writer.add_logit_scale(config.logits_scaling)
+    for name, weight in gguf_tensors(checkpoint, config):
+        stored = gguf.GGMLQuantizationType[kind if weight.ndim > 1 and "gate_inp" not in name else "F32"]
+        writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(weight), stored), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def export_q4_k_m(checkpoint: Path, path: Path) -> None:
+    """llama.cpp's own mix of types."""
+    import llama_cpp
+
+    export_gguf(checkpoint, whole := path.with_name("whole.gguf"), "F16")
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_K_M
+    if llama_cpp.llama_model_quantize(bytes(whole), bytes(path), settings):
+        raise SystemExit(f"llama.cpp could not quantise {checkpoint}")
 
 
 def export_genai(checkpoint: Path, path: Path) -> None:
@@ -148,7 +176,7 @@ def export_genai(checkpoint: Path, path: Path) -> None:
 
 
 def make(path: Path, source: Path | None = None) -> Path:
-    """`NAME.onnx`, `NAME.int8.onnx`, a checkpoint `NAME`, `NAME.gguf` or `NAME.genai`."""
+    """`NAME.onnx`, `NAME.int8.onnx`, a checkpoint `NAME`, `NAME.gguf`, `NAME.q4_k_m.gguf` or `NAME.genai`."""
     if path.exists():
         return path
     name, _, form = path.name.partition(".")
@@ -168,7 +196,8 @@ def make(path: Path, source: Path | None = None) -> Path:
         elif form == "int8.onnx":
             export_int8(make(path.with_name(f"{name}.onnx"), source), draft)
         else:
-            {"gguf": export_gguf, "genai": export_genai}[form](make(path.with_name(name)), draft)
+            exporters = {"gguf": export_gguf, "q4_k_m.gguf": export_q4_k_m, "genai": export_genai}
+            exporters[form](make(path.with_name(name)), draft)
         return draft.rename(path)
 
 
