@@ -10,6 +10,7 @@ T = TypeVar("T")
 Turn = Callable[[], float]
 """Does the work for a while, and returns the seconds that it takes once."""
 
+ROUNDS = 5
 SETTLE_SECONDS = 0.06  # For the other side's workers to stop spinning.
 
 
@@ -66,12 +67,14 @@ def take_turns(turns: Sequence[Callable[[], T]], rounds: int, threads: int) -> l
     return results
 
 
-def race(
-    work: str, ours: Turn, theirs: Turn, threads: int, against: str, goal: float | None, rounds: int = 5
-) -> Row:
-    mine, others = take_turns([ours, theirs], rounds, threads)
-    note = " against ".join(f"{statistics.median(times) * 1e3:.3g}" for times in (mine, others)) + " ms"
-    return Row(work, threads, against, Ratio.of(mine, others), goal, note)
+def milliseconds(*contestants: Sequence[float]) -> str:
+    ours, *theirs = (f"{statistics.median(seconds) * 1e3:.3g}" for seconds in contestants)
+    return f"{ours} against {', '.join(theirs)} ms"
+
+
+def race(work: str, ours: Turn, theirs: Turn, threads: int, against: str, goal: float | None) -> Row:
+    mine, others = take_turns([ours, theirs], ROUNDS, threads)
+    return Row(work, threads, against, Ratio.of(mine, others), goal, milliseconds(mine, others))
 
 
 def require_agreement(work: str, error: float, allowed: float) -> None:

@@ -1,4 +1,4 @@
-"""Whole ONNX models beside ONNX Runtime, and in half precision beside our own float32."""
+"""Whole ONNX models beside OpenVINO and ONNX Runtime, and in half precision beside our own float32."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,11 +7,10 @@ import numpy as np
 
 import npusim
 from benchmarks.contest import Row, median_seconds, race, require_agreement
-from benchmarks.peers import Peers, against_onnx_runtime, relative_error
+from benchmarks.networks import QUANTISATION_NOISE, Entry, against_the_faster
+from benchmarks.peers import Peers, relative_error
 from npusim.ir import Array, Graph
 
-# Two right runs of a quantised model differ by its quantisation noise, once any code falls the other way.
-QUANTISATION_NOISE = 0.25
 AMP_NOISE = {"fp16": 0.02, "bf16": 0.15}
 
 
@@ -37,21 +36,18 @@ def cases(rng: np.random.Generator) -> Iterator[tuple[str, str, int | None]]:
 
 
 def measure(peers: Peers, threads: int, rng: np.random.Generator, only: str) -> Iterator[Row]:
-    with peers.start() as peer:
-        for title, file, tokens in cases(rng):
-            quantised, subject = "int8" in file, f"{title}, {tokens} tokens" if tokens else title
-            if only not in (work := f"{'int8' if quantised else 'float'} {subject}"):
-                continue
-            path = peers.model(file)
-            graph = npusim.load(path, shapes={"sequence_length": tokens} if tokens else None)
-            program, inputs = npusim.compile(graph), draw_inputs(graph, rng)
-            goal, allowed = 1.3 if quantised and tokens else 1, QUANTISATION_NOISE if quantised else 1e-4
-            yield against_onnx_runtime(
-                peer, work, str(path), program, inputs, threads, goal, allowed, quantised
-            )
-            for amp in () if quantised else AMP_NOISE:
-                runs = [partial(p.run, inputs, threads) for p in (npusim.compile(graph, amp=amp), program)]
-                outputs = [next(iter(run().outputs.values())) for run in runs]
-                require_agreement(f"{amp} {subject}", relative_error(*outputs), AMP_NOISE[amp])
-                half, single = (partial(median_seconds, run) for run in runs)
-                yield race(f"{amp} {subject}", half, single, threads, "our float32", 0.7)
+    for title, file, tokens in cases(rng):
+        quantised, subject = "int8" in file, f"{title}, {tokens} tokens" if tokens else title
+        if only not in (work := f"{'int8' if quantised else 'float'} {subject}"):
+            continue
+        path = peers.model(file)
+        graph = npusim.load(path, shapes={"sequence_length": tokens} if tokens else None)
+        program, inputs = npusim.compile(graph), draw_inputs(graph, rng)
+        goal, allowed = 1.5 if quantised and tokens else 1, QUANTISATION_NOISE if quantised else 1e-4
+        yield against_the_faster(peers, work, Entry(path, program, inputs), threads, goal, allowed)
+        for amp in () if quantised else AMP_NOISE:
+            runs = [partial(p.run, inputs, threads) for p in (npusim.compile(graph, amp=amp), program)]
+            outputs = [next(iter(run().outputs.values())) for run in runs]
+            require_agreement(f"{amp} {subject}", relative_error(*outputs), AMP_NOISE[amp])
+            half, single = (partial(median_seconds, run) for run in runs)
+            yield race(f"{amp} {subject}", half, single, threads, "our float32", 0.7)

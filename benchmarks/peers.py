@@ -95,18 +95,17 @@ def relative_error(ours: Array, theirs: Array) -> float:
 def against_onnx_runtime(
     peer: Peer,
     work: str,
-    model: str | bytes,
+    model: bytes,
     program: npusim.Program,
     inputs: dict[str, Array],
     threads: int,
     goal: float | None,
-    allowed: float = 1e-4,
-    noisy: bool = False,
+    allowed: float,
 ) -> Row:
     """Checks that the outputs agree, then races `program.run` with a session's `run`."""
     theirs = peer("OnnxRuntime", model, inputs, threads)
     for ours, other in zip(program.run(inputs, threads).outputs.values(), theirs, strict=True):
-        require_agreement(work, (relative_error if noisy else largest_error)(ours, other), allowed)
+        require_agreement(work, largest_error(ours, other), allowed)
 
     def our_turn() -> float:
         return median_seconds(lambda: program.run(inputs, threads).outputs)

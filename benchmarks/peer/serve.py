@@ -40,7 +40,10 @@ class OpenVino(Network):
 
         # Left alone, it computes float models in bf16 where the CPU has that.
         settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
-        compiled = openvino.Core().compile_model(model, "CPU", {"PERFORMANCE_HINT": "LATENCY", **settings})
+        core = openvino.Core()
+        network = core.read_model(model)
+        network.reshape({name: list(x.shape) for name, x in inputs.items()})  # Static shapes are its fastest.
+        compiled = core.compile_model(network, "CPU", {"PERFORMANCE_HINT": "LATENCY", **settings})
         self._request, self._inputs = compiled.create_infer_request(), inputs
 
     def outputs(self) -> Any:
