@@ -203,6 +203,10 @@ class Ptr:
     def _as_vector(self, lanes: int) -> Any:
         return self.emitter.builder.bitcast(self.ir, self.kind.llvm(lanes).as_pointer())
 
+    def variable(self, lanes: int) -> Var:
+        """The vector that lies here, which must be aligned."""
+        return Var(self.emitter.const(0, self.kind, lanes), self._as_vector(lanes))
+
     def load(self, lanes: int = 1, count: Val | None = None, fill: Operand = 0) -> Val:
         """Load a vector. With `count`, only that many lanes touch memory and the rest hold `fill`."""
         e = self.emitter

@@ -41,6 +41,7 @@ class Product(NamedTuple):
     columns: Val
     block_rows: Val
     block_columns: Val  # in whole strips
+    abreast: Val  # blocks, of one batch or of several, that the chunks go across before they go down
     start: Val  # accumulators to resume from, or 0
     start_columns: Val
     epilogue: Val
@@ -63,6 +64,12 @@ class RegisterTile(NamedTuple):
     row: Index = 0  # within the block
     column: Index = 0
 
+    @staticmethod
+    def on_stack(e: Emitter, kind: Kind, height: int, width: int) -> "RegisterTile":
+        """Reaching it there takes no registers."""
+        stride = width * e.lanes
+        return RegisterTile(e, e.stack(kind, height * stride).opaque(), stride, height, width)
+
     def cell(self, r: int, v: int) -> Ptr:
         return self.corner + self.stride * r + v * self.e.lanes
 
@@ -80,18 +87,21 @@ class RegisterTile(NamedTuple):
                     total.set(held + total if offsets else held)
         return sums
 
-    def store(self, sums: list[list[Var]]) -> None:
+    def in_place(self) -> list[list[Var]]:
+        """The accumulators of a tile on the stack, each loaded only where it is used."""
+        return [
+            [self.cell(r, v).variable(self.e.lanes) for v in range(self.width)] for r in range(self.height)
+        ]
+
+    def store(self, sums: Sequence[Sequence[Val]]) -> None:
         for r, row in enumerate(sums):
             for v, total in enumerate(row):
                 self.cell(r, v).store(total)
 
     @contextmanager
     def close_by(self, written: Val) -> Iterator["RegisterTile"]:
-        """A copy on the stack, where reaching it takes no registers. It is copied back afterwards."""
-        stride = self.width * self.e.lanes
-        copy = self._replace(
-            corner=self.e.stack(self.corner.kind, self.height * stride).opaque(), stride=stride
-        )
+        """A copy on the stack, which is copied back afterwards."""
+        copy = self.on_stack(self.e, self.corner.kind, self.height, self.width)
         copy.store(self.load(written))
         yield copy
         self.store(copy.load())
@@ -203,7 +213,7 @@ class Block:
             for tile, rows in self.tiles(stack):
                 yield Site(tile, rows, stack.column, vectors, ahead)
 
-    def biases(self, stage: OutputStage, tile: RegisterTile) -> list[Val]:
+    def biases(self, stage: OutputStage, tile: RegisterTile | Stack) -> list[Val]:
         """What the output stage wants each vector of a tile's sums to start from."""
         first = self.corner[1] + tile.column
         return [stage.bias(first + v * self.e.lanes) for v in range(tile.width)]
@@ -277,12 +287,14 @@ def row_ranges(e: Emitter, rows: Val, heights: Sequence[int]) -> Iterator[tuple[
 def open_block(e: Emitter, product: Product, kind: Kind, stage: OutputStage | None = None) -> Iterator[Block]:
     """Sets up the accumulators of a chunk, and afterwards hands them, or the codes of a stage, to any epilogue."""
     across, down = product.columns.ceil_div(product.block_columns), product.rows.ceil_div(product.block_rows)
-    row, column = e.chunk // across % down * product.block_rows, e.chunk % across * product.block_columns
+    band, place = e.chunk // product.abreast, e.chunk % product.abreast
+    place += band // down * product.abreast
+    row, column = band % down * product.block_rows, place % across * product.block_columns
     rows, columns = (
         product.block_rows.min(product.rows - row),
         product.block_columns.min(product.columns - column),
     )
-    batch, sums, stride = e.chunk // (across * down), e.pointer(e.scratch, I32), product.block_columns
+    batch, sums, stride = place // across, e.pointer(e.scratch, I32), product.block_columns
     routed, (offset, first, count) = product.routes.ne(0), (e.var(word) for word in (e.index(0), row, rows))
     with e.when(routed):
         for index, word in enumerate((offset, first, count)):

@@ -39,27 +39,34 @@ def segmented_matmul() -> Kernel:
                     lines, script, end = ((entry + entry.cast(I64)[i]).cast(I32) for i in range(3))
                     few = block.rows < _FEW_ROWS  # Then the next panel is prefetched line by line.
                     ahead = Lookahead(end, few.select(stack.passes, 1))
+                    vectors = (lines + v * e.lanes for v in range(stack.width))
+                    excess = [x.load(e.lanes) * bias.to(I32) + (x + width).load(e.lanes) for x in vectors]
+                    starts = [x - y for x, y in zip(block.biases(stage, stack), excess)]
+                    # The int16 sums take the registers, so the whole ones lie in memory.
+                    first, sums = (RegisterTile.on_stack(e, I32, stack.height, stack.width) for _ in range(2))
+                    first.store([starts] * stack.height)
                     for tile, rows in block.tiles(stack):
-                        vectors = (lines + v * e.lanes for v in range(tile.width))
-                        excess = [x.load(e.lanes) * bias.to(I32) + (x + width).load(e.lanes) for x in vectors]
-                        tile.store(
-                            tile.load(
-                                block.resumed, [x - y for x, y in zip(block.biases(stage, tile), excess)]
-                            )
-                        )
+                        with e.when(block.resumed):
+                            first.store(tile.load(offsets=starts))
                         for eager in e.either(few):
-                            _add_segments(tile, rows, lines + 2 * width, script, end, ahead, eager)
-                        with e.when(stage.present):
-                            block.deliver(stage, tile, tile.load())
+                            _add_segments(sums, first, rows, lines + 2 * width, script, end, ahead, eager)
+                        block.deliver(stage, tile, sums.in_place())
 
     return multiply
 
 
 def _add_segments(
-    tile: RegisterTile, rows: list[Ptr], lines: Ptr, script: Ptr, end: Ptr, ahead: Lookahead, eager: bool
+    tile: RegisterTile,
+    start: RegisterTile,
+    rows: list[Ptr],
+    lines: Ptr,
+    script: Ptr,
+    end: Ptr,
+    ahead: Lookahead,
+    eager: bool,
 ) -> None:
     e = tile.e
-    line, word = e.var(lines.address), e.var(script.address)
+    line, word, earlier = (e.var(x.address) for x in (lines, script, start.corner))
 
     def next_line() -> list[Val]:
         vectors = [(e.pointer(line, I32) + v * e.lanes).load(e.lanes) for v in range(tile.width)]
@@ -83,8 +90,10 @@ def _add_segments(
         add_line(partial, first)  # Outside the loop, it needs no copies of the starts.
         for at in e.range(first + 4, word.get(), 4):
             add_line(partial, at)
+        so_far = tile._replace(corner=e.pointer(earlier, I32))
         for r, totals in enumerate(partial):
             for v, total in enumerate(totals):
-                tile.cell(r, v).store(e.isa.dot(tile.cell(r, v).load(e.lanes), total, total.like(1)))
+                tile.cell(r, v).store(e.isa.dot(so_far.cell(r, v).load(e.lanes), total, total.like(1)))
+        earlier.set(tile.corner.address)
         if not eager:
             ahead.advance(LINE)

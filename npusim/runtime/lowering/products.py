@@ -85,13 +85,16 @@ def multiply(
         routes.block if routes else block_shape(multiplier, matrices, rows, columns, depth, plan.threads)
     )
     prefetched = [x for x in epilogue.matrices[::-1] if x[2] > 0] if depth <= _SHALLOW and not routes else []
+    across = ceil_div(columns, block_columns)
+    # Threads are dealt runs of chunks. Groups share the lines of their result, so they stay together.
+    abreast = across * (batch[-1].size if batch and batch[-1].strides[3] else 1)
     product = (
         *(loops, rows.stride, rows.table, panels.apart, rows.valid, columns),
-        *(block_rows, block_columns, start, int(op.result.shape[order[-1]]), epilogue.address),
+        *(block_rows, block_columns, abreast, start, int(op.result.shape[order[-1]]), epilogue.address),
         *[*prefetched, (0, 0, 0), (0, 0, 0)][:2],
         *(routes[:2] if routes else (0, 0)),
     )
-    chunks = matrices * ceil_div(rows.valid, block_rows) * ceil_div(columns, block_columns)
+    chunks = matrices * ceil_div(rows.valid, block_rows) * across
     weights, scratch = op.operands[1], (5 if multiplier.stage else 4) * _SUMS + multiplier.scratch
     streams = (
         (panels.matrices.address, panels.apart)
