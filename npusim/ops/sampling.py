@@ -163,14 +163,14 @@ def roi_align(
         down, across = map(partial(_shares, b), axes, x.shape[2:])
         rows = b.matmul(down, b.gather(widened(b, x), indices))
         return b.convert(b.matmul(rows, across, transpose_b=True), x.dtype)
-    # The samples lie as [regions, bins down, bins across, samples down, samples across].
+    # The samples lie as [regions, bins down, samples down, bins across, samples across].
     axes = [
         [_Tap(*(unsqueezed(b, part, added) for part in tap if part)) for tap in taps]
-        for taps, added in zip(axes, ([2, 4], [1, 3]))
+        for taps, added in zip(axes, ([3, 4], [1, 2]))
     ]
     terms = _terms(b, x, along(b, indices, 0, 5), axes)
     pooled = reduced(
-        b, reduce(b.add if kind == "mean" else b.max, terms), "sum" if kind == "mean" else "max", [3, 4]
+        b, reduce(b.add if kind == "mean" else b.max, terms), "sum" if kind == "mean" else "max", [2, 4]
     )
     y = reshaped(b, pooled, (*indices.shape, *bins, x.shape[1]))
     return _channels_first(b, b.div(y, ratio**2) if kind == "mean" else y, x)

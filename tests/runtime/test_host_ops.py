@@ -85,3 +85,37 @@ def test_both_extremes_in_one_pass_have_the_bits_of_each_alone(special):
         assert found.tobytes() == alone.tobytes() or (np.isnan(found) and np.isnan(alone))
         np.testing.assert_array_equal(found, getattr(np, kind)(data))
     assert [step.kernel for step in together.profile({"x": data}, runs=1)].count("both_extremes") == 1
+
+
+@given(
+    st.sampled_from([1, 7, 9, 20, 75]),
+    st.sampled_from(["linear", "cubic"]),
+    st.sampled_from(["zeros", "border"]),
+    st.integers(1, 2),
+)
+def test_sampling_a_grid_has_the_bits_of_its_steps(channels, mode, padding, axes):
+    b, rng = Builder(), np.random.default_rng(0)
+    x, grid = b.input("x", (2, channels, *(5, 6)[:axes])), b.input("grid", (2, *(4, 9)[:axes], axes))
+    inputs = {
+        name: rng.standard_normal(value.shape, np.float32) for name, value in (("x", x), ("grid", grid))
+    }
+    inputs["x"][0, 0] = -0.0
+    graph = b.build({"y": b.grid_sample(x, grid, mode=mode, padding=padding)})
+    executable, steps = Executable(graph), evaluate(graph, inputs, rounded=True)["y"]
+    assert executable.run(inputs)["y"].tobytes() == steps.astype(np.float32).tobytes()
+    kernels = [step.kernel for step in executable.profile(inputs, runs=1)]
+    assert kernels.count("blend_rows") == 1 and not any("gather" in kernel for kernel in kernels)
+
+
+def test_many_short_rows_are_tiled():
+    x = np.random.default_rng(0).standard_normal((3, 2001, 5), np.float32)
+    np.testing.assert_array_equal(run("Tile", [x], [[1, 1, 4]])[0], np.tile(x, (1, 1, 4)))
+
+
+@pytest.mark.parametrize("filters", [16, 200])
+def test_groups_of_many_blocks_keep_their_columns(filters):
+    rng = np.random.default_rng(0)
+    x, w = rng.integers(0, 256, (2, 24, 17, 19), np.uint8), rng.integers(-50, 50, (3, filters, 8), np.int8)
+    found, _ = run("ConvInteger", [x], [w.reshape(-1, 8, 1, 1)], group=3)
+    wanted = np.einsum("ngchw,gfc->ngfhw", x.reshape(2, 3, 8, 17, 19).astype(np.int64), w)
+    np.testing.assert_array_equal(found, wanted.reshape(found.shape))

@@ -21,13 +21,26 @@ def rebiased(source: str, to: str) -> Term:
     return (operand("x", source).to("i32") + j).to(to)
 
 
+def _if_less(x: Term | float, y: Term | float, less: Term | float, otherwise: Term) -> Term:
+    return apply("select", apply("lt", x, y), less, otherwise)
+
+
+def _of_inverse_functions() -> Iterator[Term]:
+    """The parts of `atan`, `asinh` and their kin: the sign, an odd polynomial, and ranges that are folded."""
+    yield _if_less(0, a, 1, _if_less(a, 0, -1, a)) * b
+    yield (((b * (a * a) + c) * (a * a) + d) * (a * a) + e) * (a * a) * a + a
+    yield from (minimum(a, b) / maximum(a, b), (a - b) / (a + b), apply("sqrt", (b - a) * (a + b)))
+    yield from (_if_less(a, b, c - d, d), _if_less(a, b, c, d), apply("select", apply("eq", a, b), c, d))
+
+
 def _floats() -> Iterator[Term]:
     yield from ((a + B) / (exp(neg(a + B)) + 1), maximum(a * b + c, 0))
     yield (a + _BIAS) * minimum(maximum((a + _BIAS) * C + D, L), H)
     yield a * 0.5 * (apply("erf", a * math.sqrt(0.5)) + 1)
     yield a * 0.5 * (apply("tanh", (a + a * a * a * 0.044715) * math.sqrt(2 / math.pi)) + 1)
     yield from (a / (exp(neg(a)) + 1) * b, a / (exp(neg(a)) + 1), apply("div", 1, exp(neg(a)) + 1))
-    yield from (exp(a - b), apply("pow", a, 3), apply("select", apply("lt", a, 0), a * b, a))
+    yield from (exp(a - b), apply("pow", a, 3), _if_less(a, 0, a * b, a))
+    yield from _of_inverse_functions()
     yield from (minimum(maximum(x, d), e) for x in (a * b + c, a + b, a))
     yield from (maximum(a + b + c, 0), maximum(a + b, 0))
     yield from (a * b + c * d, a * b - c * d, (a - b) * c + d, a * b + c, a + b + c)

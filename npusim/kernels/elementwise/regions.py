@@ -104,8 +104,11 @@ def _place_tensors(e: Emitter, region: RegionArguments, frame: Ptr, band: Val, r
 
 
 @emitted
-def elementwise(e: Emitter, region: Val, rows: Share, columns: Share) -> None:
-    """A region that stands alone."""
+def elementwise(e: Emitter, region: Val, layers: Val, rows: Share, columns: Share) -> None:
+    """A region that stands alone. A chunk takes the same rows of each layer."""
     band, (left, right) = columns.innermost(e.chunk)
     top, bottom = rows.of(band)
-    finish(e, region, e.pointer(e.scratch, U8), 0, top, bottom - top, left, right - left)
+    for layer in e.range(layers):
+        finish(
+            e, region, e.pointer(e.scratch, U8), 0, layer * rows.total + top, bottom - top, left, right - left
+        )

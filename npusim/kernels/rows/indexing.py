@@ -1,4 +1,4 @@
-"""Gather, scatter and the blend of two gathers, and the check that makes their indices safe."""
+"""Gather, scatter and blends of gathers, and the check that makes their indices safe."""
 
 from collections.abc import Callable
 from functools import reduce
@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from npusim.kernels.codegen.emitter import Emitter, Ptr
 from npusim.kernels.codegen.jit import Kernel, emitted, variants
-from npusim.kernels.codegen.nest import Share, Walk, covering, first_that_holds, vectors
+from npusim.kernels.codegen.nest import Share, Walk, covering, first_that_holds
 from npusim.kernels.codegen.vector import F32, I32, I64, KINDS, MASK, U8, U32, U64, Kind, Val
 from npusim.kernels.driver import DETAIL, FAULT
 from npusim.kernels.elementwise.elementary import lane_bits
@@ -129,6 +129,7 @@ class Tap(NamedTuple):
 
     indices: Val
     weights: Val
+    counts: Val  # 0, or a byte that says whether the tap adds anything
 
 
 @emitted
@@ -143,18 +144,26 @@ def blend_columns(e: Emitter, columns: Columns, first: Tap, second: Tap) -> None
 
 
 @emitted
-def blend_rows(e: Emitter, rows: Walk, length: Val, first: Tap, second: Tap) -> None:
-    """The nest walks the table, the place along the axis, and the result. Rows are dense, and `length` long."""
-    for table, place, out in rows.each(e, 3):
-        x, y = (
-            e.pointer(table, F32) + e.pointer(tap.indices, I64)[place] * length for tap in (first, second)
-        )
-        a, b = (e.pointer(tap.weights, F32)[place] for tap in (first, second))
-        for whole in e.either(length >= e.lanes):
-            count = None if whole else length
-            for i in covering(e, length, e.lanes):
-                blended = (x + i).load(e.lanes, count) * a + (y + i).load(e.lanes, count) * b
-                (e.pointer(out, F32) + i).store(blended, count)
+def blend_rows(e: Emitter, rows: Walk, length: Val, taps: Val, count: Val) -> None:
+    """The nest walks the table, the place among the indices, and the result. Rows are dense, and `length` long."""
+    size = len(Tap._fields)
+    widths = [(length >= vectors * e.lanes, vectors * e.lanes) for vectors in (4, 2, 1)]
+    for width in first_that_holds(e, widths, 0):
+        lanes, readable = width or e.lanes, None if width else length
+        for table, place, out in rows.each(e, 3):
+            for i in covering(e, length, lanes):
+                total = e.var(e.const(-0.0, F32, lanes))
+                for first in e.range(0, count * size, size):
+                    tap = Tap(*(e.pointer(taps, I64)[first + word] for word in range(size)))
+                    row = e.pointer(table, F32) + e.pointer(tap.indices, I64)[place] * length
+                    term = e.var((row + i).load(lanes, readable) * e.pointer(tap.weights, F32)[place])
+                    with (
+                        e.when(tap.counts.ne(0)),
+                        e.when(e.pointer(tap.counts, U8)[place].eq(0), likely=False),
+                    ):
+                        term.set(0)
+                    total.set(total + term)
+                (e.pointer(out, F32) + i).store(total, readable)
 
 
 @variants(
@@ -191,22 +200,29 @@ def scatter(mode: str, dtype: str) -> Kernel:
 @variants(mode=("add", "mul", "max", "min"))
 def scatter_columns(mode: str) -> Kernel:
     """`scatter` of f32 where both tensors lie transposed. Indices that count upwards move as vectors."""
-    combine = COMBINE[_REDUCTIONS.get(mode, mode)]
+
+    def combined(target: Ptr, source: Ptr, lanes: int) -> Val:
+        return COMBINE[_REDUCTIONS.get(mode, mode)](target.load(lanes), source.load(lanes))
 
     @emitted
     def kernel(e: Emitter, out: Val, size: Val, indices: Val, rows: Val, count: Val, columns: Share) -> None:
-        first, end, run, table = e.var(0), e.var(0), e.var(0), e.pointer(indices, I64)
+        first, end, breaks, table = e.var(0), e.var(0), e.var(0), e.pointer(indices, I64)
         for _ in e.while_(lambda: first < count):
-            for _ in e.repeat(lambda: run.eq(e.lanes)):
+            for _ in e.repeat(lambda: breaks.eq(0)):
                 places = (table + end).load(e.lanes, count - end, fill=-1) - e.iota(e.lanes, I64)
-                breaks = lane_bits(places.ne(table[first] + end - first)).to(I64)
-                run.set((breaks | 1 << e.lanes).trailing_zeros())
-                end.set(end + run)
+                breaks.set(lane_bits(places.ne(table[first] + end - first)).to(I64))
+                end.set(end + e.lanes)
+            end.set(end - e.lanes + breaks.trailing_zeros())
             for column in e.range(*columns.of(e.chunk)):
                 target = e.pointer(out, F32) + (column * size + table[first])
                 source = e.pointer(rows, F32) + (column * count + first)
-                for at, lanes, _ in vectors(e, end - first, e.lanes, 1):
-                    (target + at).store(combine((target + at).load(lanes), (source + at).load(lanes)))
+                for lanes in first_that_holds(e, [(end - first >= e.lanes, e.lanes)], 1):
+                    # The last vector may overlap the one before, so it is made first and stored last.
+                    last = end - first - lanes
+                    tail = combined(target + last, source + last, lanes)
+                    for at in e.range(0, last, lanes):
+                        (target + at).store(combined(target + at, source + at, lanes))
+                    (target + last).store(tail)
             first.set(end)
 
     return kernel

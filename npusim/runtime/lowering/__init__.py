@@ -2,6 +2,7 @@
 
 from npusim.runtime.lowering import (
     attention,
+    blends,
     callbacks,
     conv,
     experts,
@@ -16,6 +17,7 @@ from npusim.runtime.lowering import (
 
 __all__ = [
     "attention",
+    "blends",
     "callbacks",
     "conv",
     "experts",

@@ -9,7 +9,7 @@ from npusim.ir.rewrite import Match, op, scalar
 from npusim.kernels.codegen.jit import Kernel
 from npusim.kernels.rows import indexing
 from npusim.runtime.lowering.quantised import gather_quantised
-from npusim.runtime.lowering.registry import host_op, host_rule, lowers
+from npusim.runtime.lowering.registry import host_rule, lowers
 from npusim.runtime.planning.arguments import Argument
 from npusim.runtime.planning.plan import Plan, memory_order
 from npusim.runtime.planning.region import computed_in
@@ -19,7 +19,7 @@ from npusim.runtime.planning.steps import (
     walk_of,
     walk_rows,
 )
-from npusim.runtime.planning.views import Axis, View, axes_of, has_extent, merged
+from npusim.runtime.planning.views import View, axes_of, has_extent, merged
 
 _SCATTER_COLUMNS = 1024
 _MANY_ROWS = 8  # So many repay a look at how near together their indices lie.
@@ -27,7 +27,7 @@ _MANY_ROWS = 8  # So many repay a look at how near together their indices lie.
 
 @lowers("concat")
 def concat(plan: Plan, op: Op) -> None:
-    whole = plan.concatenation(op.result, _layout(plan.view(op.operands[0])))
+    whole = plan.concatenation(op.result, layout_like(plan.view(op.operands[0])))
     axis, start = op.attrs["axis"], 0
     for operand in op.operands:
         part = plan.view(operand)
@@ -72,85 +72,27 @@ def gather(plan: Plan, op: Op) -> None:
     x = plan.view(table)
     if indices.rank > 1 and axis < table.rank - 1 and 4 * op.result.type.size >= table.type.size:
         x = plan.rows(table)  # Whole rows move so much faster that it pays to transpose the table first.
-    order = _layout(x) if indices.rank == 1 else list(range(op.result.rank))
+    order = layout_like(x) if indices.rank == 1 else list(range(op.result.rank))
     out, rows = plan.output(op.result, order), prod(x.without(axis).shape)
     along_rows = indices.rank == 1 and order[-1] == axis and x.strides[axis] == 1 and x.shape[axis]
     if along_rows and x.itemsize <= 4 and rows >= _MANY_ROWS:
         checked = plan.view(checked_indices(plan, op, axis)).address
         kernel = indexing.gather_columns(x.itemsize)
-        _over_columns(plan, kernel, x.transpose(order), out.transpose(order), indices=checked)
+        over_columns(plan, kernel, x.transpose(order), out.transpose(order), indices=checked)
         return
     before, after = x.strides[:axis], x.strides[axis + 1 :]
     in_indices = (*[0] * axis, *plan.view(indices).strides, *[0] * len(after))
     _gather(plan, op, x, out, order, (*before, *[0] * indices.rank, *after), in_indices)
 
 
-def _layout(x: View) -> list[int]:
+def layout_like(x: View) -> list[int]:
     """The order of a result's axes. An image with its channels last stays so, and whole pixels are moved."""
     return memory_order(x) if not x.has_dense_rows and all(x.strides) else list(range(len(x.shape)))
 
 
-def _over_columns(plan: Plan, kernel: Kernel, x: View, out: View, **arguments: Any) -> None:
+def over_columns(plan: Plan, kernel: Kernel, x: View, out: View, **arguments: Any) -> None:
     rows = walk_rows([x, out], out.shape[-1], _MANY_ROWS)
     plan.call(kernel, rows.chunks, columns=(rows, x.sizes[-1], out.sizes[-1]), **arguments)
-
-
-@host_op
-def blend(
-    b: Builder, x: Value, at1: Value, weights1: Value, at2: Value, weights2: Value, *, axis: int
-) -> Value:
-    """Linear resizing along one axis: two gathers of one table, each weighed along that axis, and their sum."""
-    return b.add(b.mul(b.gather(x, at1, axis=axis), weights1), b.mul(b.gather(x, at2, axis=axis), weights2))
-
-
-def _is_blend(m: Match) -> bool:
-    x, result, axis = m["x"], m.root.result, m.op("taken1").attrs["axis"]
-    if (
-        x.type.element is not F32
-        or not x.type.size
-        or result.rank != x.rank
-        or any(map(has_extent, (x, result)))
-    ):
-        return False
-    along = (result.shape[axis], *[1] * (x.rank - 1 - axis))
-    return all(
-        (m.op(f"taken{n}").attrs["axis"], m[f"taken{n}"].type, m[f"weights{n}"].shape)
-        == (axis, result.type, along)
-        for n in "12"
-    )
-
-
-_TAPS = [op("mul", op("gather", "x", f"at{n}").named(f"taken{n}"), f"weights{n}") for n in "12"]
-
-
-@host_rule(op("add", *_TAPS), _is_blend)
-def blend_at_once(b: Builder, m: Match) -> Value:
-    operands = (m[name] for name in ("x", "at1", "weights1", "at2", "weights2"))
-    return b.op(blend, *operands, axis=m.op("taken1").attrs["axis"])
-
-
-@lowers(blend)
-def lower_blend(plan: Plan, op: Op) -> None:
-    order, axis = _layout(plan.view(op.operands[0])), op.attrs["axis"]
-    x, out = (
-        plan.arranged(plan.view(op.operands[0]).transpose(order)),
-        plan.output(op.result, order).transpose(order),
-    )
-    first, second = (
-        (plan.view(checked_indices(plan, op, axis, at)).address, plan.dense(op.operands[at + 1]).address)
-        for at in (1, 3)
-    )
-    axis = order.index(axis)
-    if axis == len(order) - 1:
-        _over_columns(plan, indexing.blend_columns, x, out, first=first, second=second)
-        return
-    tables, count, length = prod(x.shape[:axis]), out.shape[axis], prod(x.shape[axis + 1 :])
-    axes = [
-        Axis(tables, tables, (4 * length * x.shape[axis], 0, 4 * length * count)),
-        Axis(count, count, (0, 1, 4 * length)),
-    ]
-    rows = walk_of(axes, [x.address, 0, out.address], length + 8)
-    plan.call(indexing.blend_rows, rows.chunks, rows=rows, length=length, first=first, second=second)
 
 
 @lowers("gather_elements")

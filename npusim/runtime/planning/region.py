@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 from npusim.errors import NpusimError
@@ -94,8 +95,12 @@ class Region:
         if any(axis.capacity == 0 for axis in axes):
             return
         *rows, columns = merged(axes) or [self._unit_axis()]
-        if rows and columns.capacity * rows[-1].capacity < _FEW_ELEMENTS:
-            rows.append(rows.pop(max(range(len(rows)), key=lambda place: rows[place].capacity)))
+        layers: list[Axis] = []
+        if len(rows) > 1 and columns.capacity * rows[-1].capacity < _FEW_ELEMENTS:
+            longest = max(range(len(rows)), key=lambda place: rows[place].capacity)
+            if longest < len(rows) - 1:  # The short axis goes outermost, yet each chunk takes all of it.
+                layers.append(rows.pop())
+                rows.append(rows.pop(longest))
         if rows and columns.capacity < _FEW_COLUMNS <= rows[-1].capacity:
             rows[-1], columns = columns, rows[-1]
         block = width = self._block()
@@ -106,12 +111,23 @@ class Region:
         if transposed is not None:
             rows.append(rows.pop(transposed))
             width = max(_TILE, block // rows[-1].capacity & -_TILE)
+        chunk //= prod(axis.capacity for axis in layers)
         height = block // width if transposed is None else min(block // width, rows[-1].capacity)
         breadth = min(columns.capacity, max(1, chunk // height // width) * width)
         across = Chunking(columns.size, breadth)
         down = Chunking(product(axis.size for axis in rows), max(1, chunk // breadth // height) * height)
-        table = self._encode(steps, rows, columns, block, width)
-        steps.call(regions.elementwise, down.chunks * across.chunks, region=table, rows=down, columns=across)
+        table, count = (
+            self._encode(steps, layers + rows, columns, block, width),
+            product(axis.size for axis in layers),
+        )
+        steps.call(
+            regions.elementwise,
+            down.chunks * across.chunks,
+            region=table,
+            layers=count,
+            rows=down,
+            columns=across,
+        )
 
     def epilogue(self, steps: Steps, order: Sequence[int], split: int) -> Argument:
         """The table for `regions.finish`. The axes from `split` on must merge into one, the columns."""
