@@ -7,7 +7,7 @@ run: .venv/.package
 	$(BIN)/python examples/decoder_block.py
 
 test: .venv/.test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
 # Downloads MiniLM and SmolLM2, and compares with transformers.
 test-models: .venv/.test .venv/.models

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from npusim.kernels.isa import avx2, avx512, host, neon
+
 AVX2 = "+avx2,+fma,+f16c"
 VNNI = AVX2 + ",+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512vnni"
 
@@ -22,7 +24,12 @@ def output(module, *arguments, **environment):
     return subprocess.check_output(command, env=inherited | environment, cwd=root, text=True)
 
 
-@pytest.mark.parametrize("isa", ["vnni", "avx2", pytest.param("neon", marks=pytest.mark.models)])
+def long_if_emulated(isa):
+    """Emulated tiles take up to a minute to compile, so they run with the long tests."""
+    return pytest.param(isa.name, marks=() if isa.features <= host.features() else pytest.mark.models)
+
+
+@pytest.mark.parametrize("isa", [long_if_emulated(isa) for isa in (avx512.VNNI, avx2.AVX2, neon.NEON)])
 def test_each_isa_gives_the_bits_of_the_portable_one(isa):
     name, *digests = output("digests", NPUSIM_ISA=isa).splitlines()
     portable, *expected = output("digests", NUMBA_CPU_NAME="generic").splitlines()
