@@ -87,3 +87,13 @@ def test_a_function_of_bytes_becomes_a_table_with_the_same_bits(dtype):
         np.testing.assert_array_equal(swish_of(every[picks]), direct[picks])
     assert tabulated.call_count == 1
     assert len(set(direct)) > 50
+
+
+def test_a_sigmoid_keeps_its_bits_where_the_exponential_overflows_or_fades():
+    x, results = np.float32([*np.linspace(-120, 120, 9601), -88.72283, -88.72284, np.inf, -np.inf]), []
+    for apart in (False, True):
+        b = Builder()
+        power = b.exp(b.neg(b.input("x", x.shape)))
+        outputs = {"y": b.div(1, b.add(power, 1)), **({"power": power} if apart else {})}
+        results.append(Executable(b.build(outputs)).run({"x": x})["y"].tobytes())
+    assert results[0] == results[1]

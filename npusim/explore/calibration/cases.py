@@ -26,7 +26,7 @@ from npusim.timing import Report, time_runs
 from npusim.timing.accuracy import Traits, traits_of
 
 # The work is the first step. The second is only there to read its result, so that this may stay on chip.
-_ONE_INSTRUCTION = """tiles 1
+_ONE_INSTRUCTION = """tiles 2
 routine measured
   buffer in0 scratchpad 0 x 1
   buffer in1 scratchpad 0 x 1
@@ -162,5 +162,5 @@ def _instruction(work: Work) -> tuple[Graph, str]:
         kind, attrs = ("concat", {"axis": 0}) if work.op == "copy" else ("neg", {})
         first = b.emit(kind, (x,), attrs, name="work")
     graph = b.build({"y": b.emit("neg", first.results, {}, name="reader").result})
-    keep = "keep out0@0" if work.op == "copy_on_chip" else ""
+    keep = "keep out0 scratchpad@0" if work.op == "copy_on_chip" else ""
     return graph, _ONE_INSTRUCTION.format(command=_COMMANDS.get(work.op, "run conv"), keep=keep)

@@ -5,9 +5,11 @@ A chain does just what its ops do one at a time, so it changes no bit.
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from npusim.kernels.elementwise import fixed_point, operations  # noqa: F401
+from npusim.kernels.elementwise.elementary import exp_beside_one
 from npusim.kernels.elementwise.terms import Term, apply, operand
 
 a, b, c, d, e, B, C, D, L, H = (operand(name, "f32") for name in "abcdeBCDLH")
@@ -19,6 +21,10 @@ exp, neg, maximum, minimum = (partial(apply, kind) for kind in ("exp", "neg", "m
 def rebiased(source: str, to: str) -> Term:
     """Integers with a number added, as another dtype."""
     return (operand("x", source).to("i32") + j).to(to)
+
+
+def _logistic_divisor(x: Term) -> Term:
+    return replace(exp(neg(x)), compute=exp_beside_one) + 1
 
 
 def _if_less(x: Term | float, y: Term | float, less: Term | float, otherwise: Term) -> Term:
@@ -34,11 +40,11 @@ def _of_inverse_functions() -> Iterator[Term]:
 
 
 def _floats() -> Iterator[Term]:
-    yield from ((a + B) / (exp(neg(a + B)) + 1), maximum(a * b + c, 0))
+    yield from ((a + B) / _logistic_divisor(a + B), maximum(a * b + c, 0))
     yield (a + _BIAS) * minimum(maximum((a + _BIAS) * C + D, L), H)
     yield a * 0.5 * (apply("erf", a * math.sqrt(0.5)) + 1)
     yield a * 0.5 * (apply("tanh", (a + a * a * a * 0.044715) * math.sqrt(2 / math.pi)) + 1)
-    yield from (a / (exp(neg(a)) + 1) * b, a / (exp(neg(a)) + 1), apply("div", 1, exp(neg(a)) + 1))
+    yield from (a / _logistic_divisor(a) * b, a / _logistic_divisor(a), apply("div", 1, _logistic_divisor(a)))
     yield from (exp(a - b), apply("pow", a, 3), _if_less(a, 0, a * b, a))
     yield from _of_inverse_functions()
     yield from (minimum(maximum(x, d), e) for x in (a * b + c, a + b, a))

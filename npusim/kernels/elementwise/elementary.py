@@ -35,7 +35,9 @@ _ERF = (
 
 def exp(x: Val) -> Val:
     """Also takes f64, and is then good to 1e-12 within the range of f32."""
-    shifted, rest = _split_exponent(_clamp(x, -104.0, 89.0), bias=2, ln2=(_LN2_HIGH, _LN2_LOW))
+    shifted, rest = _split_exponent(
+        _clamp(x, -104.0, 89.0), 2 * (127 if x.kind == F32 else 1023), (_LN2_HIGH, _LN2_LOW)
+    )
     # Two factors, since neither 2**128 nor a subnormal can be made by shifting an exponent into place.
     half = shifted >> 1 << _mantissa_bits(x)
     other = (shifted << _mantissa_bits(x)) - half
@@ -46,6 +48,12 @@ def weight(x: Val) -> Val:
     """`exp(x)` for `x` up to 0, in fewer steps. It has the same bits, but is 0 below about -87.7."""
     scale, small = _decay(x.like(-88).max(x), ln2=(_LN2_HIGH, _LN2_LOW))
     return small.fma(scale, scale)
+
+
+def exp_beside_one(x: Val) -> Val:
+    """`exp(x)` for adding 1 to, in fewer steps. It has the same bits down to -80, where the sum is long since 1."""
+    half, small = _decay(_clamp(x, -80.0, 89.0), ln2=(_LN2_HIGH, _LN2_LOW), halvings=1)
+    return small.fma(half, half) * 2
 
 
 def log(x: Val) -> Val:
@@ -140,9 +148,9 @@ def _small_expm1(x: Val) -> Val:
 
 
 def _split_exponent(x: Val, bias: int, ln2: Sequence[float]) -> tuple[Val, Val]:
-    """Writes `x` as `n log(2) + rest`. Gives bits that end in `n` plus `bias` exponent biases, and `rest`."""
+    """Writes `x` as `n log(2) + rest`. Gives bits that end in `n + bias`, and `rest`."""
     # Adding a number whose last place is 1 rounds to an integer.
-    rounder = 1.5 * 2 ** _mantissa_bits(x) + bias * (127 if x.kind == F32 else 1023)
+    rounder = 1.5 * 2 ** _mantissa_bits(x) + bias
     shifted = x.fma(1 / math.log(2), rounder)
     n = shifted - rounder
     for part in ln2:
@@ -150,12 +158,12 @@ def _split_exponent(x: Val, bias: int, ln2: Sequence[float]) -> tuple[Val, Val]:
     return shifted.bitcast(_integer(x)), x
 
 
-def _decay(x: Val, ln2: Sequence[float] = (math.log(2),)) -> tuple[Val, Val]:
+def _decay(x: Val, ln2: Sequence[float] = (math.log(2),), halvings: int = 0) -> tuple[Val, Val]:
     """`exp(x)` as `scale * (1 + small)`, so that 1 can be taken from it exactly. For `x` from -88 to 0.
 
-    With `ln2` in one part, the error grows only as `exp(x)` fades.
+    With `ln2` in one part, the error grows only as `exp(x)` fades. `halvings` shrink the scale.
     """
-    shifted, rest = _split_exponent(x, bias=1, ln2=ln2)
+    shifted, rest = _split_exponent(x, 127 - halvings, ln2)
     return (shifted << 23).bitcast(F32), _small_expm1(rest)
 
 

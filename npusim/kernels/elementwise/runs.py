@@ -10,12 +10,14 @@ from typing import NamedTuple
 
 from npusim.kernels.codegen.emitter import Emitter, Index, Ptr, Var, emitter_of
 from npusim.kernels.codegen.nest import covering
+from npusim.kernels.codegen.transpose import joined
 from npusim.kernels.codegen.vector import I64, Val
 from npusim.kernels.elementwise.copying import Strided
 from npusim.kernels.elementwise.estimates import TOGETHER, Estimate, rounds_to_bytes
 from npusim.kernels.elementwise.terms import STORAGE, Term
 
 _LONGEST = 384  # The lines of so many rows stay in the cache from one run to the next.
+_ABREAST = 4  # vectors of floats at a time, so that their steps need not wait for one another
 
 
 class _Run(NamedTuple):
@@ -73,7 +75,10 @@ def in_runs(e: Emitter, term: Term, rows: Val, columns: Val, result: Strided, *o
     blocks, quick = dict(zip(term.operands, operands)), rounds_to_bytes(term)
     parameters = [block for x, block in blocks.items() if x.is_parameter]
     for run in _runs(e, rows, columns, parameters, TOGETHER if quick else 1):
-        (_estimate if quick else _evaluate)(e, term, run, result, blocks)
+        if quick:
+            _estimate(e, term, run, result, blocks)
+        else:
+            _evaluate(e, term, run, result, blocks, _ABREAST if term.dtype == "f32" else 1)
 
 
 def _parameters(run: _Run, blocks: Mapping[Term, Strided], lanes: int, count: Val | None) -> dict[Term, Val]:
@@ -84,15 +89,25 @@ def _parameters(run: _Run, blocks: Mapping[Term, Strided], lanes: int, count: Va
     }
 
 
-def _evaluate(e: Emitter, term: Term, run: _Run, result: Strided, blocks: Mapping[Term, Strided]) -> None:
-    values = _parameters(run, blocks, e.lanes, run.columns)
+def _evaluate(
+    e: Emitter, term: Term, run: _Run, result: Strided, blocks: Mapping[Term, Strided], abreast: int = 1
+) -> None:
+    parameters = _parameters(run, blocks, e.lanes, run.columns)
     for whole in e.either(run.columns >= e.lanes):
-        count = None if whole else run.columns
-        spare = run.sideways.select(run.columns - run.column - e.lanes, run.length).max(0)
-        for n in e.range(0, run.length * run.unit, run.unit):
+        count, pieces = (None, abreast) if whole else (run.columns, 1)
+        last = ((run.length - 1) * run.unit).min(
+            run.sideways.select(run.columns - run.column - e.lanes, run.length).max(0)
+        )
+        values = {x: joined([value] * pieces) for x, value in parameters.items()}
+        for n in e.range(0, run.length * run.unit, pieces * run.unit):
+            places = [(n + run.unit * i).min(last) for i in range(pieces)]
             for x in (x for x in blocks if not x.is_parameter):
-                values[x] = run.at(blocks[x], x.dtype, n.min(spare)).load(e.lanes, count)
-            run.at(result, term.dtype, n.min(spare)).store(term.evaluate(values), count)
+                values[x] = joined([run.at(blocks[x], x.dtype, at).load(e.lanes, count) for at in places])
+            results = term.evaluate(values)
+            for i, at in enumerate(places):
+                run.at(result, term.dtype, at).store(
+                    results.shuffle(range(i * e.lanes, (i + 1) * e.lanes)), count
+                )
 
 
 def _estimate(e: Emitter, term: Term, run: _Run, result: Strided, blocks: Mapping[Term, Strided]) -> None:

@@ -22,7 +22,7 @@ from npusim.runtime.planning.arguments import Argument
 from npusim.runtime.planning.plan import Plan
 from npusim.runtime.planning.views import has_extent
 
-_SMALL = 32  # With a larger mean magnitude, segments are so short that products of words are quicker.
+_SMALL = 36  # With a larger mean magnitude, segments are so short that products of words are quicker.
 _WIDE = 16  # columns: so many fill the lanes on any host
 
 
