@@ -30,7 +30,7 @@ class Slide(NamedTuple):
 
 @variants(kind=("max", "sum"), dtype=("f32", "i32", "i64", "i8", "u8"))
 def pool(kind: str, dtype: str) -> Kernel:
-    """Both tensors are dense with channels last. A line is one batch entry, depth and height of the result."""
+    """Both tensors have their channels last. A line is one batch entry, depth and height of the dense result."""
     element, combine = KINDS[dtype], COMBINE[kind]
 
     @emitted

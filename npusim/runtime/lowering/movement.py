@@ -27,7 +27,8 @@ _MANY_ROWS = 8  # So many repay a look at how near together their indices lie.
 
 @lowers("concat")
 def concat(plan: Plan, op: Op) -> None:
-    whole = plan.concatenation(op.result, layout_like(plan.view(op.operands[0])))
+    largest = max(op.operands, key=lambda x: x.type.size)
+    whole = plan.concatenation(op.result, layout_like(plan.view(largest)))
     axis, start = op.attrs["axis"], 0
     for operand in op.operands:
         part = plan.view(operand)

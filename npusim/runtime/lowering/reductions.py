@@ -330,7 +330,9 @@ def pool(plan: Plan, op: Op) -> None:
         return
     order = [0, *range(2, source.rank), 1]
     dtype = source.dtype if source.dtype.value in reductions.BYTES else computed_in(source.dtype)
-    x = plan.arranged(plan.view(source).transpose(order), dtype)
+    x = plan.view(source).transpose(order)
+    if not (x.dtype is dtype and x.has_dense_rows and min(x.strides) > 0 and source.rank < 5):
+        x = plan.arranged(x, dtype)
     initial = plan.scalar(identity(attrs["kind"], source.dtype), dtype).address
     with plan.wide_output(op.result, order, dtype) as out:
         depth, height, width = slides(op, x.transpose(np.argsort(order)), window)

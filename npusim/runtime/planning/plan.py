@@ -161,14 +161,16 @@ class Plan(Steps):
         """Runs ops of one shape as one region, and keeps the layout of their operands where it can."""
         kept, shape = self.needed_later(ops), ops[0].result.type.capacity
         made = {op.result for op in ops}
-        operands = (self.view(x) for op in ops for x in op.operands if x not in made)
+        operands = [self.view(x) for op in ops for x in op.operands if x not in made]
         whole = next((view for view in operands if view.shape == shape and all(view.strides)), None)
         fixed = whole is None or any(value in self.destinations for value in kept)
         order = list(range(len(shape))) if whole is None or fixed else memory_order(whole)
         region = Region()
         nodes = self.trace(region, self.choices(ops, kept), {})
+        # One number repeated, as in padding, has no layout that a concatenation should follow.
+        place = self.place if any(any(view.strides) for view in operands) else self.output
         for value in kept:
-            region.store(nodes[value], self.place(value, order))
+            region.store(nodes[value], place(value, order))
         region.run(self, order)
 
     def needed_later(self, ops: Sequence[Op], *others: Value) -> list[Value]:
