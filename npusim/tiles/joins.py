@@ -20,7 +20,7 @@ class Joins:
         """For each tensor that lies in the result of a concat or a transpose, that result."""
         self.copied: dict[Op, tuple[int, ...]] = {}
         """For each of those ops that has any operand in place, the places of the others."""
-        self._latest: dict[Value, Op] = {}  # by first operand
+        self._latest: dict[Value, Op] = {}  # concats, by first operand
         outputs = set(graph.outputs.values())
         for op in graph.ops:
             joinable = op.kind == "concat" or (op.kind == "transpose" and op.result in outputs)
@@ -41,7 +41,9 @@ class Joins:
                     copied += range(index, index + count)
                 index += count
             if len(copied) < len(op.operands):
-                self.copied[op], self._latest[op.operands[0]] = tuple(copied), op
+                self.copied[op] = tuple(copied)
+                if op.kind == "concat":
+                    self._latest[op.operands[0]] = op
 
     def _part(self, operands: Sequence[Value], axis: int) -> tuple[Value, int]:
         """The tensor that the first few operands make up, and how many they are.

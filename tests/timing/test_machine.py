@@ -196,6 +196,18 @@ def test_a_concat_in_place_copies_only_what_cannot_lie_in_it():
     assert (moved["both"], moved["more"]) == (0, 2 * 8192)
 
 
+def test_a_concat_copies_a_tensor_that_lies_in_a_transposed_output():
+    b = Builder()
+    x = b.input("x", (64, 64), F16)
+    first = b.neg(x)
+    turned = b.transpose(first, perm=(1, 0))
+    with b.at("both"):
+        both = b.concat(first, b.tanh(x), axis=0)
+    target = toy(scratchpad__resident_share=0, policy__concat_in_place=True)
+    moved = {op.name: op.dram_bytes for op in estimate(b.build({"y": turned, "z": both}), target).ops}
+    assert moved["both"] == 2 * 8192
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
