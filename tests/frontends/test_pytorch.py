@@ -254,3 +254,31 @@ def test_a_file_cannot_run_code(tmp_path):
         except NpusimError:
             loaded.append(False)
     assert loaded == [False] * 4 + [True] * 2 + [False] and not mark.exists()
+
+
+class BiasedAttention(nn.Module):
+    """As in T5, BEiT and Swin."""
+
+    def __init__(self):
+        super().__init__()
+        self.project, self.bias = nn.Linear(32, 32), nn.Parameter(torch.randn(1, 4, 12, 12))
+
+    def forward(self, x):
+        heads = self.project(x).view(1, 12, 4, 8).transpose(1, 2)
+        y = nn.functional.scaled_dot_product_attention(heads, heads, heads, self.bias * 2)
+        return y.transpose(1, 2).contiguous().view(1, 12, 32)
+
+
+class Inverse(nn.Module):
+    def forward(self, x):
+        return (1.0 - (x > 0).long()) * x
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.parametrize("kind", [BiasedAttention, Inverse])
+def test_programs_at_which_the_onnx_exporter_stops(kind, gradients):
+    module, x = kind(), torch.randn(1, 12, 32)
+    with torch.set_grad_enabled(gradients):
+        graph = npusim.load(exported(module, x))
+    actual = npusim.compile(graph).run({"x": x.numpy()}).outputs["output"]
+    np.testing.assert_allclose(actual, module(x).detach().numpy(), atol=1e-5)

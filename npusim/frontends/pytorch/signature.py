@@ -22,6 +22,7 @@ from torch.export.graph_signature import (
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from npusim.frontends.pytorch.smoothing import smooth
 from npusim.ir import require
 
 _UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION, OutputKind.USER_INPUT_MUTATION)
@@ -75,6 +76,7 @@ def flattened(program: ExportedProgram) -> FlatProgram:
     require(outputs or updates, "it returns no tensor")
     results.args = ((*outputs.values(), *updates.values()),)
     nodes = [node for _, node in inputs.values()]
+    smooth(graph)
     flat = _program(program, graph, nodes, [*outputs.values(), *updates.values()])
     return FlatProgram(flat, [name for name, _ in inputs.values()], examples, weights, [*outputs], [*updates])
 
