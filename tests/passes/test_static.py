@@ -178,16 +178,80 @@ def test_a_channel_of_tiny_weights_keeps_its_bias():
 
 @pytest.mark.parametrize("activations", FORMATS)
 @pytest.mark.parametrize("padded_samples", [False, True])
-def test_a_mask_hides_keys_whether_or_not_the_samples_had_padding(activations, padded_samples):
+@pytest.mark.parametrize("subtracted", [False, True])
+def test_a_mask_hides_keys_whether_or_not_the_samples_had_padding(activations, padded_samples, subtracted):
     b = Net()
     x, mask = b.input("x", (1, 1, 8, 6)), b.input("mask", (1, 8), I64)
     added = b.mul(b.sub(1, b.cast(mask, to=x.dtype)), float(np.finfo(np.float32).min))
-    graph = b.build({"y": b.attention(b.dense(x, 6), b.dense(x, 6), x, added, scale=0.4)})
+    q, k = b.dense(x, 6), b.dense(x, 6)
+    if subtracted:
+        scores = b.sub(b.mul(b.matmul(q, k, transpose_b=True), 0.4), b.neg(added))
+        graph = b.build({"y": b.matmul(b.softmax(scores, axis=-1), x)})
+    else:
+        graph = b.build({"y": b.attention(q, k, x, added, scale=0.4)})
     whole, half = (
         [{**each, "mask": (np.arange(8) < n)[None] * 1} for each in samples(graph)] for n in (8, 3)
     )
     program = quantised(graph, half + whole if padded_samples else whole, activations)
     assert error(program, graph, half) < 0.1
+
+
+CAUSAL = np.tri(6, dtype=bool)
+
+
+def hiding(b, value):
+    return b.constant(np.where(CAUSAL, 0, value).astype(np.float32))
+
+
+def filled(b, scores, value):
+    return b.select(b.constant(CAUSAL), scores, value)
+
+
+MASKINGS = {
+    "added": lambda b, x, scores: b.add(b.mul(scores, 0.4), hiding(b, -1e9)),
+    "added to the sums": lambda b, x, scores: b.add(scores, hiding(b, -np.inf)),
+    "added before a view": lambda b, x, scores: b.reshape(
+        b.add(b.reshape(scores, shape=(3, 6, 6)), hiding(b, -1000)), shape=scores.shape
+    ),
+    "multiplied": lambda b, x, scores: b.add(b.mul(scores, b.add(hiding(b, -1), 1)), hiding(b, -1e4)),
+    "filled and then scaled": lambda b, x, scores: b.div(filled(b, scores, -1e9), 2.5),
+    "less their maximum": lambda b, x, scores: b.sub(
+        masked := b.add(scores, hiding(b, -1e9)), b.reduce(masked, kind="max", axis=-1)
+    ),
+    "inside a learned bias": lambda b, x, scores: b.add(
+        scores, b.max(filled(b, b.dense(x, 6), -1e38), -1e30)
+    ),
+}
+
+
+@pytest.mark.parametrize("activations", FORMATS)
+@pytest.mark.parametrize("masking", MASKINGS)
+def test_hidden_scores_leave_the_codes_to_the_visible_ones(masking, activations):
+    def body(b, x):
+        scores = b.matmul(b.dense(x, 6), b.dense(x, 6), transpose_b=True)
+        return b.matmul(b.softmax(MASKINGS[masking](b, x, scores), axis=-1), x)
+
+    graph = network(body)
+    feeds = samples(graph)
+    assert error(quantised(graph, feeds, activations), graph, feeds) < FORMATS[activations]
+
+
+def test_scores_that_share_their_codes_with_another_result_keep_their_range():
+    def body(b, x):
+        y = b.add(b.dense(x, 6), hiding(b, -200))
+        return b.add(b.softmax(b.transpose(y, perm=(0, 1, 3, 2)), axis=-1), b.mul(y, 0.01))
+
+    graph = network(body)
+    feeds = samples(graph)
+    assert error(quantised(graph, feeds, "int16:static"), graph, feeds) < 0.01
+
+
+def test_sampling_at_computed_points_keeps_the_precision_of_its_codes():
+    graph = network(
+        lambda b, x: b.grid_sample(x, b.tanh(b.reshape(b.mul(x, 0.7), shape=(1, 32, 32, 2)))), (1, 2, 32, 32)
+    )
+    feeds = samples(graph, 4)
+    assert error(quantised(graph, feeds, "int16:static:minmax"), graph, feeds) < 0.005
 
 
 def test_a_query_that_sees_no_key_does_not_spoil_the_calibration():

@@ -2,6 +2,7 @@
 
 from npusim.ir import BF16, F16, F32, Builder, Graph, Op, Value, decomposition, definition
 from npusim.ir.rewrite import Match, op, rule
+from npusim.ir.traits import primitives
 from npusim.ops.attention import attention_scores, per_head
 from npusim.ops.idioms import reduced
 from npusim.passes.base import Context
@@ -45,6 +46,15 @@ def open_attention(b: Builder, m: Match) -> Value:
     return b.convert(per_head(b, weights, b.convert(v, F32)), m.root.result.dtype)
 
 
+_SHIFTED = op("sub", "x", op("reduce", "x", kind="max", raw=False).named("max"))
+
+
+@rule(op("softmax", _SHIFTED).given(lambda m: m.op("max").attrs["axis"] == m.root.attrs["axis"]))
+def drop_shift(b: Builder, m: Match) -> Value:
+    """A softmax takes off the maximum itself, and what a mask hides before it needs no codes."""
+    return b.emit("softmax", [m["x"]], m.root.attrs).result
+
+
 @rule(op("log_softmax", "x"))
 def open_log_softmax(b: Builder, m: Match) -> Value:
     """Its plain form, since the care that keeps floats exact makes tables jump."""
@@ -53,13 +63,19 @@ def open_log_softmax(b: Builder, m: Match) -> Value:
     return b.sub(below, b.log(reduced(b, b.exp(below), "sum", axes)))
 
 
+def _finds_places(op: Op) -> bool:
+    """Whether an op turns floats into indices. Codes for its steps would pair a place with another's weight."""
+    casts = (step for step in primitives([op]) if step.kind == "cast")
+    return any(cast.operands[0].type.is_float and cast.result.dtype.is_integer for cast in casts)
+
+
 def _opens(op: Op) -> bool:
     declared = definition(op.kind)
     has_integer_form = declared.norm or op.kind == "softmax" or sums_elements(op)
     if not declared.inlinable or has_integer_form or op.host or (op.kind != "fused" and moves_elements(op)):
         return False
     takes_floats = any(x.type.is_float and x.recipe is None for x in op.operands)
-    return op.kind == "fused" or (takes_floats and op.results[0].type.is_float)
+    return op.kind == "fused" or (takes_floats and op.results[0].type.is_float and not _finds_places(op))
 
 
 @rule(op(None).where(_opens))
@@ -68,7 +84,7 @@ def open_composite(b: Builder, m: Match) -> tuple[Value, ...]:
     return b.inline(decomposition(m.root), m.root.operands)
 
 
-OPENING = (widen_halves, drop_rounding, open_attention, open_log_softmax, open_composite)
+OPENING = (widen_halves, drop_rounding, open_attention, drop_shift, open_log_softmax, open_composite)
 
 
 def opened(graph: Graph, context: Context) -> Graph:

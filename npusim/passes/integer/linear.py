@@ -179,9 +179,8 @@ def requantised(b: Builder, form: Linear, scale: Lazy, zero: Value, rounding: Ro
         (term,) = form.terms
         x, ratio = term.codes.centred(b) if term.codes else term.make(b), term.scale / scale
         if form.offset:
-            x = b.add(
-                x, _bias(form.offset / term.scale, ratio, x.dtype, name).constant(b, x.dtype, f"{name}.bias")
-            )
+            bias = _bias(form.offset / term.scale, ratio, x.dtype, zero.dtype, name)
+            x = b.add(x, bias.constant(b, x.dtype, f"{name}.bias"))
         return b.requantize(x, *_multiplier(b, ratio, x.dtype, name), zero, rounding=rounding)
 
     # Terms of different scales meet in steps that are finer than the result's, and round to it once.
@@ -212,13 +211,13 @@ def bias_limit(accumulator: DType) -> float:
     return 2.0 ** (46 if accumulator is I64 else 30)
 
 
-def _bias(steps: Lazy, ratio: Lazy, accumulator: DType, name: str) -> Lazy:
+def _bias(steps: Lazy, ratio: Lazy, accumulator: DType, codes: DType, name: str) -> Lazy:
     limit = bias_limit(accumulator)
 
     def fitted(steps: Array, ratio: Array) -> Array:
         steps = np.where(ratio == 0, 0, steps)
         # A bias may be cut short where even then it saturates every code.
-        if np.any((np.abs(steps) > limit) & (np.abs(ratio) * limit < 2**18)):
+        if np.any((np.abs(steps) > limit) & (np.abs(ratio) * limit < 4 << codes.bits)):
             raise NpusimError(
                 f"the bias of '{name}' does not fit {accumulator} at the scales of its input and its weights; "
                 "quantise the float model with --activations int8:static, which leaves room for it"

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from npusim.ir import Graph, Op, Value, definition
 from npusim.ir.rewrite import number
+from npusim.ir.traits import only_moves
 from npusim.ops.samples import is_mask
 from npusim.passes.integer.fixed_point import chooses, moves_elements
 from npusim.passes.integer.linear import MAX_TERMS, codes_of, sums_elements
@@ -26,6 +27,15 @@ class _Sum(NamedTuple):
     """Whether a term comes from a product or a reduction. Two of those cannot run as one op."""
 
 
+class Scores(NamedTuple):
+    """A tensor on the way to a softmax, which takes it `gain` times."""
+
+    value: Value
+    gain: float
+    masked: bool
+    """Whether an input may hide some of it. What a constant hides shows in every sample."""
+
+
 @dataclass(eq=False)
 class Group:
     """Tensors that share a scale and a zero point, because ops only move elements between them."""
@@ -39,8 +49,8 @@ class Placement:
         self.reads: set[tuple[Op | None, Value]] = set()
         """Each reader that takes a value through a quantiser. None stands for the graph's outputs."""
         self.groups: dict[Value, Group] = {}
-        self.masks: dict[Value, list[Value]] = {}
-        """For the input of each softmax that may be masked, the tensors that are added to its scores."""
+        self.scores: dict[Value, list[Scores]] = {}
+        """For the input of each softmax, itself and the tensors that it is made of."""
         self._limits: dict[Value, tuple[float, float]] = {}
         # Activations come from float inputs or from weights. What comes from ids and masks alone does not.
         self._activations = {x for name, x in graph.inputs.items() if x.type.is_float and not is_mask(name)}
@@ -105,12 +115,18 @@ class Placement:
             self._share(result, [x for x in op.operands if x.type.is_float])
         if op.kind == "softmax":
             self._limits[result] = 0, 1
-            self._find_masks(op.operands[0])
+            if (logits := op.operands[0]) in self._learned and logits in self.groups:
+                parts = self._find_scores(logits)
+                if parts[0].masked or self._is_free(logits):
+                    self.scores[logits] = parts
+
+    def _is_free(self, x: Value) -> bool:
+        return len(self.graph.users[x]) == 1 and x not in self._outputs
 
     def _wide_operands(self, op: Op, data: list[Value]) -> list[Value]:
         """The operands that an op takes as they are. It records what its own result could be taken as."""
         result = op.results[0]
-        free = [x for x in data if len(self.graph.users[x]) == 1 and x not in self._outputs]
+        free = list(filter(self._is_free, data))
         wide = self._take_sums(op, data, [x for x in free if x in self._sums])
         if chooses(op):
             wide = [x for x in free if x in self._sums or (x.producer and chooses(x.producer))]
@@ -167,14 +183,22 @@ class Placement:
         lowest, highest = (max, max) if op.kind == "max" else (min, min) if op.kind == "min" else (min, max)
         self._limits[op.result] = lowest(lows), highest(highs)
 
-    def _find_masks(self, logits: Value) -> None:
-        added, pending, masked = [], [logits], False
-        while pending:
-            op = pending.pop().producer
-            if op and op.kind in ("add", "select"):
-                data = [x for x in op.operands if x.type.is_float and x.recipe is None]
-                added += [x for x in data if x not in self._learned and (op, x) in self.reads]
-                pending += [x for x in data if x in self._learned and (op, x) not in self.reads]
-                masked |= op.kind == "select"
-        if logits in self._learned and (added or masked):
-            self.masks[logits] = added
+    def _find_scores(self, x: Value, gain: float = 1.0, depth: int = 16) -> list[Scores]:
+        """`x`, and then the tensors that reach a softmax through it and through nothing else."""
+        op, parts = x.producer, list[Scores]()
+        if op is None or x not in self._learned:
+            return [Scores(x, gain, masked=True)]
+        data = [y for y in op.operands if y.type.is_float and y.recipe is None]
+        passed = 1.0 if op.kind in ("add", "sub") or chooses(op) or only_moves(op) else _factor(op)
+        for y in data if passed > 0 and depth else ():
+            if self._is_free(y) if y in self._learned else (op, y) in self.reads:
+                sign = -1 if op.kind == "sub" and y is op.operands[1] else 1
+                parts += self._find_scores(y, gain * passed * sign, depth - 1)
+        return [Scores(x, gain, op.kind == "select" or any(part.masked for part in parts)), *parts]
+
+
+def _factor(op: Op) -> float:
+    """The number by which an op scales a tensor, or 0 if it does something else."""
+    if op.kind == "div":
+        return 1 / (number(op.operands[1]) or inf)
+    return next(filter(None, map(number, op.operands)), 0) if op.kind == "mul" else 0

@@ -1,5 +1,6 @@
 """The range of each group of tensors, from the values that the float network gives on samples."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from math import log
 
@@ -23,10 +24,13 @@ class _Tails:
     def __init__(self, name: str, kept: int = 1) -> None:
         self.name, self.kept, self.values = name, kept, np.zeros(0, np.float32)
         self.rounded = 0  # the values that have a rounding error, which 0 does not
+        self.least = 0.0  # infinities included
 
     def add(self, values: Array) -> "_Tails":
         values, kept = values.ravel("K"), self.kept
-        if not np.isfinite([values.min(initial=0), values.max(initial=0)]).all():
+        ends = values.min(initial=0), values.max(initial=0)
+        self.least = min(self.least, float(ends[0]))
+        if not np.isfinite(ends).all():
             if np.isnan(values).any():
                 raise NpusimError(f"'{self.name}' is NaN on a calibration sample; check the samples")
             values = values[np.isfinite(values)]
@@ -86,35 +90,44 @@ def find_ranges(placement: Placement, static: Static, samples: Samples | None) -
     if samples is None:
         return dict.fromkeys(groups, Lazy(_uncalibrated, shape=(2,)))
     watched = [x for group in groups for x in group.members if x.recipe is None]
-    seen, peaks = _observe(placement, watched, static, samples)
+    seen, floors, peaks = _observe(placement, watched, static, samples)
 
-    masked: dict[Group, float] = {}
-    for logits, masks in placement.masks.items():
+    # Where hidden scores lie in each group. A mask that is subtracted has them at its high end.
+    lows, highs = defaultdict[Group, list[float]](list), defaultdict[Group, list[float]](list)
+    for logits, parts in placement.scores.items():
         # A score this far below its row's greatest has no weight, so a hidden one need go no lower.
         low = peaks[logits] - log(max(logits.shape)) - log(2**static.codes.bits) - 1
         reach = 1.5 * (low - seen[logits][1])
-        for x, end in ((logits, low), *((mask, reach) for mask in masks)):
-            masked[placement.groups[x]] = min(end, masked.get(placement.groups[x], end))
+        own = {part.value for part in parts}
+        for x, gain, may_hide in parts:
+            if x not in seen:  # it stays wide
+                continue
+            group = placement.groups[x]
+            if may_hide or (floors[x] * gain < reach and own.issuperset(group.members)):
+                end = low if group is placement.groups[logits] else reach / gain
+                (lows if gain > 0 else highs)[group].append(end)
 
     def of_group(group: Group) -> Lazy:
         parts = [constant_range(x) if x.recipe else Lazy.of(np.array(seen[x])) for x in group.members]
         whole = Lazy(_hull, *parts)
-        return Lazy(lambda ends: (masked[group], ends[1]), whole) if group in masked else whole
+        return Lazy(
+            lambda ends: (min(lows[group], default=ends[0]), max(highs[group], default=ends[1])), whole
+        )
 
     return {group: of_group(group) for group in groups}
 
 
 def _observe(
     placement: Placement, watched: list[Value], static: Static, samples: Samples
-) -> tuple[dict[Value, Range], dict[Value, float]]:
-    """Each tensor's range, and for masked scores the lowest peak of a row that is not all hidden."""
+) -> tuple[dict[Value, Range], dict[Value, float], dict[Value, float]]:
+    """Each tensor's range and least value, and for scores the lowest peak of a row that is not all hidden."""
     graph = placement.graph
     # A result is taken whole: its greatest values are its answer.
     whole, count = {placement.groups.get(x) for x in graph.outputs.values()}, samples.count(graph)
     sizes = {x: 0 if placement.groups[x] in whole else x.type.size * count for x in watched}
     (least, most), steps = static.outliers, 2**static.codes.bits - 1
     tails = {x: _Tails(x.name, int(most * size) + 1) for x, size in sizes.items()}
-    peaks = {x: _Tails(x.name) for x in placement.masks}
+    peaks = {x: _Tails(x.name) for x in placement.scores}
     probe = Graph(graph.inputs, graph.ops, {str(index): x for index, x in enumerate(watched)})
     for outputs in samples.run(probe):
         for x, values in zip(watched, outputs.values()):
@@ -126,4 +139,5 @@ def _observe(
         x: tails[x].range(int(least * size), steps, placement.is_symmetric(placement.groups[x], static))
         for x, size in sizes.items()
     }
-    return ranges, {x: each.extremes()[0] for x, each in peaks.items()}
+    floors = {x: each.least for x, each in tails.items()}
+    return ranges, floors, {x: each.extremes()[0] for x, each in peaks.items()}
