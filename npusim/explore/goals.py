@@ -89,7 +89,7 @@ def _limit(text: str, column: str, goal: str) -> float:
         rf"([\d.]+(?:[eE][-+]?\d{{1,3}})?)([{''.join(_PREFIXES)}]??)(?:{unit})", text
     )
     value = parse_value(scaled[1] if scaled else text)
-    if not is_number(value):
+    if not is_number(value) or (unit and not scaled and text.endswith(("B", "Hz"))):
         example = f"2, or 2{unit.partition('|')[0]}" if unit and "(" not in unit else "2, 4MiB or 1GHz"
         raise NpusimError(f"--goal {goal}: expected a number as the limit of {column}, such as {example}")
     # As a fraction, so that 3ms is the very number 0.003.

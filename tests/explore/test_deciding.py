@@ -29,7 +29,8 @@ def test_goals_take_units(text, limit):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("seconds<=2W", "such as 2, or 2s"), ("x:seconds<=1", "no model 'x'")]
+    ("text", "message"),
+    [("seconds<=2W", "such as 2, or 2s"), ("seconds<=2MiB", "or 2s"), ("x:seconds<=1", "no model 'x'")],
 )
 def test_a_wrong_unit_or_model_is_refused(text, message):
     with pytest.raises(NpusimError, match=message):
