@@ -282,3 +282,37 @@ def test_programs_at_which_the_onnx_exporter_stops(kind, gradients):
         graph = npusim.load(exported(module, x))
     actual = npusim.compile(graph).run({"x": x.numpy()}).outputs["output"]
     np.testing.assert_allclose(actual, module(x).detach().numpy(), atol=1e-5)
+
+
+def _assigned(x):
+    y = x.clone()
+    y[x > 0], y[:, x[0, :, 0] < 0] = 3, -2
+    return y
+
+
+PLACES = (torch.arange(2 * 6 * 8).reshape(2, 6, 8) // 8) % 4
+CALLS = {
+    "a divisor": lambda x: nn.functional.avg_pool2d(x, 3, 2, 1, count_include_pad=False, divisor_override=2),
+    "a divisor in 3D": lambda x: nn.functional.avg_pool3d(x[None], (2, 3, 2), divisor_override=1),
+    "a scattered mean": lambda x: x.scatter_reduce(1, PLACES, x * 2, "mean"),
+    "a mean without the start": lambda x: x.scatter_reduce(1, PLACES, x * 2, "mean", include_self=False),
+    "assignment by a mask": _assigned,
+    "attention without heads": lambda x: nn.functional.scaled_dot_product_attention(
+        x, x, x * 2, is_causal=True
+    ),
+    "attention at the end": lambda x: nn.functional.scaled_dot_product_attention(*[x[None]] * 3),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_respelled_calls_agree_with_eager(name):
+    x = torch.randn(2, 6, 8)
+    with npusim.torch_backend.record() as reports:
+        torch.testing.assert_close(torch.compile(CALLS[name], backend="npusim")(x), CALLS[name](x))
+    assert len(reports) == 1
+
+
+def test_label_smoothing_is_refused_and_not_dropped():
+    x, labels = torch.randn(4, 5), torch.arange(4)
+    with pytest.raises(NpusimError, match="label_smoothing"):
+        npusim.load(exported(nn.CrossEntropyLoss(label_smoothing=0.1), x, labels))

@@ -22,7 +22,7 @@ from torch.export.graph_signature import (
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from npusim.frontends.pytorch.smoothing import smooth
+from npusim.frontends.pytorch.smoothing import RESPELLINGS, is_mistranslated, smooth
 from npusim.ir import require
 
 _UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION, OutputKind.USER_INPUT_MUTATION)
@@ -46,7 +46,7 @@ def flattened(program: ExportedProgram) -> FlatProgram:
     assert call is not None
     given = iter(argument_names(program))
     if _needs_tracing(program):
-        program = program.run_decompositions({})
+        program = program.run_decompositions(dict(RESPELLINGS))
     graph, signature = copy.deepcopy(program.graph), program.graph_signature
     stored = {**program.state_dict, **program.constants}
 
@@ -77,7 +77,7 @@ def flattened(program: ExportedProgram) -> FlatProgram:
     results.args = ((*outputs.values(), *updates.values()),)
     nodes = [node for _, node in inputs.values()]
     smooth(graph)
-    flat = _program(program, graph, nodes, [*outputs.values(), *updates.values()])
+    flat = _program(program, graph, nodes, list(results.args[0]))
     return FlatProgram(flat, [name for name, _ in inputs.values()], examples, weights, [*outputs], [*updates])
 
 
@@ -90,12 +90,15 @@ def argument_names(program: ExportedProgram) -> list[str]:
 
 
 def _needs_tracing(program: ExportedProgram) -> bool:
-    """Whether it has updates in place to make explicit, or quantised tensors to take apart."""
+    """Whether it has updates in place to make explicit, calls to respell, or quantised tensors to take apart."""
     modules = (each for each in program.graph_module.modules() if isinstance(each, torch.fx.GraphModule))
-    schemas = (getattr(node.target, "_schema", None) for each in modules for node in each.graph.nodes)
+    nodes = [node for each in modules for node in each.graph.nodes]
+    schemas = (getattr(node.target, "_schema", None) for node in nodes)
     stored = (*program.state_dict.values(), *program.constants.values())
-    return any(schema and schema.is_mutable for schema in schemas) or any(
-        map(is_traceable_wrapper_subclass, stored)
+    return (
+        any(schema and schema.is_mutable for schema in schemas)
+        or any(map(is_mistranslated, nodes))
+        or any(map(is_traceable_wrapper_subclass, stored))
     )
 
 
