@@ -12,6 +12,7 @@ import npusim
 from benchmarks import quantised
 from benchmarks.quantised import SCHEMES, Network, changed, error, outputs, samples_for, small_cnn
 from benchmarks.verify_quantised import OWN, drawn_verdicts, with_wrong_integer
+from npusim.ir import Builder
 from npusim.testing import assert_same_values, assert_verified
 from npusim.verify import verify
 from npusim.verify.integer.shadow import Anchor
@@ -63,6 +64,13 @@ def test_our_own_passes_are_checked_on_the_first_sample():
     verdict = assert_verified(SOURCE, calibration=SAMPLES, **OWN[0])
     assert {"static", "fixed_point", "kernel"} <= {stage.name for stage in verdict.stages}
     assert len(verdict.layers) >= 6 and max(layer.accumulated for layer in verdict.layers) < 0.1
+
+
+def test_three_taps_of_a_cubic_resize_are_not_taken_for_the_result():
+    b = Builder()
+    graph = b.build({"y": b.resize(b.input("x", (1, 4, 6, 6)), axes=(2, 3), sizes=(12, 12), mode="cubic")})
+    samples = [{"x": x} for x in np.random.default_rng(0).normal(size=(8, 1, 4, 6, 6)).astype(np.float32)]
+    assert_verified(graph, activations="int8:static", calibration=samples)
 
 
 @pytest.mark.parametrize("scheme", ["qdq", "operators"])

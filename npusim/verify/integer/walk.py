@@ -117,7 +117,9 @@ class IntegerWalk:
             trial, wanted = _Trial(self, x, tensor), [theirs for ours, theirs in self._outputs if ours is x]
             matches = list(map(trial.match, wanted)) or list(filter(None, [trial.best()]))
             best, agrees = next(iter(matches), None), all(each.agrees for each in matches)
-            if best and (agrees or wanted or x in self._condemned or best.is_surely_wrong):
+            if best and not wanted and best.may_be_partial:
+                live[x] = tensor
+            elif best and (agrees or wanted or x in self._condemned or best.is_surely_wrong):
                 if guilty := next((each for each in suspects if not agrees or best.is_harmed_by(each)), None):
                     return guilty
                 for each in matches:
@@ -412,6 +414,14 @@ class _Match:
         finished = not any(map(_keeps_codes, self.trial.walk.lowered.users.get(self.trial.value, ())))
         in_doubt = self.trial.tensor.suspects or self.trial.has_untried
         return bool(decisive) and finished and not in_doubt and self.agreement.is_sparse
+
+    @property
+    def may_be_partial(self) -> bool:
+        """A sum inside a region, which lacks only a small term, is within the region's noise of the whole."""
+        trial = self.trial
+        goes_on = [op.kind for op in trial.walk.lowered.users.get(trial.value, ())] == ["add"]
+        is_inner = bool(trial.tensor.suspects) and not is_code(trial.value)
+        return goes_on and is_inner and not self.agreement.holds
 
     @property
     def is_certain(self) -> bool:
