@@ -89,6 +89,8 @@ def ranked(sweep: Sweep, rows: Sequence[Row]) -> list[Row]:
 def sweep_facts(sweep: Sweep) -> list[Fact]:
     counts = Counter(row.outcome.status for row in sweep.rows)
     detail = ", ".join(f"{number:,} {status}" for status, number in counts.most_common())
+    if len(sweep.suite.setups) > 1:
+        detail = f"a row for each model, {detail}"
     if sweep.resumed:
         detail += f"; {sweep.resumed:,} taken from the file"
     if sweep.searched:

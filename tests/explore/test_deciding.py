@@ -80,6 +80,7 @@ def test_a_design_must_meet_the_goals_of_every_model(model, cli, tmp_path):
     ]
     assert found["best"]["design"] == graphs[3].design
     again = cli(*arguments, "--html", tmp_path / "both.html").out
+    assert "a row for each model, 8 ok" in again
     assert "8 taken from the file" in again and "Best design: cores = 4" in again
 
 
