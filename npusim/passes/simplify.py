@@ -1,5 +1,7 @@
 """Exact clean-up: constants fold, views and casts merge, and ops that do nothing go."""
 
+from typing import Any
+
 from npusim.ir import BOOL, F32, I32, I64, Builder, Graph, Op, Value, decomposition
 from npusim.ir.rewrite import Match, either, number, op, rule
 from npusim.ops.folding import folded, is_filled
@@ -193,25 +195,43 @@ def narrow_count(b: Builder, m: Match) -> Value:
     return b.cast(b.cumsum(b.cast(m["flags"], to=I32), **m.root.attrs), to=I64)
 
 
-def _zero_ends(concat: Op) -> tuple[int, int]:
-    """How many parts of a concatenation are known to be zeros: at its start, and at its end."""
-    zeros = [is_filled(x, 0) for x in concat.operands]
-    return (0, 0) if all(zeros) else (zeros.index(False), zeros[::-1].index(False))
+def _filled_ends(concat: Op, fill: float) -> tuple[int, int]:
+    """How many parts of a concatenation are known to hold only `fill`: at its start, and at its end."""
+    filled = [is_filled(x, fill) for x in concat.operands]
+    return (0, 0) if all(filled) else (filled.index(False), filled[::-1].index(False))
 
 
-def _pads_image(concat: Op) -> bool:
-    return concat.attrs["axis"] >= 2 and concat.result.type.is_float and any(_zero_ends(concat))
+def pads_image(concat: Op, fill: float | None = 0) -> bool:
+    return fill is not None and concat.attrs["axis"] >= 2 and any(_filled_ends(concat, fill))
 
 
-@rule(op("conv", op("concat", shared=True).where(_pads_image).named("padded"), "w"))
-def absorb_padding(b: Builder, m: Match) -> Value:
-    """Zeros that are joined to an image become the padding of the convolution that reads it."""
-    concat, pads = m.op("padded"), list(m.root.attrs["pads"])
-    (before, after), axis, parts = _zero_ends(concat), concat.attrs["axis"], concat.operands
+def absorbed(b: Builder, concat: Op, conv: Op, fill: float = 0) -> tuple[Value, dict[str, Any]]:
+    """The image within the padding, and the attributes of a convolution that pads it itself."""
+    pads = list(conv.attrs["pads"])
+    (before, after), axis, parts = _filled_ends(concat, fill), concat.attrs["axis"], concat.operands
     pads[axis - 2] += sum(x.shape[axis] for x in parts[:before])
     pads[axis - 2 + len(pads) // 2] += sum(x.shape[axis] for x in parts[len(parts) - after :])
-    image = joined(b, parts[before : len(parts) - after], axis)
-    return b.emit("conv", (image, m["w"]), {**m.root.attrs, "pads": pads}).result
+    return joined(b, parts[before : len(parts) - after], axis), {**conv.attrs, "pads": pads}
+
+
+def _fill(conv: Op) -> float | None:
+    if conv.attrs.get("resume"):
+        return None
+    return number(conv.operands[2]) if len(conv.operands) > 2 else 0
+
+
+def _reads_padding(conv: Op) -> bool:
+    concat = conv.operands[0].producer
+    return bool(concat and concat.kind == "concat" and pads_image(concat, _fill(conv)))
+
+
+@rule(op(("conv", "conv_integer")).where(_reads_padding))
+def absorb_padding(b: Builder, m: Match) -> Value:
+    """Zeros, or their code, that are joined to an image become the padding of the convolution that reads it."""
+    padded, *rest = m.root.operands
+    assert padded.producer
+    image, attrs = absorbed(b, padded.producer, m.root, _fill(m.root) or 0)
+    return b.emit(m.root.kind, (image, *rest), attrs).result
 
 
 @rule(op(None).given(lambda m: expands(m.root, "always", m.context.target)))

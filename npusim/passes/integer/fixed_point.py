@@ -14,6 +14,7 @@ from npusim.ops.folding import FoldingBuilder
 from npusim.ops.layout import broadcast
 from npusim.passes.base import Context, Pass
 from npusim.passes.fusion.regions import outline
+from npusim.passes.integer.imported import join_functions, takes_fixed_point
 from npusim.passes.integer.lazy import Lazy
 from npusim.passes.integer.linear import Codes, clipped, codes_of, linear_form, requantised
 from npusim.passes.integer.qdq import PRODUCTS, drop_requantise
@@ -211,13 +212,10 @@ _RULES = (
 
 
 def _fixed_point(graph: Graph, context: Context) -> Graph:
-    """A model that came quantised keeps its float arithmetic, and so its bits, where the target's is the same."""
-    rounding = context.target.types.requantise
-    if not (context.options.static or rounding != "float"):
+    if not (takes_fixed_point(context) and any(op.kind == "quantize_linear" for op in graph.ops)):
         return graph
-    if not any(op.kind == "quantize_linear" for op in graph.ops):
-        return graph
-    before = graph
+    before, rounding = graph, context.target.types.requantise
+    graph = context.rewrite(graph, (join_functions,))
     graph = context.rewrite(graph, (*PRODUCTS, drop_requantise, *_RULES, *TIDYING), share=True)
     graph = context.rewrite(graph, (compare_codes, *TIDYING), share=True)  # those that no table took
     if graph is not before:
@@ -229,4 +227,4 @@ def _fixed_point(graph: Graph, context: Context) -> Graph:
     return graph
 
 
-FIXED_POINT = Pass("fixed_point", _fixed_point, (*_RULES, compare_codes), lossy=True)
+FIXED_POINT = Pass("fixed_point", _fixed_point, (join_functions, *_RULES, compare_codes), lossy=True)

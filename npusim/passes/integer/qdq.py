@@ -1,12 +1,13 @@
 """Graphs that dequantise, compute in float and quantise again become graphs that compute on the codes."""
 
-from npusim.ir import F32, I8, Builder, Op, Value
+from npusim.ir import F32, I8, Builder, Graph, Op, Value
 from npusim.ir.rewrite import Match, constant, either, number, op, rule
 from npusim.ops.folding import is_zero, repeated
 from npusim.ops.groupwise import Grouped
 from npusim.ops.idioms import reshaped
-from npusim.passes.base import rule_pass
+from npusim.passes.base import Context, Pass
 from npusim.passes.integer.batch_norm import BATCH_NORM
+from npusim.passes.integer.imported import FOR_FIXED_POINT, absorb_coded_padding, takes_fixed_point
 from npusim.passes.simplify import TIDYING
 
 _DECODED = op("dequantize_linear", shared=True)
@@ -253,8 +254,13 @@ def groupwise_table(b: Builder, m: Match) -> Value:
 PRODUCTS = (integer_matmul, integer_conv)
 _PACKED = (scaled_codes, channelwise_weights, groupwise_weights, tensorwise_weights, groupwise_table)
 
-QDQ = rule_pass(
-    "qdq",
-    (move_codes, drop_requantise, *PRODUCTS, *_PACKED, *BATCH_NORM, *TIDYING),
-    share=True,
-)
+_RULES = (move_codes, drop_requantise, absorb_coded_padding, *PRODUCTS, *_PACKED, *BATCH_NORM, *TIDYING)
+
+
+def _qdq(graph: Graph, context: Context) -> Graph:
+    if takes_fixed_point(context):
+        graph = context.rewrite(graph, (*FOR_FIXED_POINT, *TIDYING), share=True)
+    return context.rewrite(graph, _RULES, share=True)
+
+
+QDQ = Pass("qdq", _qdq, (*FOR_FIXED_POINT, *_RULES))

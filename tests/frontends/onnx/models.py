@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
+from onnxruntime import quantization
 
 import npusim
 from npusim.ir import Graph, Op
@@ -61,6 +62,25 @@ def onnx_runtime(model, feeds, optimise=False):
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     return onnxruntime.InferenceSession(source, options).run(None, feeds)
+
+
+def quantised(model, folder, activations, weights="QInt8", **options):
+    """The file that ONNX Runtime's static quantiser makes of a model with one input, `x`."""
+    shape = [axis.dim_value for axis in model.graph.input[0].type.tensor_type.shape.dim]
+
+    class Samples(quantization.CalibrationDataReader):
+        batches = ({"x": normal(*shape, seed=seed)} for seed in range(4))
+
+        def get_next(self):
+            return next(self.batches, None)
+
+    source, path = folder / "float.onnx", folder / "quantised.onnx"
+    del model.opset_import[1:]
+    onnx.save(model, source)
+    types = quantization.QuantType
+    options |= {"activation_type": types[activations], "weight_type": types[weights], "per_channel": True}
+    quantization.quantize_static(source, path, Samples(), **options)
+    return path
 
 
 def compiled(model, feeds, **options):

@@ -1,11 +1,17 @@
 """Models that ONNX Runtime's quantiser writes with 16-bit activations."""
 
 import numpy as np
-import onnx
 import pytest
-from onnxruntime import quantization
 
-from tests.frontends.onnx.models import assert_close, compiled, leaves, normal, onnx_runtime, parsed
+from tests.frontends.onnx.models import (
+    assert_close,
+    compiled,
+    leaves,
+    normal,
+    onnx_runtime,
+    parsed,
+    quantised,
+)
 
 NETWORK = """g (float[1, 4, 8, 8] x) => (float[1, 5] y) {
     c = Conv<pads = [1, 1, 1, 1]>(x, filters, bias) r = Relu(c) s = Add(r, x)
@@ -18,25 +24,8 @@ NETWORK = """g (float[1, 4, 8, 8] x) => (float[1, 5] y) {
     [("QInt16", "QInt8", 21), ("QUInt16", "QUInt8", 21), ("QUInt16", "QInt8", 19), ("QInt16", "QInt16", 21)],
 )
 def test_products_run_on_the_codes_and_agree_with_onnx_runtime(tmp_path, activations, weights, opset):
-    class Samples(quantization.CalibrationDataReader):
-        batches = ({"x": normal(1, 4, 8, 8, seed=seed)} for seed in range(4))
-
-        def get_next(self):
-            return next(self.batches, None)
-
-    source, path = tmp_path / "float.onnx", tmp_path / "qdq.onnx"
     model = parsed(NETWORK, opset, filters=normal(4, 4, 3, 3), bias=normal(4), w=normal(64, 5))
-    del model.opset_import[1:]
-    onnx.save(model, source)
-    quantization.quantize_static(
-        source,
-        path,
-        Samples(),
-        per_channel=True,
-        activation_type=quantization.QuantType[activations],
-        weight_type=quantization.QuantType[weights],
-        extra_options={"UseQDQContribOps": opset < 21},
-    )
+    path = quantised(model, tmp_path, activations, weights, extra_options={"UseQDQContribOps": opset < 21})
     feeds = {"x": normal(1, 4, 8, 8, seed=9)}
     program = compiled(path, feeds)
     products = [op for op in leaves(program.graph) if op.kind in ("conv", "matmul")]
