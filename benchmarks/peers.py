@@ -89,7 +89,8 @@ def largest_error(ours: Array, theirs: Array) -> float:
 def relative_error(ours: Array, theirs: Array) -> float:
     """The length of the difference over the length of theirs, for outputs that carry quantisation noise."""
     ours, theirs = ours.astype(np.float64).ravel(), theirs.astype(np.float64).ravel()
-    return float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
+    # Not through BLAS, whose threads would spin on into the first round.
+    return float(np.sqrt(np.square(ours - theirs).sum() / np.square(theirs).sum()))
 
 
 def against_onnx_runtime(

@@ -43,6 +43,13 @@ def test_exclusive_and_reversed_running_sums(shape, dtype, exclusive, reverse, d
     np.testing.assert_array_equal(found, sums - x * exclusive)
 
 
+@pytest.mark.parametrize("columns", [40, 2000])
+def test_an_exclusive_sum_does_not_copy_its_input(columns):
+    x = np.ones((30, columns), np.float32)
+    _, kernels = run("CumSum", [x], [0], exclusive=True, reverse=True)
+    assert kernels.count("elementwise") == 1  # It writes the row of zeros.
+
+
 @pytest.mark.parametrize("rows", [1, 30])
 @pytest.mark.parametrize("zero", [0, 77])
 def test_unsigned_activations_and_weights_that_are_inputs(rows, zero):

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from npusim.ir import F16, F32, I8, I32, I64, U8, Builder, DType, Extent, Op, Shape, TensorType, Value
-from npusim.ir.rewrite import Match, op
+from npusim.ir.rewrite import Match, constant, either, op
 from npusim.kernels.rows import extremes, reductions, sorting
 from npusim.kernels.windows import pooling
 from npusim.ops.reductions import identity
@@ -216,7 +216,14 @@ def exclusive_cumsum(b: Builder, x: Value, *, axis: int, zeros: int) -> Value:
     return b.cumsum(b.concat(head, x, axis=axis), axis=axis)
 
 
-_AFTER_ZEROS = op("concat", op("broadcast", 0, shared=True).named("zeros"), "x", shared=True).named("joined")
+def _holds_zeros(m: Match) -> bool:
+    values = m["zeros"].small()
+    return values is not None and not any(values.tobytes())
+
+
+# A small broadcast has been folded into a constant by now.
+_ZEROS = either(op("broadcast", 0, shared=True).named("zeros"), constant("zeros").given(_holds_zeros))
+_AFTER_ZEROS = op("concat", _ZEROS, "x", shared=True).named("joined")
 
 
 @host_rule(op("cumsum", _AFTER_ZEROS), lambda m: m.op("joined").attrs["axis"] == m.root.attrs["axis"])
@@ -275,6 +282,8 @@ def _down_columns(
         else Axis(1, 1, ())
     )
     least = _COLUMNS * max(1, CHUNK_ELEMENTS // _COLUMNS // max(1, x.shape[axis]))
+    if running:  # Threads that write short runs side by side prefetch each other's lines.
+        least = max(least, _WIDEST)
     fair = ceil_div(columns.size, plan.threads * _COLUMNS) * _COLUMNS
     across = Chunking(columns.size, maximum(least, minimum(fair, _WIDEST)))
     down = walk_of(axes, [view.address for view in views], x.shape[axis] * max(4, columns.capacity))
