@@ -78,7 +78,9 @@ class Text:
     def encode(self, text: str, chat: bool = False) -> list[int]:
         """With `chat`, the text is a user's message to a model that is about to answer, if it knows how."""
         if self.vocabulary is None:
-            raise NpusimError(f"{self._folder} has no tokenizer.json or tokenizer.model; give token ids")
+            raise NpusimError(
+                f"{self._folder} has no tokenizer (in a folder, tokenizer.json or tokenizer.model); give token ids"
+            )
         try:
             text.encode()
         except UnicodeEncodeError as error:
