@@ -172,6 +172,15 @@ def test_comparison(tmp_path, kind, dtype):
     check(m, tmp_path)
 
 
+@pytest.mark.parametrize("kind", ["EQUAL", "LESS"])
+def test_comparison_of_wide_codes_that_nearly_tie(tmp_path, kind):
+    m, codes = Model(), np.arange(-20000, 20000)
+    x = Tensor("int16", codes.shape, 3e-4, values=codes)
+    y = Tensor("int16", codes.shape, 7e-4, values=np.rint(codes * 3 / 7))
+    m.op(kind, [x, y], Tensor("bool"))
+    check(m, tmp_path)
+
+
 def test_selections_sums_and_powers(tmp_path):
     m = Model()
     x, y, z = (Tensor(shape=(3, 3)) for _ in "xyz")

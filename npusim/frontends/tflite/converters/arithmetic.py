@@ -162,8 +162,10 @@ def floor_div(b: OperatorBuilder, x: Tensor, y: Tensor) -> Value:
 
 def _compare(kind: str, swaps: bool, negates: bool, b: OperatorBuilder, x: Tensor, y: Tensor) -> Value:
     operands = [x.value, y.value]
-    if _are_codes(x, y) and (x.dtype in BYTES or kind == "eq"):
+    if _are_codes(x, y) and x.dtype in BYTES:
         operands = [_finer(b, part, 8, float(part.scale)) for part in (x, y)]
+    elif _are_codes(x, y):
+        operands = list(_aligned(b, x, y, 14)[:2])
     result = b.op(kind, *(operands[::-1] if swaps else operands))
     return b.op("not", result) if negates else result
 
