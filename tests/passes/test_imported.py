@@ -27,7 +27,9 @@ def network():
 )
 def path(request, tmp_path_factory):
     codes, form = request.param
-    return quantised(network(), tmp_path_factory.mktemp("model"), codes, quant_format=QuantFormat[form])
+    # Without VNNI, ONNX Runtime's QLinearConv saturates on weights of more than 7 bits.
+    options = {"quant_format": QuantFormat[form], "reduce_range": True}
+    return quantised(network(), tmp_path_factory.mktemp("model"), codes, **options)
 
 
 @pytest.mark.parametrize("target", ["intel-npu3720", "rk3588", "gemmini"])
