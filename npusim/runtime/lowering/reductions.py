@@ -7,9 +7,10 @@ from math import prod
 import numpy as np
 
 from npusim.ir import F16, F32, I8, I32, I64, U8, Builder, DType, Extent, Op, Shape, TensorType, Value
-from npusim.ir.rewrite import Match, constant, either, op
+from npusim.ir.rewrite import Match, op
 from npusim.kernels.rows import extremes, reductions, sorting
 from npusim.kernels.windows import pooling
+from npusim.ops.folding import is_filled
 from npusim.ops.reductions import identity
 from npusim.runtime.lowering.planes import Patch, slide_over_planes, slides
 from npusim.runtime.lowering.registry import host_op, host_rule, lowers
@@ -216,14 +217,9 @@ def exclusive_cumsum(b: Builder, x: Value, *, axis: int, zeros: int) -> Value:
     return b.cumsum(b.concat(head, x, axis=axis), axis=axis)
 
 
-def _holds_zeros(m: Match) -> bool:
-    values = m["zeros"].small()
-    return values is not None and not any(values.tobytes())
-
-
-# A small broadcast has been folded into a constant by now.
-_ZEROS = either(op("broadcast", 0, shared=True).named("zeros"), constant("zeros").given(_holds_zeros))
-_AFTER_ZEROS = op("concat", _ZEROS, "x", shared=True).named("joined")
+_AFTER_ZEROS = (
+    op("concat", "zeros", "x", shared=True).named("joined").given(lambda m: is_filled(m["zeros"], 0))
+)
 
 
 @host_rule(op("cumsum", _AFTER_ZEROS), lambda m: m.op("joined").attrs["axis"] == m.root.attrs["axis"])
