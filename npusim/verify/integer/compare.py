@@ -62,7 +62,7 @@ def compare_integer(source: Flat, lowered: Flat, inputs: Held, budgets: Budgets,
     # A wrong value tells nothing of its scale, and the scales fitted after it carry its error on.
     sound = [x for x in regions if x.value in state.losses and not (state.mismatches and _is_fitted(x))]
     places = {x: index for index, x in enumerate(state.regions)}
-    found.mismatches += Ranges(source.graph, inputs, sound, walk.shadow.rounded).mismatches(given)
+    found.mismatches += Ranges(source.graph, inputs, sound, walk.sides.shadow.rounded).mismatches(given)
     found.mismatches = sorted(found.mismatches, key=lambda x: places[x.region.value])[:MAX_FAULTS]
     return found
 
